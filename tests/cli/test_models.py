@@ -1,0 +1,216 @@
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import nn
+
+from effpath.cli.messages import InputError
+from effpath.cli.models import load_classifier
+
+SOURCE = """
+from torch import nn
+from widths import HIDDEN
+
+def build():
+    return nn.Sequential(nn.Linear(4, HIDDEN), nn.BatchNorm1d(HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 3))
+
+def tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    return model
+
+def not_a_model():
+    return {}
+"""
+
+
+@pytest.fixture
+def state():
+    Path("nets").mkdir()
+    Path("nets/net.py").write_text(SOURCE)
+    Path("nets/widths.py").write_text("HIDDEN = 5")
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.ReLU(), nn.Linear(5, 3)).state_dict()
+
+
+@pytest.fixture
+def photo():
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (250, 300, 3), dtype=np.uint8))
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def doubled(state):
+    return {key: value * 2 for key, value in state.items()}
+
+
+CHECKPOINTS = {
+    "plain": lambda state: state,
+    "data parallel": lambda state: prefixed("module.", state),
+    "compiled": lambda state: prefixed("module._orig_mod.", state),
+    "wrapped": lambda state: {
+        "optimizer": {"state": {0: {"step": torch.ones(())}}},
+        "args": argparse.Namespace(lr=0.1),
+        "best": np.float64(0.9),
+        "net": prefixed("module.", state),
+    },
+    "lightning": lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(3)}},
+    "beside an average": lambda state: {"model_ema": doubled(state), "model": state},
+}
+
+
+@pytest.mark.parametrize("kind", [*CHECKPOINTS, "safetensors"])
+def test_checkpoints_give_the_saved_weights(state, kind):
+    if kind == "safetensors":
+        safetensors.torch.save_file(prefixed("module.", state), file := Path("w.SafeTensors"))
+    else:
+        torch.save(CHECKPOINTS[kind](state), file := Path("w.pt"))
+    module = load_classifier("nets/net.py:build", weights=file).module
+    torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
+    assert not module.training
+
+
+def test_tied_weights_are_saved_once(state):
+    saved = load_classifier("nets/net.py:tied").module
+    safetensors.torch.save_model(saved, "w.safetensors")
+    loaded = load_classifier("nets/net.py:tied", weights=Path("w.safetensors")).module
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+
+
+def test_a_module_in_the_current_folder_and_a_warning_without_weights(state, monkeypatch, capsys):
+    monkeypatch.chdir("nets")
+    assert len(load_classifier("net:build").module) == 4
+    assert "weights are random" in capsys.readouterr().err
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+def test_code_in_a_checkpoint_is_not_run(state):
+    torch.save({"model": state, "extra": MakesAFolder()}, "w.pt")
+    with pytest.raises(InputError, match=r"pickled \w+.mkdir.*state_dict"):
+        load_classifier("nets/net.py:build", weights=Path("w.pt"))
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: {k: v for k, v in state.items() if k != "3.bias"}, "lacks '3.bias'"),
+        (lambda state: state | {"4.bias": torch.ones(1)}, "the model has no '4.bias'"),
+        (lambda state: state | {"3.bias": torch.ones(7)}, "size mismatch for 3.bias"),
+        (lambda state: {"epoch": 3}, "holds no state dict"),
+        (lambda state: nn.Linear(1, 1), "pickled torch.nn.modules.linear.Linear"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(state, change, message):
+    torch.save(change(state), "w.pt")
+    with pytest.raises(InputError, match=message):
+        load_classifier("nets/net.py:build", weights=Path("w.pt"))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("resnet18", {}, "timm:NAME"),
+        ("missing.py:build", {}, "no file missing.py"),
+        ("no_such_package.net:build", {}, "No module named 'no_such_package'"),
+        ("nets/net.py:biuld", {}, "It defines 'build', 'tied'"),
+        ("nets/net.py:not_a_model", {}, "returned a dict"),
+        ("torch.nn:Linear", {}, "takes no arguments"),
+        ("nets/net.py:build", {"weights": Path("nets/widths.py")}, "is not a checkpoint"),
+        ("nets/net.py:build", {"device": "cuda:99"}, "--device cpu"),
+        ("nets/net.py:build", {"preprocess": "net:build", "mean": (1.0,)}, "one or the others"),
+    ],
+)
+def test_mistakes_name_their_cause(state, model, options, message):
+    with pytest.raises(InputError, match=message):
+        load_classifier(model, **options)
+
+
+@pytest.mark.parametrize(("prefix", "package"), [("timm",) * 2, ("torchvision",) * 2, ("hf", "transformers")])
+def test_a_missing_library_is_named_with_its_install_command(monkeypatch, prefix, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=f"pip install {package}$"):
+        load_classifier(f"{prefix}:anything")
+
+
+def test_torchvision_by_name(monkeypatch, photo):
+    models = pytest.importorskip("torchvision.models")
+    published, expected = models.SqueezeNet1_1_Weights.DEFAULT, models.squeezenet1_1().eval()
+    monkeypatch.setenv("TORCH_HOME", "cache")  # with the file in its cache, torchvision downloads nothing
+    Path("cache/hub/checkpoints").mkdir(parents=True)
+    torch.save(expected.state_dict(), f"cache/hub/checkpoints/{Path(published.url).name}")
+    found = load_classifier("torchvision:squeezenet1_1")
+    assert torch.equal(found(found.preprocessing(photo)[None]), expected(published.transforms()(photo)[None]))
+    assert found.class_names[309] == "bee"
+    with pytest.raises(InputError, match="'resnet18'"):
+        load_classifier("torchvision:resnet_18")
+
+
+def test_a_fine_tuned_torchvision_model_gets_the_checkpoint_s_classes(photo):
+    models = pytest.importorskip("torchvision.models")
+    saved = models.squeezenet1_1(num_classes=2)
+    torch.save(saved.state_dict(), "w.pt")
+    found = load_classifier("torchvision:squeezenet1_1", weights=Path("w.pt"), resize=(40, 50))
+    torch.testing.assert_close(found.module.state_dict(), saved.state_dict())
+    assert found.class_names is None
+    white = found.preprocessing(Image.new("L", (9, 9), 255))
+    assert white.shape == (3, 40, 50)
+    assert white[:, 0, 0].tolist() == pytest.approx([0.515 / 0.229, 0.544 / 0.224, 0.594 / 0.225])
+
+
+@pytest.mark.slow
+def test_timm_by_name_and_fine_tuned(photo):
+    import timm
+
+    found = load_classifier("timm:resnet18.a1_in1k")
+    expected = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(expected))
+    assert torch.equal(found(found.preprocessing(photo)[None]), expected(transform(photo)[None]))
+    assert (found.class_names[309], found.class_ids[309]) == ("bee", "n02206856")
+
+    expected.reset_classifier(2)
+    torch.save({"state_dict": expected.state_dict()}, "w.pt")
+    tuned = load_classifier("timm:resnet18", weights=Path("w.pt"))
+    assert torch.equal(tuned.module.fc.weight, expected.fc.weight)
+    assert tuned.class_names is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [
+        ("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+        ("image-classification", "microsoft/resnet-50"),
+    ],
+)
+def test_hugging_face_agrees_with_its_pipeline(task, name, photo):
+    import transformers
+
+    text = task.startswith("text")
+    samples = [("A dull film.",), ("Warm, funny and far too short.",)] if text else [photo]
+    expected = transformers.pipeline(task, model=name, device="cpu")(samples[0][0] if text else photo)[0]
+    found = load_classifier(f"hf:{name}")
+    scores = found(found.preprocessing.stack([found.preprocessing(sample) for sample in samples])).logits[0]
+    assert found.class_names[scores.argmax()] == expected["label"]
+    assert scores.softmax(0).max().item() == pytest.approx(expected["score"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_without_a_classifier_is_refused():
+    import transformers
+
+    transformers.DistilBertConfig(architectures=["DistilBertForMaskedLM"]).save_pretrained("base")
+    with pytest.raises(InputError, match="is a DistilBertForMaskedLM, not a text or image classifier"):
+        load_classifier("hf:base")
