@@ -1,0 +1,24 @@
+"""The outputs of a model's weighted layers, for the baselines and the adaptive attack."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from torch import Tensor, nn
+
+
+def weighted(model: nn.Module) -> list[str]:
+    """The names of the convolutions and linear layers."""
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+
+
+def outputs(model: nn.Module, images: Tensor, layers: Sequence[str]) -> list[Tensor]:
+    """The outputs of `layers`, still attached to the graph."""
+    seen: dict[str, Tensor] = {}
+    with ExitStack() as hooks:
+        for name in layers:
+            layer = model.get_submodule(name)
+            hooks.enter_context(
+                layer.register_forward_hook(lambda _, __, out, name=name: seen.update({name: out.clone()}))
+            )
+        model(images)
+    return [seen[name] for name in layers]
