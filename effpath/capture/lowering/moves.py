@@ -1,0 +1,223 @@
+"""Lowering of data movement, maxima, embeddings and ops that make constants."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from effpath.capture.lowering.registry import NoRule, Op, leading_axes, lowers, lowers_function
+from effpath.structure import tensors
+from effpath.trace.indexing import strides_of
+
+_MOVED = {  # op: (the arguments whose elements it moves, the argument that is a fill value)
+    **dict.fromkeys(
+        "roll flip repeat index _unsafe_index index_select gather take masked_select tril triu im2col "  # noqa: SIM905
+        "diag_embed pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle max_unpool2d "
+        "max_unpool3d embedding".split(),
+        ((0,), None),
+    ),
+    **{
+        name.format(n): ((0,), None)
+        for name in (
+            "reflection_pad{}d",
+            "replication_pad{}d",
+            "upsample_nearest{}d",
+            "_upsample_nearest_exact{}d",
+        )
+        for n in (1, 2, 3)
+    },
+    **dict.fromkeys(("index_put", "_index_put_impl", "masked_scatter"), ((0, 2), None)),
+    **dict.fromkeys(("scatter", "index_copy", "index_fill"), ((0, 3), 3)),
+    **dict.fromkeys(("slice_scatter", "select_scatter"), ((0, 1), None)),
+    "constant_pad_nd": ((0,), 2),
+}
+
+
+@lowers(
+    "zeros_like ones_like full_like empty_like rand_like randn_like randint_like new_zeros new_ones new_full "
+    "new_empty new_empty_strided zero bernoulli uniform normal random exponential"
+)
+def constant(op: Op, *args: Any, **_: Any) -> None:
+    if op.name in ("bernoulli", "normal") and not op.written:
+        raise NoRule("with parameters that depend on the input")
+    op.emit_constant()
+
+
+@lowers("view _unsafe_view _reshape_alias squeeze unsqueeze detach clone _to_copy lift_fresh")
+def reshape(op: Op, x: Tensor, *args: Any, **_: Any) -> None:
+    if args and isinstance(args[0], torch.dtype):
+        raise NoRule("as another dtype")
+    op.emit("reshape", [x])
+
+
+@lowers("copy fill")
+def copy(op: Op, x: Tensor, source: Any, *_: Any) -> None:
+    if not op.value(source):
+        op.emit_constant()
+    elif source.numel() == x.numel():
+        op.emit("reshape", [source])
+    else:
+        _emit_view(op, source, op.output, torch.empty(source.shape, device="meta").expand(x.shape))
+
+
+@lowers(
+    "alias t transpose permute expand slice select narrow diagonal unfold unbind split split_with_sizes "
+    "unsafe_split unsafe_split_with_sizes"
+)
+def view(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Run the op on a contiguous tensor without data: the result's strides are the mapping."""
+    value = op.operands[id(x)]
+    step, source = value.step, x
+    stand_in = torch.empty(value.shape, device="meta")
+    if step.kind == "view" and op.tracer.function and step.index >= op.tracer.function_start:
+        source = step.inputs[0]  # x[:, 0, 1:] is one layer, however many ops it takes
+        stand_in = torch.empty(source.size, device="meta")
+        stand_in = stand_in.as_strided(value.shape, step.args["strides"], step.args["offset"])
+    for output, mapped in zip(op.outputs, tensors(op.function(stand_in, *args, **kwargs))):
+        _emit_view(op, source, output, mapped)
+
+
+def _emit_view(op: Op, source: Any, output: Tensor, mapped: Tensor) -> None:
+    shape = (op.value(source) or source).shape
+    strides = list(mapped.stride())
+    axes: list[int | None] = []
+    for size, stride in zip(shape, strides_of(shape)):
+        same = [
+            axis for axis, each in enumerate(strides) if each == stride and 1 < mapped.shape[axis] <= size
+        ]
+        axes.append(same[0] if same else None)
+    op.emit("view", [source], output, axes=[axes], strides=strides, offset=mapped.storage_offset())
+
+
+@lowers("as_strided")
+def as_strided(op: Op, x: Tensor, *_: Any) -> None:
+    value = op.tracer.from_storage(op.output, op.tracer.memory.block(op.output))
+    if value is None:
+        op.emit_constant()
+    else:
+        op.tracer.use(value, op.output)
+        op.emit("reshape", [value])
+
+
+@lowers("cat stack")
+def concatenate(op: Op, parts: Sequence[Tensor], dim: int = 0) -> None:
+    if not op.output.numel():
+        raise NoRule("on empty tensors")
+    dim %= op.output.ndim
+    rows = math.prod(op.output.shape[:dim])
+    inputs, starts, start = [], [], 0
+    for part in parts:
+        if op.value(part) and part.numel():
+            inputs.append(part)
+            starts.append(start)
+        start += part.numel() // rows
+    if not inputs:
+        op.emit_constant()
+        return
+    axes: list[int | None] = [a for a in range(op.output.ndim) if a != dim or op.name == "cat"]
+    lengths = [part.numel() // rows for part in inputs]
+    op.emit("concatenate", inputs, axes=[axes] * len(inputs), block=start, starts=starts, lengths=lengths)
+
+
+@lowers("where")
+def where(op: Op, condition: Tensor, x: Any, y: Any) -> None:
+    inputs = [each for each in (x, y) if op.value(each)]
+    if inputs:
+        op.emit("where", inputs, condition=op.constant(condition) if op.value(x) else ~condition)
+    else:  # two constants: a step function of the condition
+        rise = torch.as_tensor(x).to(op.output) - torch.as_tensor(y).to(op.output)
+        op.emit("affine", [condition], scale=rise.nan_to_num(), shift=0.0, exact=False)
+
+
+@lowers("masked_fill")
+def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> None:
+    where(op, mask, value, x)
+
+
+@lowers(" ".join(_MOVED))
+def any_move(op: Op, *args: Any, **kwargs: Any) -> None:
+    """Run the op on numbered elements, with constants as 0: the result is the mapping."""
+    moved, fill = _MOVED[op.name]
+    if kwargs.get("reduce") or ("index_put" in op.name and any(args[3:4])):
+        raise NoRule("that accumulates")
+    inputs = [args[i] for i in moved if op.value(args[i])]
+    if not inputs:
+        if op.name in ("index", "index_select", "embedding", "gather", "take"):
+            _lookup(op, args[1] if op.name == "index_select" else 0)
+        return
+    numbered, total = list(args), 0
+    exact = torch.float32 if sum(each.numel() for each in inputs) < 1 << 24 else torch.float64
+    if fill is not None and fill < len(args):
+        numbered[fill] = 0
+    for i in moved:
+        if op.value(args[i]):
+            numbers = torch.arange(total + 1, total + 1 + args[i].numel(), device=args[i].device)
+            numbered[i], total = numbers.to(exact).view(args[i].shape), total + args[i].numel()
+        elif isinstance(args[i], Tensor):
+            numbered[i] = torch.zeros_like(args[i], dtype=exact)
+    index = _from_numbers(op.function(*numbered, **kwargs))
+    zero_padding = op.name == "constant_pad_nd" and not any(args[2:])
+    op.emit(
+        "gather", inputs, index=index, **({"pad": list(args[1]), "mode": "constant"} if zero_padding else {})
+    )
+
+
+def _from_numbers(numbers: Tensor) -> Tensor:
+    return numbers.to(torch.int32 if numbers.dtype == torch.float32 else torch.int64).sub_(1).contiguous()
+
+
+@lowers_function(F.pad)
+def pad(
+    op: Op, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> None:
+    """As any other move, but noted as padding, which a convolution module takes into its own step."""
+    exact = torch.float32 if input.numel() < 1 << 24 else torch.float64
+    numbers = torch.arange(1, input.numel() + 1, device=input.device).to(exact).view(input.shape)
+    noted = {} if value else {"pad": [int(each) for each in pad], "mode": mode}
+    op.emit("gather", [input], dense=True, index=_from_numbers(F.pad(numbers, pad, mode)), **noted)
+
+
+@lowers_function(F.embedding, when=lambda tracer, input, weight, *_, **__: not tracer.value(weight))
+@lowers_function(F.embedding_bag, F.one_hot)
+def embedding(op: Op, *_: Any, **__: Any) -> None:
+    _lookup(op, 0)
+
+
+def _lookup(op: Op, dim: int) -> None:
+    """Rows of a constant table, chosen by the input."""
+    ids = list(op.operands.values())
+    axes = [
+        [None if a is None else a + dim % op.output.ndim for a in each]
+        for each in leading_axes(ids, op.output)
+    ]
+    op.emit("embedding", ids, axes=axes, channel_axis=-1)
+
+
+@lowers("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d")
+@lowers("fractional_max_pool2d fractional_max_pool3d")
+def max_pool(op: Op, x: Tensor, *_: Any) -> None:
+    dims = 2 if "2d" in op.name else 3
+    axes: list[int | None] = [*range(x.ndim - dims), *[None] * dims]
+    op.emit("max_pool", [x], axes=[axes], index=op.constant(op.outputs[1]), dims=dims)
+
+
+@lowers("max min amax amin median kthvalue topk sort cummax cummin")
+def winner(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Ops that return some of their input's elements."""
+    numbers = torch.arange(x.numel(), device=x.device).view(x.shape)
+    if len(op.outputs) == 2:
+        position = 1 if op.name in ("kthvalue", "topk") else 0
+        dim = args[position] if len(args) > position else kwargs.get("dim", -1)
+        chosen = op.outputs[1]
+        index = numbers.gather(dim, chosen if chosen.ndim == x.ndim else chosen.unsqueeze(dim))
+    else:
+        dims = sorted(dim % x.ndim for dim in (args[0] if args and args[0] else range(x.ndim)))
+        order = [dim for dim in range(x.ndim) if dim not in dims] + dims
+        values, numbers = (each.permute(order).reshape(op.output.numel(), -1) for each in (x, numbers))
+        index = numbers.gather(
+            1, (values == op.output.reshape(-1, 1)).to(torch.uint8).argmax(1, keepdim=True)
+        )
+    op.emit("gather", [x], index=index.reshape(op.output.shape))

@@ -1,0 +1,224 @@
+"""Lowering of arithmetic, activations and norms."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from effpath.capture.lowering.registry import NoRule, Op, decomposes, lowers, lowers_function
+from effpath.trace.indexing import working
+
+
+def _number(op: Op, operand: Any) -> Tensor | float:
+    """A constant operand, as a float or a floating-point tensor."""
+    if not isinstance(operand, Tensor) or (operand.ndim == 0 and operand.is_cpu and not op.value(operand)):
+        return float(operand)
+    held = op.constant(operand)
+    return held if held.is_floating_point() else held.to(working(op.output.dtype))
+
+
+def _affine(op: Op, x: Tensor, scale: Tensor | float = 1.0, shift: Tensor | float = 0.0, **args: Any) -> None:
+    op.emit("affine", [x], scale=scale, shift=shift, **{"exact": True, **args})
+
+
+def _activation(
+    op: Op, x: Tensor, function: str = "", off: Any = None, slope: int = 1, even: bool = False
+) -> None:
+    op.emit("activation", [x], function=function or op.name, off=off, slope=slope, even=even)
+
+
+@lowers("add sub rsub")
+def add(op: Op, x: Any, y: Any, alpha: float = 1) -> None:
+    a, b = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[op.name]
+    if op.value(x) and op.value(y):
+        op.emit("add", [x, y], factors=[float(a), float(b)])
+        return
+    if op.value(y):
+        x, y, a, b = y, x, b, a
+    _affine(op, x, float(a), _number(op, y) if b == 1 else _number(op, y) * b)
+
+
+@lowers("neg")
+def negate(op: Op, x: Tensor) -> None:
+    _affine(op, x, -1.0)
+
+
+@lowers("mul div")
+def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
+    if rounding_mode:
+        raise NoRule("with a rounding mode")
+    divide, left, right, patterns = op.name == "div", op.value(x), op.value(y), op.tracer.patterns
+    if left and right and divide and patterns.is_softmax(left, right):
+        _activation(op, x, "softmax")
+    elif not right or (left and patterns.scales(right, left, divide)):
+        scale = _number(op, y)
+        if divide:
+            scale = torch.as_tensor(scale, dtype=working(op.output.dtype)).reciprocal()
+            scale = scale.item() if scale.ndim == 0 and scale.is_cpu else scale
+        _affine(op, x, scale, **({"norm": True} if right and patterns.is_spread(right) else {}))
+    elif divide and not left:
+        _affine(op, y, -_number(op, x) / op.constant(y) ** 2, exact=False)
+    elif not left or (not divide and patterns.scales(left, right, divide)):
+        _affine(op, y, _number(op, x), **({"norm": True} if left and patterns.is_spread(left) else {}))
+    else:
+        op.emit("product", [x, y], divide=divide)
+
+
+@lowers(
+    "elu celu gelu silu mish sigmoid tanh softplus log_sigmoid_forward _prelu_kernel rrelu_with_noise erf "
+    "exp exp2 expm1 log log2 log10 log1p logit sqrt sinh tan asin atan asinh atanh round floor ceil trunc "
+    "sign sgn nan_to_num _log_softmax"
+)
+def rising(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
+    op.only(x)
+    _activation(op, x, op.name.strip("_"))
+
+
+@lowers("_softmax _safe_softmax")
+def softmax(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
+    _activation(op, x, "softmax")
+
+
+@lowers("relu hardswish hardsigmoid hardshrink softshrink")
+def rectifier(op: Op, x: Tensor, *_: Any) -> None:
+    _activation(op, x, off=0.0)
+
+
+@lowers("leaky_relu")
+def leaky_relu(op: Op, x: Tensor, negative_slope: float = 0.01) -> None:
+    _activation(op, x, off=None if negative_slope else 0.0)
+
+
+@lowers("threshold")
+def threshold(op: Op, x: Tensor, _: float, value: float) -> None:
+    _activation(op, x, off=float(value))
+
+
+@lowers("hardtanh clamp clamp_min clamp_max")
+def clamp(op: Op, x: Tensor, *bounds: Any) -> None:
+    """A clamp at 0 switches off, as a ReLU does. Any other bound passes the path on."""
+    op.only(x)
+    at_zero = any(bound is not None and bool(torch.as_tensor(bound).eq(0).all()) for bound in bounds)
+    _activation(op, x, off=0.0 if at_zero else None)
+
+
+@lowers("maximum minimum")
+def extremum(op: Op, x: Tensor, y: Tensor) -> None:
+    if not (op.value(x) and op.value(y)):
+        clamp(op, *((x, y) if op.value(x) else (y, x)))
+    else:
+        op.emit("where", [x, y], condition=x >= y if op.name == "maximum" else x <= y)
+
+
+@lowers("reciprocal rsqrt erfc acos")
+def falling(op: Op, x: Tensor) -> None:
+    _activation(op, x, slope=-1)
+
+
+@lowers("abs cosh")
+def even(op: Op, x: Tensor) -> None:
+    _activation(op, x, even=True)
+
+
+@lowers("pow")
+def power(op: Op, x: Any, exponent: Any) -> None:
+    if isinstance(exponent, Tensor):
+        if op.value(exponent) or exponent.numel() > 1:
+            raise NoRule("with a tensor of exponents")
+        exponent = exponent.item()
+    slope = (exponent > 0) - (exponent < 0)
+    _activation(op, x, "square" if exponent == 2 else "pow", slope=slope, even=exponent % 2 == 0)
+
+
+@lowers("sin cos")
+def wave(op: Op, x: Tensor) -> None:
+    before = op.constant(x)
+    _affine(op, x, before.cos() if op.name == "sin" else -before.sin(), exact=False)
+
+
+@lowers("gt ge lt le")
+def step_function(op: Op, x: Tensor, _: Any) -> None:
+    op.only(x)
+    _activation(op, x, off=0.0, slope=1 if op.name[0] == "g" else -1)
+
+
+@lowers("native_dropout")
+def dropout(op: Op, x: Tensor, p: float, train: bool | None) -> None:
+    kept = op.outputs[1].to(working(x.dtype))
+    _affine(op, x, 1.0 if train is False else kept / (1 - p) if p < 1 else kept)
+
+
+@lowers("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+def batch_norm(
+    op: Op, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _: float, eps: float
+) -> None:
+    op.only(x)
+    dtype = working(x.dtype)
+    mean, scale = op.outputs[1:3] if training else (mean, (variance.to(dtype) + eps).rsqrt_())
+    scale = scale.data.clone() if weight is None else scale.data * weight.data
+    shift = -mean.data * scale if bias is None else torch.addcmul(bias.data, mean.data, scale, value=-1)
+    per_channel = (-1, *[1] * (x.ndim - 2))
+    _affine(op, x, scale.to(dtype).view(per_channel), shift.to(dtype).view(per_channel))
+
+
+def _norm(op: Op, x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> None:
+    """A norm whose statistics are each sample's own. They are positive, so only the learned scale matters."""
+    op.only(x)
+    scale, shift = (
+        default if t is None else op.tracer.memory.hold(t.view(*t.shape, *[1] * trailing))
+        for t, default in ((weight, 1.0), (bias, 0.0))
+    )
+    _affine(op, x, scale, shift, exact=False)
+
+
+@lowers("native_layer_norm")
+def layer_norm(op: Op, x: Tensor, _: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+    _norm(op, x, weight, bias)
+
+
+@lowers("native_group_norm")
+def group_norm(op: Op, x: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> None:
+    _norm(op, x, weight, bias, x.ndim - 2)
+
+
+@lowers_function(F.rms_norm, torch.rms_norm)
+def rms_norm(
+    op: Op, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None
+) -> None:
+    _norm(op, input, weight, None)
+
+
+@lowers("var std linalg_vector_norm norm")
+def spread(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
+    """A statistic that a hand-written norm divides by. A path that enters it otherwise has no rule."""
+    op.emit_unsupported(op.output, spread=True)
+
+
+@decomposes("var_mean std_mean")
+def spread_and_mean(
+    op: Op, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    spread = x.var if op.name == "var_mean" else x.std
+    return spread(dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim=keepdim)
+
+
+@decomposes("glu")
+def glu(op: Op, x: Tensor, dim: int = -1) -> Tensor:
+    signal, gate = x.chunk(2, dim)
+    return signal * gate.sigmoid()
+
+
+@decomposes("addcmul")
+def addcmul(op: Op, x: Tensor, y: Tensor, z: Tensor, *, value: float = 1) -> Tensor:
+    return torch.add(x, y * z, alpha=value)
+
+
+@decomposes("addcdiv")
+def addcdiv(op: Op, x: Tensor, y: Tensor, z: Tensor, *, value: float = 1) -> Tensor:
+    return torch.add(x, y / z, alpha=value)
+
+
+@decomposes("lerp")
+def lerp(op: Op, x: Tensor, y: Tensor, weight: Any) -> Tensor:
+    return x * (1 - weight) + y * weight

@@ -1,0 +1,142 @@
+"""The tables of lowerings, and the call that a lowering receives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from effpath.capture.tracer import Tracer
+from effpath.structure import tensors
+from effpath.trace import Value
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+OPS: dict[str, Callable[..., None]] = {}
+FUNCTIONS: dict[Any, tuple[Callable[..., None], Callable[..., bool]]] = {}
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+
+
+class NoRule(Exception):
+    """This form of an op has no rule. The text says which form, as in ``"with a rounding mode"``."""
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    """Register for ATen ops and their in-place forms. The lowering gets an ``Op`` and the op's arguments."""
+
+    def register(function: Lowering) -> Lowering:
+        OPS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def lowers_function(
+    *functions: Any, when: Callable[..., bool] = lambda *_, **__: True
+) -> Callable[[Lowering], Lowering]:
+    """Register for torch functions whose ATen ops vary. ``when`` sees the tracer and the arguments."""
+
+    def register(function: Lowering) -> Lowering:
+        FUNCTIONS.update(dict.fromkeys(functions, (function, when)))
+        return function
+
+    return register
+
+
+def decomposes(names: str) -> Callable[[Lowering], Lowering]:
+    """Register torch code that is traced in place of an ATen op. It returns ``None`` to decline."""
+
+    def register(function: Lowering) -> Lowering:
+        DECOMPOSITIONS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+class Op:
+    """One call of an op that reads neurons. It is made before the call runs, and lowered after."""
+
+    def __init__(
+        self, tracer: Tracer, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.tracer, self.function, self.name, self.args, self.kwargs = tracer, function, name, args, kwargs
+        self.operands = {id(t): value for t in tensors((args, kwargs)) if (value := tracer.value(t))}
+        self.written: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self._made: dict[int, Value | None] = {}
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def value(self, tensor: Any) -> Value | None:
+        """What an argument held before the call, or ``None`` for a constant."""
+        return self.operands.get(id(tensor))
+
+    def constant(self, tensor: Any) -> Any:
+        """An argument as it was before the call, safe to keep in a step."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if any(tensor is each for each in self.written):
+            return self.operands[id(tensor)].dense()
+        return self.tracer.memory.hold(tensor)
+
+    def only(self, tensor: Tensor) -> None:
+        """Refuse the call unless ``tensor`` is its one argument with neurons."""
+        if self.operands.keys() != {id(tensor)}:
+            raise NoRule("with a weight, bias or bound that depends on the input")
+
+    def emit(
+        self,
+        kind: str,
+        inputs: Sequence[Tensor | Value],
+        output: Tensor | None = None,
+        *,
+        dense: bool = False,
+        axes: list[list[int | None]] | None = None,
+        **args: Any,
+    ) -> None:
+        """Say that ``output``, by default the first, is a step of ``inputs``. ``dense`` rules read all of them."""
+        values = []
+        for each in inputs:
+            if isinstance(each, Tensor):
+                tensor, each = each, self.operands[id(each)]
+                if kind != "unsupported" and not any(tensor is other for other in self.written):
+                    self.tracer.use(each, tensor, dense)
+            values.append(each)
+        output = self.output if output is None else output
+        self._made[id(output)] = self.tracer.add(
+            kind, self.tracer.function or self.name, values, output, axes, **args
+        )
+
+    def emit_constant(self) -> None:
+        """Say that the output holds no neurons."""
+        self._made[id(self.output)] = None
+
+    def lower(self, lowering: Callable[..., None] | None, result: Any, writes: bool = False) -> None:
+        """Run a lowering, and bind the outputs. Those that it leaves out have no rule."""
+        self.outputs, form = tensors(result) or self.written, ""
+        complex_numbers = any(each.dtype.is_complex for each in self.operands.values())
+        try:
+            if complex_numbers:
+                raise NoRule("on complex numbers")
+            if lowering and self.outputs:
+                lowering(self, *self.args, **self.kwargs)
+        except NoRule as reason:
+            form = f" {reason}"
+        for output in self.outputs:
+            if id(output) not in self._made:
+                self.emit_unsupported(output, form)
+            self.tracer.bind(output, self._made[id(output)], writes)
+
+    def emit_unsupported(self, output: Tensor, form: str = "", **args: Any) -> None:
+        inputs = list(self.operands.values())
+        name = self.tracer.function or self.name
+        inner = f" (ATen's {self.name})" if self.name != name else ""
+        cause = f"the op {name}{inner}{form} has no rule"
+        self.emit("unsupported", inputs, output, axes=leading_axes(inputs, output), cause=cause, **args)
+
+
+def leading_axes(inputs: Sequence[Value], output: Tensor) -> list[list[int | None]]:
+    """The guess for an op of unknown geometry: each axis stays where it is."""
+    return [[axis if axis < output.ndim else None for axis in range(len(each.shape))] for each in inputs]

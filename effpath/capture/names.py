@@ -1,0 +1,85 @@
+"""Layer names. They depend on the model's code alone, not on the process, device or grad mode."""
+
+import sys
+from collections import Counter
+
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from effpath.errors import UnsupportedError
+from effpath.trace import Step, Value
+from effpath.trace.graph import MOVES
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside ``DataParallel``, ``DistributedDataParallel`` and ``torch.compile``."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    return unwrap(model._orig_mod) if dynamo and isinstance(model, dynamo.OptimizedModule) else model
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """A module's children, unwrapped. Parametrizations make weights, and are no layers."""
+    return [
+        (name, unwrap(child))
+        for name, child in module.named_children()
+        if not isinstance(next(child.children(), None), ParametrizationList)
+    ]
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Each module's path. One that is registered twice goes by its first."""
+    names: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, path: str) -> None:
+        if hasattr(module, "_c") and hasattr(module, "inlined_graph"):
+            raise UnsupportedError(
+                f"{f'Layer {path!r}' if path else 'The model'} is TorchScript, which hides its layers from "
+                "hooks. Pass the module that it was scripted or traced from."
+            )
+        if module not in names:
+            names[module] = path
+            for name, child in children(module):
+                visit(child, joined(path, name))
+
+    visit(model, "")
+    return names
+
+
+def joined(owner: str, name: str) -> str:
+    return f"{owner}.{name}" if owner else name
+
+
+class Names:
+    """Hands out ``relu``, ``relu#2``, ... within one forward pass."""
+
+    def __init__(self, module_paths: frozenset[str]) -> None:
+        self._module_paths = module_paths
+        self._counts: Counter[str] = Counter()
+
+    def of_op(self, owner: str, op: str) -> str:
+        """The stem for a functional op. It steps aside for a module of the same name."""
+        stem = joined(owner, op)
+        return f"{stem}_op" if stem in self._module_paths else stem
+
+    def peek(self, stem: str) -> str:
+        return f"{stem}#{self._counts[stem] + 1}" if self._counts[stem] else stem
+
+    def take(self, stem: str) -> str:
+        name = self.peek(stem)
+        self._counts[stem] += 1
+        return name
+
+    def give(self, name: str, steps: list[Step], outputs: list[Value]) -> list[Step]:
+        """Name the steps of one function call, and return those that got the call's own name."""
+        made = [step for step in steps if step.kind != "reshape"]
+        mains = list(dict.fromkeys(value.base.step for value in outputs if value.base.step in made))
+        if len(mains) == 1 and mains[0].kind in MOVES:
+            cores = [s for s in made if s.kind not in MOVES and s.output.dtype.is_floating_point]
+            mains = cores if len(cores) == 1 else mains
+        for i, step in enumerate(mains):
+            step.name = name if len(mains) == 1 else f"{name}[{i}]"
+        for step in made:
+            step.name = step.name or self.take(f"{name}.{step.kind}")
+        return mains

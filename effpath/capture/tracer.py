@@ -1,0 +1,149 @@
+"""Building a trace: finding the value of each tensor, adding steps, and keeping the data that rules need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from effpath.capture.memory import Block, Memory, place_of
+from effpath.capture.patterns import Patterns
+from effpath.trace import Step, Trace, Value
+
+_LARGE_ARGUMENTS = frozenset({"attention", "max_pool", "mix", "where"})
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide effpath's own tensor work from every trace."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+class Tracer:
+    """The trace of one forward pass in the making. Call it inside ``quiet()``.
+
+    With a ``window``, only what the latest ``window`` weighted layers need is kept. Once more than ``budget``
+    bytes are held, everything is let go, and only the count goes on.
+    """
+
+    def __init__(
+        self, trace: Trace | None = None, window: int | None = None, budget: float = math.inf
+    ) -> None:
+        self.trace = trace or Trace()
+        self.memory = Memory()
+        self.patterns = Patterns()
+        self.function = ""
+        """The torch function that is running, if any."""
+        self.function_start = 0
+        self.convolution_start: int | None = None
+        """The first step of the convolution module that is running, if any."""
+        self.exported: Value | None = None
+        """The latest value that the model handed to NumPy or to Python lists."""
+        self.overflowed = False
+        self._window, self._budget = window, budget
+        self._weighted: list[int] = []
+        self._last_use: dict[Value, int] = {}
+        for step in self.trace.steps:
+            self.patterns.note(step)
+
+    def value(self, tensor: Any) -> Value | None:
+        """What ``tensor`` holds now, or ``None`` for a constant."""
+        block = self.memory.find(tensor) if isinstance(tensor, Tensor) else None
+        if block is None or not block.writes:
+            return None
+        reference, value = block.views.get(id(tensor), (None, None))
+        if reference is None or reference() is not tensor:
+            value = self.from_storage(tensor, block)
+            block.bind(tensor, value)
+        return value
+
+    def from_storage(self, tensor: Tensor, block: Block) -> Value | None:
+        """Work out a tensor's value from the writes to its storage, as after a write through another view."""
+        place = place_of(tensor)
+        latest, value = block.writes[-1]
+        if place == latest:
+            return value
+        if not tensor.numel():
+            return None
+        if any(each.dtype != place.dtype for each, _ in block.writes):
+            cause = "memory is read as another dtype than it was written in"
+            return self.add("unsupported", "view", [v for _, v in block.writes if v], tensor, cause=cause)
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
+        cells = torch.full((size,), -1, device=tensor.device)
+        spans, total = [], 0
+        for written, value in block.writes:
+            count = math.prod(written.shape)
+            numbers = torch.arange(total, total + count, device=tensor.device).view(written.shape)
+            distinct = tuple(slice(None) if stride else slice(1) for stride in written.strides)
+            written.within(cells)[distinct] = numbers[distinct] if value else -1
+            if value:
+                spans.append((total, written, value))
+                total += count
+        index = place.within(cells).contiguous()
+        sources: list[Value] = []
+        renumbered = index.clone()
+        for start, written, value in spans:
+            if (mine := (index >= start) & (index < start + value.size)).any():
+                renumbered[mine] -= start - sum(each.size for each in sources)
+                self.use(value, written.within(tensor))
+                sources.append(value)
+        if len(sources) == 1 and renumbered.view(-1).equal(
+            torch.arange(sources[0].size, device=index.device)
+        ):
+            return self.add("reshape", "assign", sources, tensor)
+        return self.add("gather", "assign", sources, tensor, index=renumbered) if sources else None
+
+    def use(self, value: Value, tensor: Tensor, dense: bool = False) -> None:
+        """See that a rule will be able to read ``value``, which ``tensor`` holds: all of it if ``dense``."""
+        holders = None if dense and value.data is None else value.holders()
+        if holders is None:
+            value.data = self.memory.hold(tensor)
+        for holder in holders or (value,):
+            self._last_use[holder] = len(self.trace.steps)
+
+    def add(
+        self,
+        kind: str,
+        op: str,
+        inputs: Sequence[Value],
+        output: Tensor,
+        axes: list[list[int | None]] | None = None,
+        **args: Any,
+    ) -> Value:
+        """Append a step, and give the value that it makes."""
+        steps = self.trace.steps
+        value = Value(place_of(output).shape, output.dtype)
+        step = Step(kind, op, tuple(inputs), value, args, axes, index=len(steps))
+        steps.append(step)
+        self.patterns.note(step)
+        if self.memory.bytes_held > self._budget:
+            self.overflowed, self._window = True, 0
+        if self._window == 0:
+            self._release_before(step.index)
+        elif self._window and step.weighted:
+            self._weighted.append(step.index)
+            if len(self._weighted) >= self._window:
+                self._release_before(self._weighted[-self._window])
+        return value
+
+    def bind(self, tensor: Tensor, value: Value | None, written: bool = False) -> None:
+        """Note that ``tensor`` holds ``value``, as a new view or because its elements were ``written``."""
+        block = self.memory.block(tensor)
+        if written or not block.writes:
+            block.write(tensor, value)
+        else:
+            block.bind(tensor, value)
+
+    def _release_before(self, index: int) -> None:
+        for value in [value for value, used in self._last_use.items() if used < index]:
+            value.data = None
+            del self._last_use[value]
+        for step in self.trace.steps[self.trace.complete_from : index]:
+            if step.kind in _LARGE_ARGUMENTS:
+                step.args = {}
+        self.trace.complete_from = index

@@ -1,0 +1,209 @@
+"""The compiled selection kernel. It visits critical neurons only, and never sorts.
+
+A neuron's terms are multiplied in blocks of 32, and each block's maximum is kept. A pick then costs one look
+at the maxima and one at a block. Neurons that read the same inputs are visited together, so a convolution's
+patch is gathered once however many of its channels are critical.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit, prange
+from numba.typed import List
+
+from effpath.kernels.simd import BLOCK, block_above, block_equal, block_max, lowest_bit, multiply_block
+
+Array = np.ndarray
+compiled = njit(cache=True, nogil=True, error_model="numpy")
+inlined = njit(inline="always", error_model="numpy")
+U = np.uint64  # an unsigned index spares numba's test for a negative one
+
+
+@compiled
+def _locate(neurons: Array, axes: Array) -> Array:
+    """Each neuron's start, window, weight row and patch number."""
+    places = np.empty((len(neurons), 4), np.int64)
+    for i in range(len(neurons)):
+        rest = U(neurons[i])
+        start = window = row = patch = 0
+        for a in range(len(axes) - 1, -1, -1):
+            coordinate = np.int64(rest)
+            if a:
+                coordinate = np.int64(rest % U(axes[a, 0]))
+                rest //= U(axes[a, 0])
+            start += coordinate * axes[a, 1]
+            window += coordinate * axes[a, 2]
+            row += coordinate * axes[a, 3]
+            patch += coordinate * axes[a, 4]
+        places[i, 0], places[i, 1], places[i, 2], places[i, 3] = start, window, row, patch
+    return places
+
+
+@compiled
+def _by_patch(patch: Array) -> Array:
+    """The order that brings neurons of one patch together: a counting sort."""
+    low, high = patch.min(), patch.max()
+    if low == high:
+        return np.arange(len(patch))
+    first = np.zeros(high - low + 2, np.int64)
+    for p in patch:
+        first[p - low + 1] += 1
+    first = first.cumsum()
+    order = np.empty(len(patch), np.int64)
+    for i, p in enumerate(patch):
+        order[first[p - low]] = i
+        first[p - low] += 1
+    return order
+
+
+@inlined
+def _gather(patch: Array, values: Array, start: int, windows: Array, window: int, reach: Array) -> None:
+    taps = windows.shape[1]
+    channels = len(reach)
+    if taps == 1 and windows[window, 0] >= 0:
+        start += windows[window, 0]
+        for c in range(channels):
+            patch[U(c)] = values[U(start + reach[U(c)])]
+        return
+    for c in range(channels):
+        origin = start + reach[U(c)]
+        for t in range(taps):
+            offset = windows[U(window), U(t)]
+            patch[U(c * taps + t)] = values[U(origin + offset)] if offset >= 0 else 0
+
+
+@inlined
+def _lowest_source(u: Array, k: int, windows: Array, window: int) -> int:
+    """Among the terms of one channel that tie with term ``k``, the one whose source comes first."""
+    taps = windows.shape[1]
+    origin = k - k % taps
+    for t in range(taps):
+        if u[origin + t] == u[k] and windows[window, t] < windows[window, k - origin]:
+            k = origin + t
+    return k
+
+
+@compiled
+def _choose(job: Any, neurons: Array, direction: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """Select for some neurons. Give their places, the span of each one's picks, and the picks."""
+    values, weights, windows, axes, reach, ordered, theta, floor = job
+    width = weights.shape[1]
+    blocks = width // BLOCK
+    places = _locate(neurons, axes)
+    spans = np.empty((len(neurons), 2), np.int64)
+    taps = np.empty(8 * len(neurons) + width, np.int32)
+    terms = np.empty(len(taps), values.dtype)
+    order = _by_patch(places[:, 3])
+    patch, u = np.zeros(width, values.dtype), np.zeros(width, values.dtype)
+    tops = np.zeros((blocks + BLOCK - 1) // BLOCK * BLOCK, values.dtype)
+    taken = np.zeros(blocks, np.int64)
+    used = done = 0
+    start = window = -1
+    while done < len(order):  # the outer loop only grows the buffers, which keeps the inner one tight
+        if used + width > len(taps):
+            taps, terms = np.concatenate((taps, taps)), np.concatenate((terms, terms))
+        while done < len(order) and used + width <= len(taps):
+            i = U(order[U(done)])
+            done += 1
+            if places[i, 0] != start or places[i, 1] != window:
+                start, window = places[i, 0], places[i, 1]
+                _gather(patch, values, start, windows, window, reach)
+            row = places[i, 2]
+            total = 0.0
+            for b in range(blocks):
+                part, top = multiply_block(
+                    patch, b * BLOCK, weights, row * width + b * BLOCK, direction[i], u
+                )
+                total += part
+                tops[U(b)] = top
+            if theta >= 1:
+                for b in range(blocks):
+                    taken[U(b)] = block_above(u, b * BLOCK, floor)
+            else:
+                goal, reached = theta * total, 0.0
+                while True:
+                    best, b = tops[0], 0
+                    if blocks > 1:
+                        best = block_max(tops, 0)
+                        for group in range(BLOCK, blocks, BLOCK):
+                            top = block_max(tops, group)
+                            if top > best:
+                                best, b = top, group
+                        b += lowest_bit(block_equal(tops, b, best))
+                    if not best > 0:
+                        break
+                    k = b * BLOCK + lowest_bit(block_equal(u, b * BLOCK, best))
+                    if not ordered:
+                        k = _lowest_source(u, k, windows, window)
+                        b = k // BLOCK
+                    taken[U(b)] |= 1 << (k - b * BLOCK)
+                    reached += best
+                    if reached >= goal:
+                        break
+                    u[U(k)] = 0
+                    tops[U(b)] = block_max(u, b * BLOCK)
+            spans[i, 0] = used
+            for b in range(blocks):
+                bits = taken[U(b)]
+                taken[U(b)] = 0
+                while bits:
+                    k = b * BLOCK + lowest_bit(bits)
+                    bits &= bits - 1
+                    taps[U(used)] = k
+                    terms[U(used)] = patch[U(k)] * weights[U(row), U(k)]
+                    used += 1
+            spans[i, 1] = used
+    return neurons, places, spans, taps[:used], terms[:used]
+
+
+@compiled
+def _write(job: Any, chosen: Any, out: Any, at: int) -> None:
+    """Write picks in the order of their neurons, from position ``at`` on."""
+    windows, reach = job[2], job[4]
+    neurons, places, spans, taps, terms = chosen
+    target, source, weight, contribution = out
+    size = np.uint32(windows.shape[1])
+    width = len(reach) * windows.shape[1]
+    for i in range(len(neurons)):
+        start, window, row = places[i, 0], U(places[i, 1]), places[i, 2]
+        for j in range(spans[i, 0], spans[i, 1]):
+            k = np.uint32(taps[U(j)])
+            channel = np.uint32(k // size)
+            target[U(at)] = neurons[i]
+            source[U(at)] = start + reach[channel] + windows[window, k - channel * size]
+            weight[U(at)] = row * width + k
+            contribution[U(at)] = terms[U(j)]
+            at += 1
+
+
+@compiled
+def _allocate(count: int, like: Array) -> Any:
+    index = np.int64
+    return np.empty(count, index), np.empty(count, index), np.empty(count, index), np.empty(count, like.dtype)
+
+
+@compiled
+def select_serial(job: Any, neurons: Array, direction: Array) -> Any:
+    chosen = _choose(job, neurons, direction)
+    out = _allocate(len(chosen[3]), job[0])
+    _write(job, chosen, out, 0)
+    return out
+
+
+@njit(cache=True, nogil=True, parallel=True)
+def select_parallel(job: Any, neurons: Array, direction: Array, threads: int) -> Any:
+    values, weights, windows, axes, reach, ordered, theta, floor = job  # a parallel loop cannot take a tuple
+    chosen = List([_choose(job, neurons[:1], direction[:1])] * threads)
+    for t in prange(threads):
+        low, high = len(neurons) * np.int64(t) // threads, len(neurons) * (np.int64(t) + 1) // threads
+        mine = (values, weights, windows, axes, reach, ordered, theta, floor)
+        chosen[np.int64(t)] = _choose(mine, neurons[low:high], direction[low:high])
+    first = np.empty(threads + 1, np.int64)
+    first[0] = 0
+    for t in range(threads):
+        first[t + 1] = first[t] + len(chosen[t][3])
+    target, source, weight, contribution = _allocate(first[threads], values)
+    for t in prange(threads):
+        mine = (values, weights, windows, axes, reach, ordered, theta, floor)
+        _write(mine, chosen[np.int64(t)], (target, source, weight, contribution), first[t])
+    return target, source, weight, contribution

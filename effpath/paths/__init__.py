@@ -1,0 +1,1 @@
+"""Paths as results: for one sample, for a class, compared, and as graphs."""

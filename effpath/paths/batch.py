@@ -1,0 +1,220 @@
+"""The paths of one batch, as arrays. ``SamplePath`` is a view of one row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from effpath import selection
+from effpath.kernels.select import Array
+from effpath.paths import keys
+from effpath.paths.layers import Layer, Layers, Port
+from effpath.scores import class_indices
+from effpath.selection import Selection
+
+
+class LayerPaths(NamedTuple):
+    """One layer's critical neurons and terms. Each sample has a row of both, in per-sample flat indices."""
+
+    neuron_offsets: Array
+    neuron: Array
+    activation: Array
+    synapse_offsets: Array
+    source: Array
+    target: Array
+    contribution: Array
+    weight: Array
+    """Empty unless the layer is weighted."""
+
+    @staticmethod
+    def empty(samples: int) -> LayerPaths:
+        offsets, index, real = np.zeros(samples + 1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32)
+        return LayerPaths(offsets, index, real, offsets, index, index, real, index)
+
+    def take(self, rows: Array) -> LayerPaths:
+        offsets, neurons = keys.ranges(self.neuron_offsets, rows)
+        spans, terms = keys.ranges(self.synapse_offsets, rows)
+        columns = (each[terms] if len(each) else each for each in self[4:])
+        return LayerPaths(offsets, self.neuron[neurons], self.activation[neurons], spans, *columns)
+
+    def row(self, row: int) -> LayerPaths:
+        """One sample, without copying."""
+        offsets, spans = self.neuron_offsets[row : row + 2], self.synapse_offsets[row : row + 2]
+        neurons, terms = slice(*offsets), slice(*spans)
+        columns = (each[terms] for each in self[4:])
+        return LayerPaths(
+            offsets - offsets[0], self.neuron[neurons], self.activation[neurons], spans - spans[0], *columns
+        )
+
+    def term_keys(self, layer: Layer, unit: str) -> Array:
+        """The synapse, weight or graph edge that each term belongs to."""
+        if unit == "weight":
+            return self.weight
+        if unit == "synapse":
+            return keys.paired(self.target, self.source, layer.source_size)
+        if unit == "channel_edge":
+            channels = _channels(self.target, [layer.output]), _channels(self.source, layer.sources)
+            return keys.paired(*channels, layer.source_channels)
+        return _channels(self.source, [port._replace(channels=1) for port in layer.sources])
+
+    def units(self, layer: Layer, unit: str) -> tuple[Array, Array]:
+        """Offsets, and each sample's rising, distinct keys. A synapse is ``target * source_size + source``."""
+        if unit == "neuron":
+            return self.neuron_offsets, self.neuron
+        if unit == "channel":
+            return keys.distinct_rows(
+                self.neuron_offsets, _channels(self.neuron, [layer.output]), layer.space(unit)
+            )
+        if not len(self.source) or (unit == "weight" and not layer.weighted):
+            return np.zeros_like(self.synapse_offsets), self.neuron[:0]
+        if unit == "layer_edge" and len(layer.sources) == 1:
+            offsets = np.concatenate([[0], (np.diff(self.synapse_offsets) > 0).cumsum()])
+            return offsets, np.zeros(offsets[-1], np.int32)
+        found = self.term_keys(layer, unit)
+        if unit == "synapse" and not layer.repeats:
+            return self.synapse_offsets, found
+        return keys.distinct_rows(self.synapse_offsets, found, layer.space(unit))
+
+
+def _channels(index: Array, ports: Sequence[Port]) -> Array:
+    table = np.array([(port.size, port.channels, port.channel_stride) for port in ports], np.int64)
+    return keys.channels_of(index, table.reshape(-1, 3))
+
+
+def objects(items: Any) -> Array:
+    """A one-dimensional array of Python objects."""
+    return np.fromiter(items, object, len(items))
+
+
+class Samples(NamedTuple):
+    """What is known of each sample beside its path."""
+
+    target: Array
+    predicted: Array
+    logit: Array
+    key: Array
+    """A digest of the sample's input, by which a class path recognises its own members."""
+    label: Array
+    """-1 where there is none."""
+    id: Array
+    thumbnail: Array
+    tokens: Array
+
+    @staticmethod
+    def new(target: Array, predicted: Array, logit: Array, key: Array) -> Samples:
+        nothing = np.full(len(target), None)
+        ids = np.arange(len(target)).astype(object)
+        return Samples(target, predicted, logit, key, np.full(len(target), -1), ids, nothing, nothing)
+
+
+def checked_annotations(samples: int, classes: int | None, **given: Any) -> dict[str, Any]:
+    """What ``annotate`` was given, as plain lists with one entry for each sample."""
+    result: dict[str, Any] = {}
+    for name, items in given.items():
+        if items is None:
+            continue
+        if name == "labels":
+            items = class_indices(items, "label", samples, classes or 1 << 62)
+        elif name == "class_names":
+            if isinstance(items, str | Mapping) or len(items) != (classes or len(items)):
+                raise ValueError(f"class_names must list one name for each of the {classes} classes.")
+        elif isinstance(items, str) or len(items) != samples:
+            raise ValueError(f"There are {len(items)} {name} for {samples} samples: give one each.")
+        if name == "thumbnails":
+            result[name] = [_thumbnail(each) for each in items]
+            continue
+        items = items.tolist() if isinstance(items, Tensor | np.ndarray) else items
+        if name == "tokens":
+            result[name] = [[each] if isinstance(each, str) else list(map(str, each)) for each in items]
+        elif name == "class_names":
+            result[name] = list(map(str, items))
+        else:
+            result[name] = [int(each) if isinstance(each, int | np.integer) else str(each) for each in items]
+    return result
+
+
+def _thumbnail(image: Any) -> Array:
+    array = np.array(image.detach().cpu().numpy() if isinstance(image, Tensor) else image)
+    if array.dtype != np.uint8 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))):
+        raise ValueError(
+            f"A thumbnail is uint8, [height, width] or [height, width, 3], not {array.dtype} {array.shape}."
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model and the settings that made some paths."""
+
+    model: str
+    fingerprint: str
+    select: Selection
+    classes: int
+    rank: int | None = 1
+    direction: int | None = None
+    start: str | None = None
+    class_names: tuple[str, ...] | None = None
+
+    def class_name(self, index: int) -> str:
+        return self.class_names[index] if self.class_names else str(index)
+
+    def differences(self, other: Origin) -> list[str]:
+        """What would keep counts of the two from being added."""
+        names = {
+            "fingerprint": "model weights",
+            "select": "selection",
+            "direction": "direction",
+            "start": "start",
+        }
+        pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
+        return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"select": self.select.to_json(), "rank": self.rank and int(self.rank)}
+
+    @staticmethod
+    def from_json(plain: Mapping[str, Any]) -> Origin:
+        names = plain["class_names"] and tuple(plain["class_names"])
+        return Origin(**{**plain, "select": selection.from_json(plain["select"]), "class_names": names})
+
+
+@dataclass(frozen=True, eq=False)
+class PathBatch:
+    """The paths of samples that share their layers."""
+
+    layers: Layers
+    found: tuple[LayerPaths, ...]
+    samples: Samples
+    origin: Origin
+
+    def __len__(self) -> int:
+        return len(self.samples.target)
+
+    def units(self, layer: str, unit: str) -> tuple[Array, Array]:
+        index = self.layers.index(layer)
+        return self.found[index].units(self.layers[index], unit)
+
+    def take(self, rows: Array) -> PathBatch:
+        if np.array_equal(rows, np.arange(len(self))):
+            return self
+        samples = Samples(*(column[rows] for column in self.samples))
+        return replace(self, found=tuple(each.take(rows) for each in self.found), samples=samples)
+
+    def numbered_from(self, first: int) -> PathBatch:
+        return replace(
+            self, samples=self.samples._replace(id=np.arange(first, first + len(self)).astype(object))
+        )
+
+    def annotated(self, annotations: Mapping[str, Any]) -> PathBatch:
+        """With ``labels``, ``ids``, ``thumbnails``, ``tokens`` or ``class_names``."""
+        given = checked_annotations(len(self), self.origin.classes, **annotations)
+        fields = {"ids": "id", "thumbnails": "thumbnail", "tokens": "tokens"}
+        samples = self.samples._replace(**{fields[k]: objects(v) for k, v in given.items() if k in fields})
+        if "labels" in given:
+            samples = samples._replace(label=np.array(given["labels"], np.int64))
+        names = tuple(given["class_names"]) if "class_names" in given else self.origin.class_names
+        return replace(self, samples=samples, origin=replace(self.origin, class_names=names))

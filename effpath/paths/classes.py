@@ -1,0 +1,275 @@
+"""Class paths: for each group of samples, how many of them have each unit."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from effpath.errors import NotRecordedError
+from effpath.kernels.select import Array
+from effpath.paths import similarity
+from effpath.paths.base import Path
+from effpath.paths.counts import Counter, Counts, Group, Header, Merged, group_keys, stored_units
+from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
+from effpath.paths.sample import EDGE_UNIT, SamplePath, SamplePaths
+from effpath.paths.similarity import Similarity
+from effpath.paths.tally import ACTIVATION_SCALE, Sum, Tally, local
+from effpath.selection import Selection
+
+if TYPE_CHECKING:
+    from effpath.paths.graphs import Level
+    from effpath.store.files import IfExists
+
+
+def _check_kept(unit: str, units: Sequence[str]) -> None:
+    if unit not in stored_units(units):
+        missing = unit if unit in UNITS else "channel"
+        raise NotRecordedError(
+            f"These class paths keep {', '.join(units)} counts only. Add {missing!r} to units=."
+        )
+
+
+class ClassPath(Path):
+    """The paths of a group of samples. It has a sample path's accessors, for the union, and counts."""
+
+    def __init__(
+        self, name: str, samples: int, layers: Layers, units: tuple[Unit, ...], read: Callable[[str], Tally]
+    ) -> None:
+        self.name = name
+        self.samples = samples
+        """How many paths were counted."""
+        self.units = units
+        self._layers, self._read = layers, cache(read)
+
+    def counts(self, layer: str, *, unit: Unit = "synapse") -> Array:
+        """How many samples have each unit, in the order of ``synapses``, ``weights``, ``neurons`` or ``channels``."""
+        index = self._layers.index(layer, alias=checked_unit(unit) in ("neuron", "channel"))
+        return self._tally(unit, index).counts.astype(np.int64)
+
+    def _tally(self, unit: str, layer: int) -> Tally:
+        _check_kept(unit, self.units)
+        return self._read(unit).of_layer(layer)
+
+    def _keys(self, unit: str, layer: int) -> Array:
+        return local(self._tally(unit, layer))
+
+    def _edges(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
+        tally = self._tally(EDGE_UNIT[level], layer)
+        return local(tally), {"count": tally.counts}
+
+    def _nodes(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
+        """A node's activation is the mean over the samples and neurons that were critical there."""
+        if level == "layer":
+            nodes, attributes = np.zeros(1, np.int64), {}
+        else:
+            tally = self._tally(level, layer)
+            nodes, attributes = local(tally), {"count": tally.counts}
+        if "neuron" in self.units:
+            neurons, port = self._tally("neuron", layer), self._layers[layer].output
+            node = (
+                local(neurons)
+                if level == "neuron"
+                else port.channel_of(local(neurons)) * (level == "channel")
+            )
+            place = nodes.searchsorted(node)
+            mine = np.isin(node, nodes)
+            total, count = (
+                np.bincount(place[mine], each[mine], len(nodes)) for each in (neurons.totals, neurons.counts)
+            )
+            attributes["activation"] = total / ACTIVATION_SCALE / np.where(count, count, np.nan)
+        return nodes, attributes
+
+    def _counted(self) -> ClassPath:
+        return self
+
+    def _combined(self, other: ClassPath, how: str) -> ClassPath:
+        units = tuple(unit for unit in self.units if unit in other.units)
+        check_match(self._layers, other._layers, not POSITIONAL.isdisjoint(units))
+        sign, samples = {
+            "union": ("|", self.samples + other.samples),
+            "intersection": ("&", min(self.samples, other.samples)),
+            "difference": ("-", self.samples),
+        }[how]
+        tallies = {unit: getattr(self._read(unit), how)(other._read(unit)) for unit in stored_units(units)}
+        return ClassPath(
+            f"{self.name} {sign} {other.name}"[:200], samples, self._layers, units, tallies.__getitem__
+        )
+
+    def _shown_units(self) -> tuple[Unit, ...]:
+        return self.units
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ClassPath):
+            return NotImplemented
+        if (self.samples, self.units, self.layers) != (other.samples, other.units, other.layers):
+            return False
+        pairs = ((self._read(unit), other._read(unit)) for unit in stored_units(self.units))
+        return all(np.array_equal(a.keys, b.keys) and np.array_equal(a.counts, b.counts) for a, b in pairs)
+
+    def __repr__(self) -> str:
+        return f"<ClassPath {self.name}: {self.samples:,} samples, {self.size(unit=self.units[0]):,} {self.units[0]}s>"
+
+
+class ClassPaths(Mapping[Group, ClassPath]):
+    """A mapping from each class, or group, to its ``ClassPath``. From a file, each is read when it is used."""
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+        self._header: Header = counts.header
+
+    @staticmethod
+    def from_paths(
+        paths: Iterable[SamplePath], groups: Iterable[Any] | None = None, *, units: Sequence[Unit] = UNITS
+    ) -> ClassPaths:
+        """Count sample paths by group: a whole number or a string for each path, by default its target."""
+        paths = SamplePaths.of(paths)
+        keys = group_keys(paths.targets if groups is None else groups, len(paths))
+        if not len(paths):
+            raise ValueError("There are no paths to count.")
+        counter = Counter(units)
+        for batch, span in paths._spans():
+            counter.add(batch, keys[span])
+        return ClassPaths(counter)
+
+    def __getitem__(self, group: Any) -> ClassPath:
+        header = self._header
+        key = header.key(group)
+        read = self._counts.read
+        return ClassPath(
+            header.name(key), header.samples[key], header.layers, header.units, lambda unit: read(key, unit)
+        )
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._header.samples)
+
+    def __len__(self) -> int:
+        return len(self._header.samples)
+
+    @property
+    def names(self) -> list[str]:
+        """Each class's name, in the order of the rows of every measure."""
+        return [self._header.name(key) for key in self]
+
+    @property
+    def samples(self) -> Array:
+        """How many paths each class counted."""
+        return np.array(list(self._header.samples.values()))
+
+    @property
+    def seen(self) -> Array:
+        """How many samples of each class ``profile`` met, wrongly predicted ones included."""
+        return np.array([self._header.seen[key] for key in self])
+
+    @property
+    def layers(self) -> list[str]:
+        return list(self._header.layers.numbers)
+
+    @property
+    def weighted_layers(self) -> list[str]:
+        return list(self._header.layers.weighted)
+
+    @property
+    def units(self) -> tuple[Unit, ...]:
+        return self._header.units
+
+    @property
+    def select(self) -> Selection:
+        return self._header.origin.select
+
+    def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> Array:
+        """Each class's density: in one layer, or over all weighted layers."""
+        return np.array([path.density(unit=unit, layer=layer) for path in self.values()])
+
+    def union(self) -> ClassPath:
+        """The path of all classes together."""
+        header, read = self._header, self._counts.read
+        return ClassPath(
+            "all classes",
+            int(self.samples.sum()),
+            header.layers,
+            header.units,
+            lambda unit: Sum(read(key, unit) for key in header.samples).total(),
+        )
+
+    def jaccard(
+        self, other: ClassPaths | None = None, *, unit: Unit = "synapse", layer: str | None = None
+    ) -> Array:
+        """The Jaccard index of each two classes' unions: in one layer, or over all weighted layers.
+
+        Rows are these classes, and columns those of ``other``, by default these again. Two empty paths give NaN.
+        """
+        other = self if other is None else other
+        for each in (self, other):
+            _check_kept(checked_unit(unit), each.units)
+        return similarity.jaccard(self._counts, other._counts, unit, layer)
+
+    def similarity(
+        self,
+        paths: SamplePath | Iterable[SamplePath],
+        *,
+        unit: Unit = "synapse",
+        measure: Literal["overlap", "likelihood"] = "overlap",
+        against: Any = None,
+    ) -> Similarity:
+        """How like a class each sample's path is, in each weighted layer.
+
+        ``"overlap"`` is the share of the sample's units that lie in the class's union. ``"likelihood"`` is the
+        mean of log((count + 0.1) / samples in the class) over them. ``against`` is a class, or one for each
+        path, and by default each path's target. A sample that the class counted is scored without itself.
+        """
+        _check_kept(checked_unit(unit), self.units)
+        paths = SamplePaths.of(paths)
+        if against is not None and np.ndim(against) == 0:
+            against = [against] * len(paths)
+        keys = [
+            self._header.key(each)
+            for each in group_keys(paths.targets if against is None else against, len(paths))
+        ]
+        return similarity.score(self._counts, paths, keys, unit, measure)
+
+    def merge(
+        self, *others: ClassPaths, out: str | os.PathLike[str] | None = None, if_exists: IfExists = "error"
+    ) -> ClassPaths:
+        """Add the counts of other jobs with the same model and settings. With ``out``, class by class on disk."""
+        merged = ClassPaths(Merged([self._counts, *(each._counts for each in others)]))
+        if out is None:
+            return ClassPaths(Counter.holding(merged._counts))
+        from effpath.store import load
+
+        merged.save(out, if_exists=if_exists)
+        return load(out)
+
+    def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
+        """Write to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
+        from effpath.store.class_paths import save_counts
+
+        save_counts(self._counts, file, if_exists)
+
+    def close(self) -> None:
+        """Close the file that the paths are read from, if there is one."""
+        self._counts.close()
+
+    def __enter__(self) -> ClassPaths:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ClassPaths):
+            return NotImplemented
+        mine, theirs = (
+            replace(each._header, origin=each.select, layers=each.layers) for each in (self, other)
+        )  # type: ignore[arg-type]
+        return mine == theirs and all(self[key] == other[key] for key in self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<ClassPaths: {len(self):,} classes, {self.samples.sum():,} samples, "
+            f"{len(self.weighted_layers)} weighted layers, {self.select}>"
+        )

@@ -1,0 +1,112 @@
+"""Paths as networkx graphs. Attributes are plain numbers and strings, so GraphML and GEXF can hold them."""
+
+from typing import Literal, NamedTuple
+
+import networkx as nx
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths.base import Path
+from effpath.paths.layers import Layer
+
+Level = Literal["neuron", "channel", "layer"]
+_COARSER = {"neuron": 'level="channel"', "channel": 'level="layer"', "layer": "a larger max_edges="}
+
+
+class _Edges(NamedTuple):
+    """The edges from one layer into another."""
+
+    source_layer: str
+    target_layer: str
+    source: Array
+    target: Array
+    attributes: dict[str, Array]
+
+
+def build(path: Path, level: Level, threshold: float, max_edges: int) -> nx.DiGraph:
+    if level not in _COARSER:
+        raise ValueError(f'level must be "neuron", "channel" or "layer", not {level!r}.')
+    nodes, edges = _reaching_logit(path, level, threshold, max_edges)
+    graph = nx.DiGraph(level=level)
+    for number, layer in enumerate(path._layers):
+        if len(index := nodes.get(layer.name, np.empty(0))):
+            graph.add_nodes_from(zip(_ids(level, layer.name, index), _attributes(path, level, number, index)))
+    for each in reversed(edges):
+        ends = zip(_ids(level, each.source_layer, each.source), _ids(level, each.target_layer, each.target))
+        for (u, v), *values in zip(ends, *(column.tolist() for column in each.attributes.values())):
+            data = dict(zip(each.attributes, values))
+            if graph.has_edge(u, v):  # both operands are one tensor, as in x + x
+                data = {
+                    k: max(n, graph[u][v][k]) if k == "count" else n + graph[u][v][k] for k, n in data.items()
+                }
+            graph.add_edge(u, v, **data)
+    return graph
+
+
+def _reaching_logit(
+    path: Path, level: Level, threshold: float, limit: int
+) -> tuple[dict[str, Array], list[_Edges]]:
+    """From the logit back, the nodes and edges that are strong enough and lead to it."""
+    layers = path._layers
+    nodes: dict[str, Array] = {}
+    edges: list[_Edges] = []
+    total = 0
+    for number in reversed(range(len(layers))):
+        layer = layers[number]
+        if layer.name not in nodes and number < len(layers) - 1:
+            continue
+        keys, attributes = path._edges(level, number)
+        target, operand, source = _decode(layer, level, keys)
+        if number == len(layers) - 1:
+            nodes[layer.name] = np.union1d(path._nodes(level, number)[0], target)
+        strong = np.abs(next(iter(attributes.values()))) >= threshold
+        keep = strong & np.isin(target, nodes[layer.name])
+        if (total := total + keep.sum()) > limit:
+            raise ValueError(
+                f"The {level}-level graph has more than {limit:,} edges, at about a kilobyte each. Use "
+                f"{_COARSER[level]}, drop weak edges with threshold=, or raise max_edges=."
+            )
+        for i in np.unique(operand[keep]):
+            name, mine = layer.sources[i].name, keep & (operand == i)
+            nodes[name] = np.union1d(nodes.get(name, source[:0]), source[mine])
+            edges.append(
+                _Edges(
+                    name, layer.name, source[mine], target[mine], {k: v[mine] for k, v in attributes.items()}
+                )
+            )
+    return nodes, edges
+
+
+def _decode(layer: Layer, level: Level, keys: Array) -> tuple[Array, Array, Array]:
+    if level == "layer":
+        return np.zeros_like(keys), keys, np.zeros_like(keys)
+    target, source = np.divmod(
+        keys, max(layer.source_channels if level == "channel" else layer.source_size, 1)
+    )
+    return target, *layer.by_operand(source, channels=level == "channel")
+
+
+def _ids(level: Level, layer: str, index: Array) -> list[str]:
+    return [layer if level == "layer" else f"{layer}:{i}" for i in index.tolist()]
+
+
+def _attributes(path: Path, level: Level, number: int, index: Array) -> list[dict[str, object]]:
+    layer = path._layers[number]
+    port = layer.output
+    common: dict[str, object] = {"layer": layer.name, "kind": layer.kind, "depth": number}
+    if level == "neuron":
+        coordinates = zip(*(each.tolist() for each in np.unravel_index(index, port.shape or (1,))))
+        columns = {"index": index.tolist(), "channel": port.channel_of(index).tolist()}
+        columns["position"] = [",".join(map(str, each)) for each in coordinates]
+    elif level == "channel":
+        columns = {"channel": index.tolist(), "position": list(map(str, index.tolist()))}
+    else:
+        columns = {"position": [str(number)], "shape": ["x".join(map(str, port.shape))]}
+    rows = [common | dict(zip(columns, values)) for values in zip(*columns.values())]
+    known, measures = path._nodes(level, number)
+    _, mine, theirs = np.intersect1d(index, known, assume_unique=True, return_indices=True)
+    for name, column in measures.items():
+        for row, value in zip(mine.tolist(), column[theirs].tolist()):
+            if value == value:
+                rows[row][name] = value
+    return rows

@@ -1,0 +1,258 @@
+"""The path of one sample, and sequences of them."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths.base import Path
+from effpath.paths.batch import LayerPaths, PathBatch, checked_annotations
+from effpath.selection import Selection
+
+if TYPE_CHECKING:
+    from effpath.paths.classes import ClassPath
+    from effpath.paths.graphs import Level
+    from effpath.store.files import IfExists
+
+EDGE_UNIT = {"neuron": "synapse", "channel": "channel_edge", "layer": "layer_edge"}
+
+
+class SamplePath(Path):
+    """The neurons, synapses and weights that carry one logit of one sample."""
+
+    def __init__(self, batch: PathBatch, row: int) -> None:
+        self._batch, self._row, self._layers = batch, row, batch.layers
+
+    @property
+    def target(self) -> int:
+        """The class that the path explains."""
+        return int(self._batch.samples.target[self._row])
+
+    @property
+    def predicted(self) -> int:
+        return int(self._batch.samples.predicted[self._row])
+
+    @property
+    def logit(self) -> float:
+        """The value of the neuron that the walk started at."""
+        return float(self._batch.samples.logit[self._row])
+
+    @property
+    def label(self) -> int | None:
+        label = int(self._batch.samples.label[self._row])
+        return None if label < 0 else label
+
+    @property
+    def id(self) -> int | str:
+        """The id that the sample was annotated with, or else its position in the input."""
+        return self._batch.samples.id[self._row]
+
+    @property
+    def thumbnail(self) -> Array | None:
+        return self._batch.samples.thumbnail[self._row]
+
+    @property
+    def tokens(self) -> list[str] | None:
+        return self._batch.samples.tokens[self._row]
+
+    @property
+    def select(self) -> Selection:
+        """The variant of the method that chose the path."""
+        return self._batch.origin.select
+
+    def activations(self, layer: str) -> Array:
+        """The value of each of ``neurons(layer)``."""
+        return self._found(self._layers.index(layer, alias=True)).activation.copy()
+
+    def input_map(self, *, layer: str | None = None) -> Array:
+        """The share of the path that ends at each pixel, token or feature.
+
+        One unit flows back from the logit, and each neuron divides what it gets among its synapses by
+        their absolute contributions. The map is what arrives, summed over channels where the input has
+        positions. ``layer`` names the layer to read it at: by default the first input or embedding.
+        """
+        from effpath.paths.flow import input_map
+
+        return input_map(self, layer)
+
+    def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
+        """Write the path to HDF5. ``effpath.load`` gives a sequence of one."""
+        SamplePaths.of([self]).save(file, if_exists=if_exists)
+
+    def _found(self, layer: int) -> LayerPaths:
+        return self._batch.found[layer].row(self._row)
+
+    def _keys(self, unit: str, layer: int) -> Array:
+        return self._found(layer).units(self._layers[layer], unit)[1]
+
+    def _edges(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
+        found, info = self._found(layer), self._layers[layer]
+        keys = found.term_keys(info, EDGE_UNIT[level]).astype(np.int64, copy=False)
+        if level == "neuron" and not info.repeats:
+            return keys, {"contribution": found.contribution}
+        keys, inverse, terms = np.unique(keys, return_inverse=True, return_counts=True)
+        contribution = np.bincount(inverse, found.contribution, len(keys)).astype(found.contribution.dtype)
+        return keys, {"contribution": contribution} | ({} if level == "neuron" else {"synapses": terms})
+
+    def _nodes(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
+        found = self._found(layer)
+        if level == "neuron":
+            return found.neuron, {"activation": found.activation}
+        node = self._layers[layer].output.channel_of(found.neuron) * (level == "channel")
+        nodes, inverse, neurons = np.unique(node, return_inverse=True, return_counts=True)
+        return nodes, {
+            "activation": np.bincount(inverse, found.activation, len(nodes)) / neurons,
+            "neurons": neurons,
+        }
+
+    def _counted(self) -> ClassPath:
+        from effpath.paths.classes import ClassPaths
+
+        return ClassPaths.from_paths([self], [f"sample {self.id}"])[f"sample {self.id}"]
+
+    def _facts(self) -> tuple[Any, ...]:
+        return self.target, self.predicted, self.label, self.id, self.select, self._layers
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SamplePath):
+            return NotImplemented
+        layers = ((self._found(i), other._found(i)) for i in range(len(self._layers)))
+        return self._facts() == other._facts() and all(all(map(np.array_equal, *pair)) for pair in layers)
+
+    def __hash__(self) -> int:
+        return hash((self.target, self.id))
+
+    def __repr__(self) -> str:
+        return (
+            f"<SamplePath {self.id!r} to class {self._batch.origin.class_name(self.target)}: "
+            f"{self.size():,} synapses in {len(self._layers.weighted)} weighted layers>"
+        )
+
+
+class SamplePaths(Sequence[SamplePath]):
+    """Sample paths in order. Index it with a number, a slice, a list of numbers or a mask; join with ``+``."""
+
+    def __init__(self, batches: Iterable[PathBatch] = ()) -> None:
+        self._batches = [batch for batch in batches if len(batch)]
+        self._starts = [0, *itertools.accumulate(map(len, self._batches))]
+
+    @staticmethod
+    def of(paths: SamplePath | Iterable[SamplePath]) -> SamplePaths:
+        """From any iterable of sample paths."""
+        if isinstance(paths, SamplePaths):
+            return paths
+        listed = [paths] if isinstance(paths, SamplePath) else list(paths)
+        if wrong := [each for each in listed if not isinstance(each, SamplePath)]:
+            raise TypeError(f"Expected sample paths, not {type(wrong[0]).__name__}.")
+        runs = itertools.groupby(listed, lambda path: path._batch)
+        return SamplePaths(batch.take(np.array([path._row for path in run])) for batch, run in runs)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[SamplePath]:
+        return (SamplePath(batch, row) for batch in self._batches for row in range(len(batch)))
+
+    @overload
+    def __getitem__(self, index: int) -> SamplePath: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Array) -> SamplePaths: ...
+    def __getitem__(self, index: Any) -> SamplePath | SamplePaths:
+        if isinstance(index, slice) or np.ndim(index):
+            chosen = np.arange(len(self))[index if isinstance(index, slice | list) else np.asarray(index)]
+            return SamplePaths.of(self[i] for i in chosen.tolist())
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no path {index} among {len(self)}.")
+        position = int(index) % len(self)
+        number = bisect.bisect(self._starts, position) - 1
+        return SamplePath(self._batches[number], position - self._starts[number])
+
+    def __add__(self, other: Iterable[SamplePath]) -> SamplePaths:
+        return SamplePaths(self._batches + SamplePaths.of(other)._batches)
+
+    def __radd__(self, other: Iterable[SamplePath]) -> SamplePaths:
+        return SamplePaths.of(other) + self
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SamplePaths | list | tuple):
+            return NotImplemented
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other))
+
+    def _column(self, name: str) -> Array:
+        return np.concatenate(
+            [getattr(batch.samples, name) for batch in self._batches] or [np.empty(0, np.int64)]
+        )
+
+    def _spans(self) -> Iterator[tuple[PathBatch, slice]]:
+        """Each batch, with its samples' place in the sequence."""
+        return zip(self._batches, map(slice, self._starts, self._starts[1:]))
+
+    @property
+    def targets(self) -> Array:
+        return self._column("target")
+
+    @property
+    def predicted(self) -> Array:
+        return self._column("predicted")
+
+    @property
+    def labels(self) -> Array:
+        """-1 where a sample has none."""
+        return self._column("label")
+
+    @property
+    def logits(self) -> Array:
+        return self._column("logit")
+
+    @property
+    def ids(self) -> list[int | str]:
+        return self._column("id").tolist()
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return next(filter(None, (batch.origin.class_names for batch in self._batches)), None)
+
+    def annotate(
+        self,
+        *,
+        labels: Any = None,
+        ids: Any = None,
+        thumbnails: Any = None,
+        tokens: Any = None,
+        class_names: Sequence[str] | None = None,
+    ) -> SamplePaths:
+        """The same paths with a label, an id, a uint8 image or a list of tokens for each sample."""
+        given = checked_annotations(
+            len(self), None, labels=labels, ids=ids, thumbnails=thumbnails, tokens=tokens
+        )
+        return SamplePaths(
+            batch.annotated(
+                {name: items[span] for name, items in given.items()} | {"class_names": class_names}
+            )
+            for batch, span in self._spans()
+        )
+
+    def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
+        """Write the paths to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
+        from effpath.store.sample_paths import save_paths
+
+        save_paths([self], file, if_exists)
+
+    def close(self) -> None:
+        """Sample paths are read whole, so there is nothing to close."""
+
+    def __enter__(self) -> SamplePaths:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        how = f", {self._batches[0].origin.select}" if self._batches else ""
+        return f"<SamplePaths: {len(self):,} samples{how}>"

@@ -1,0 +1,148 @@
+"""Units with counts: the content of a class path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from effpath.errors import UnsupportedError
+from effpath.kernels.select import Array
+from effpath.paths import keys
+from effpath.paths.batch import PathBatch, Samples
+
+LAYER_SHIFT = 50
+"""A key is ``layer number << LAYER_SHIFT | key within the layer``, so one rising array serves all layers."""
+ACTIVATION_SCALE = 2.0**24
+"""Activations are summed as whole multiples of its inverse, so that sums do not depend on their order."""
+MEMBERS = "member"
+"""The unit that lists a class path's own samples."""
+_NO_TOTALS = np.empty(0, np.int64)
+
+
+class Tally(NamedTuple):
+    """Rising keys, the number of samples that have each and, for neurons, their summed activations."""
+
+    keys: Array
+    counts: Array
+    totals: Array = _NO_TOTALS
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self)
+
+    def where(self, index: Array | slice) -> Tally:
+        return Tally(
+            self.keys[index], self.counts[index], self.totals[index] if len(self.totals) else _NO_TOTALS
+        )
+
+    def of_layer(self, layer: int) -> Tally:
+        """One layer's part, with the layer's number still in its keys."""
+        return self.where(slice(*self.keys.searchsorted([layer << LAYER_SHIFT, (layer + 1) << LAYER_SHIFT])))
+
+    def union(self, other: Tally) -> Tally:
+        if not len(self.keys) or not len(other.keys):
+            return self if len(self.keys) else other
+        return Tally(*keys.merge(*self, *other))
+
+    def intersection(self, other: Tally) -> Tally:
+        """The units of both, each with its smaller count."""
+        _, mine, theirs = np.intersect1d(self.keys, other.keys, assume_unique=True, return_indices=True)
+        first, second = self.where(mine), other.where(theirs)
+        smaller = first.counts <= second.counts
+        totals = np.where(smaller, first.totals, second.totals) if len(first.totals) else _NO_TOTALS
+        return Tally(first.keys, np.minimum(first.counts, second.counts), totals)
+
+    def difference(self, other: Tally) -> Tally:
+        return self.where(~np.isin(self.keys, other.keys, assume_unique=True))
+
+
+EMPTY = Tally(np.empty(0, np.int64), np.empty(0, np.int32))
+
+
+def local(tally: Tally) -> Array:
+    """The keys without their layer's number."""
+    return tally.keys & ((1 << LAYER_SHIFT) - 1)
+
+
+class Sum:
+    """A growing union. Tallies of like size are merged, so each key is merged a logarithmic number of times."""
+
+    def __init__(self, tallies: Iterable[Tally] = ()) -> None:
+        self._runs: list[Tally] = []
+        for tally in tallies:
+            self.add(tally)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(run.nbytes for run in self._runs)
+
+    def add(self, tally: Tally) -> None:
+        while self._runs and len(self._runs[-1].keys) <= 2 * len(tally.keys):
+            tally = self._runs.pop().union(tally)
+        self._runs.append(tally)
+
+    def total(self) -> Tally:
+        tally = EMPTY
+        while self._runs:
+            tally = self._runs.pop().union(tally)
+        self._runs = [tally]
+        return tally
+
+
+def member_keys(samples: Samples) -> Array:
+    """A key for each pair of an input and the class that its path explains."""
+    mixed = samples.key + samples.target.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed >> np.uint64(64 - LAYER_SHIFT)).astype(np.int64)
+
+
+def tally_batch(batch: PathBatch, unit: str, group: Array, groups: int) -> Iterator[Tally]:
+    """A batch's counts of one unit for each group, where ``group`` numbers the samples' groups from 0."""
+    if unit == MEMBERS:
+        rows = [
+            (
+                0,
+                *keys.count_by_group(
+                    np.arange(len(batch) + 1), member_keys(batch.samples), group, groups, 1 << LAYER_SHIFT
+                ),
+                _NO_TOTALS,
+            )
+        ]
+    else:
+        rows = list(_count_layers(batch, unit, group, groups))
+    lengths = np.array([np.diff(offsets) for _, offsets, *_ in rows], np.int64).reshape(len(rows), groups).T
+    starts = np.concatenate([[0], lengths.cumsum()])
+    total = starts[-1]
+    whole = Tally(
+        np.empty(total, np.int64), np.empty(total, np.int32), np.empty(total * (unit == "neuron"), np.int64)
+    )
+    for i, (layer, offsets, *columns) in enumerate(rows):
+        first = np.ascontiguousarray(starts[i : -1 : len(rows)])
+        for column, add, out in zip(columns, (layer << LAYER_SHIFT, 0, 0), whole):
+            if len(out):
+                keys.scatter_rows(offsets, column, add, first, out)
+    for g in range(groups):
+        yield whole.where(slice(starts[g * len(rows)], starts[(g + 1) * len(rows)]))
+
+
+def _count_layers(
+    batch: PathBatch, unit: str, group: Array, groups: int
+) -> Iterator[tuple[int, Array, Array, Array, Array]]:
+    for number, (layer, found) in enumerate(zip(batch.layers, batch.found)):
+        space = layer.space(unit)
+        if space > 1 << LAYER_SHIFT or number >= (1 << 63 - LAYER_SHIFT) - 1:
+            raise UnsupportedError(
+                f"Layer {layer.name!r} is past the limits of a class path: 2**{LAYER_SHIFT} pairs of neurons "
+                "in a layer, and 8,191 layers. Keep fewer units, or stop early with effpath.LastLayers."
+            )
+        offsets, units = found.units(layer, unit)
+        if len(units):
+            starts, distinct, counts = keys.count_by_group(offsets, units, group, groups, space)
+            totals = _NO_TOTALS
+            if unit == "neuron":
+                amounts = (
+                    np.rint(found.activation * ACTIVATION_SCALE).clip(-(2.0**62), 2.0**62).astype(np.int64)
+                )
+                totals = keys.totals_by_group(offsets, units, amounts, group, starts, distinct, space)
+            yield number, starts, distinct, counts, totals

@@ -1,0 +1,1 @@
+"""Class paths from a data set: streamed, resumable, and shared among processes."""

@@ -1,0 +1,101 @@
+"""What a rule receives and returns, and the table of rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from effpath import kernels
+from effpath.kernels.terms import Axis, Cut, Picked, Terms
+from effpath.trace import Step, Value
+from effpath.trace.indexing import working
+
+
+@dataclass(frozen=True)
+class Critical:
+    """The critical neurons of one step's output."""
+
+    index: Tensor
+    """Rising flat indices into the whole output, all samples included."""
+    value: Tensor
+    direction: Tensor
+    cut: Cut
+
+    def select(self, terms: Terms) -> Picked:
+        """The critical terms of these neurons."""
+        return kernels.backend(self.index).select(terms, self.index, self.direction, self.cut)
+
+    def select_among(self, terms: Tensor) -> Picked:
+        """The same for terms that are listed, a row for each neuron. Targets and sources count rows and cells."""
+        rows, width = terms.shape
+        listed = Terms(terms.flatten(), terms.new_ones(1, width), whole_window(terms), [Axis(rows, width)])
+        every = torch.arange(rows, device=terms.device)
+        return kernels.backend(every).select(listed, every, self.direction, self.cut)
+
+
+@dataclass(frozen=True)
+class Links:
+    """The synapses that a rule chose, ordered by target, operand and source."""
+
+    target: Tensor
+    source: Tensor
+    contribution: Tensor
+    direction: Tensor | None = None
+    """What is handed on to each source. ``None`` lets each take its own sign."""
+    operand: Tensor | None = None
+    weight: Tensor | None = None
+    distinct: bool = False
+    """Whether the sources within each operand rise strictly."""
+
+
+Rule = Callable[[Step, Critical], Links | None]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*kinds: str) -> Callable[[Rule], Rule]:
+    """Register the rule for some kinds of step."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+def hand_on(
+    critical: Critical,
+    source: Tensor,
+    *,
+    keep: Tensor | None = None,
+    sign: Tensor | float | None = None,
+    contribution: Tensor | None = None,
+    operand: Tensor | None = None,
+    distinct: bool = False,
+) -> Links:
+    """One source for each neuron where ``keep`` holds, with the direction handed on, times ``sign``."""
+    direction = critical.direction
+    if sign is not None:
+        sign = torch.as_tensor(sign, device=direction.device).sign().to(torch.int8).expand_as(direction)
+        direction = direction * sign
+        keep = sign != 0 if keep is None else keep & (sign != 0)
+    target, contribution = critical.index, critical.value if contribution is None else contribution
+    if keep is not None and not keep.all():
+        kept = keep.nonzero()[:, 0]
+        same = source is target
+        target, contribution, direction = (x.index_select(0, kept) for x in (target, contribution, direction))
+        source = target if same else source.index_select(0, kept)
+        operand = None if operand is None else operand.index_select(0, kept)
+    return Links(target, source, contribution, direction, operand, distinct=distinct)
+
+
+def whole_window(like: Tensor) -> Tensor:
+    """The window table of a sum that runs over channels only."""
+    return torch.zeros(1, 1, dtype=torch.int64, device=like.device)
+
+
+def as_computed(operand: Value | Tensor, step: Step) -> Tensor:
+    """An operand as the op saw it, rounded as autocast may have, in the type that terms are computed in."""
+    tensor = operand.dense() if isinstance(operand, Value) else operand
+    dtype = step.output.dtype
+    return (tensor.to(dtype) if dtype.is_floating_point else tensor).to(working(dtype))

@@ -1,0 +1,142 @@
+"""Values, the steps between them, and the trace that lists the steps.
+
+Step kinds are effpath's own vocabulary. Capture lowers torch's ops to it, files store it, and rules read it.
+``docs/format.md`` lists each kind's arguments.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from effpath.trace.indexing import constant_at, take, unbroadcast, working
+
+MOVES = frozenset({"reshape", "view", "concatenate", "gather", "where"})
+WEIGHTED = frozenset({"linear", "convolution"})
+ENDS = frozenset({"input", "embedding"})
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """One state of a tensor that depends on the input. An in-place op makes a new value.
+
+    ``data`` is kept only where a rule needs it. A scale, shift or add is recomputed from its operands at
+    the few elements that are asked for.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    data: Tensor | None = None
+    step: Step = field(init=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def base(self) -> Value:
+        """The value that holds these same neurons before any reshape, copy or cast."""
+        value = self
+        while value.step.kind == "reshape":
+            value = value.step.inputs[0]
+        return value
+
+    def holders(self, depth: int = 2) -> list[Value] | None:
+        """The values whose data give this one within ``depth`` recomputed steps, or ``None``."""
+        if self.data is not None:
+            return [self]
+        step = self.step
+        if step.kind != "reshape":
+            if depth == 0 or not step.recomputable:
+                return None
+            depth -= 1
+        found = []
+        for operand in step.inputs:
+            if (some := operand.holders(depth)) is None:
+                return None
+            found += some
+        return found
+
+    def at(self, index: Tensor) -> Tensor:
+        """The elements at flat ``index``, as float32 or float64."""
+        if self.data is not None:
+            return take(self.data, index).to(working(self.dtype))
+        step = self.step
+        if step.kind == "reshape":
+            return step.inputs[0].at(index).to(self.dtype).to(working(self.dtype))
+        operands = [each.at(unbroadcast(index, self.shape, each.shape)) for each in step.inputs]
+        if step.kind == "add":
+            result = operands[0] * step.args["factors"][0] + operands[1] * step.args["factors"][1]
+        else:
+            scale, shift = (constant_at(step.args[key], index, self.shape) for key in ("scale", "shift"))
+            result = operands[0] * scale + shift
+        return result.to(self.dtype).to(working(self.dtype))
+
+    def dense(self) -> Tensor:
+        """The whole tensor."""
+        if self.data is not None:
+            return self.data
+        if self.step.kind == "reshape":
+            return self.step.inputs[0].dense().reshape(self.shape).to(self.dtype)
+        return self.at(torch.arange(self.size, device=self.device)).view(self.shape).to(self.dtype)
+
+    @property
+    def device(self) -> torch.device:
+        return self.step.inputs[0].device if self.data is None else self.data.device
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    """One op. ``inputs`` are the operands that hold neurons; constants are among the ``args``."""
+
+    kind: str
+    op: str
+    """What torch calls it, for messages only."""
+    inputs: tuple[Value, ...]
+    output: Value
+    args: dict[str, Any]
+    axes: list[list[int | None]] | None = None
+    """For each input, the output axis that each of its axes becomes. ``None`` means broadcasting."""
+    name: str = ""
+    index: int = -1
+
+    def __post_init__(self) -> None:
+        self.output.step = self
+
+    @property
+    def weighted(self) -> bool:
+        return self.kind in WEIGHTED
+
+    @property
+    def followed(self) -> tuple[Value, ...]:
+        """The operands that a path can enter."""
+        return () if self.kind in ENDS else self.inputs
+
+    @property
+    def recomputable(self) -> bool:
+        exact = self.kind == "add" or (self.kind == "affine" and self.args["exact"])
+        return exact and self.output.dtype.is_floating_point
+
+
+@dataclass(eq=False, repr=False)
+class Trace:
+    """The steps of one forward pass, in the order in which they ran."""
+
+    steps: list[Step] = field(default_factory=list)
+    outputs: dict[str, Value] = field(default_factory=dict)
+    """The first tensor that each named call returned."""
+    complete_from: int = 0
+    """Steps before this one have given up their data."""
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [step.output for step in self.steps if step.kind == "input"]
+
+    def release(self) -> None:
+        """Free the tensors now. Steps and values refer to each other, and would wait for the collector."""
+        for step in self.steps:
+            step.output.data, step.args = None, {}

@@ -1,0 +1,54 @@
+"""Arithmetic on flat, row-major indices."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from effpath import kernels
+
+
+def strides_of(shape: Sequence[int]) -> list[int]:
+    """Row-major strides."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def restride(index: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+    """Read ``index`` as coordinates in ``shape``, and give their offsets under ``strides``."""
+    return kernels.backend(index).restride(index, shape, strides, offset)
+
+
+def unbroadcast(index: Tensor, shape: Sequence[int], source: Sequence[int]) -> Tensor:
+    """Where elements of a tensor of ``shape`` lie in one of shape ``source`` that was broadcast to it."""
+    if math.prod(shape) == math.prod(source):
+        return index
+    source = (1,) * (len(shape) - len(source)) + tuple(source)
+    return restride(index, shape, [s if n > 1 else 0 for n, s in zip(source, strides_of(source))])
+
+
+def unpermute(index: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """Turn indices into ``tensor.permute(order)`` into indices into ``tensor``, which has ``shape``."""
+    if list(order) == sorted(order):
+        return index
+    strides = strides_of(shape)
+    return restride(index, [shape[axis] for axis in order], [strides[axis] for axis in order])
+
+
+def take(tensor: Tensor, index: Tensor) -> Tensor:
+    """Elements by flat index, whatever the memory format."""
+    if tensor.device != index.device:
+        tensor = tensor.to(index.device)
+    return tensor.view(-1).index_select(0, index) if tensor.is_contiguous() else tensor.take(index)
+
+
+def constant_at(constant: Tensor | float, index: Tensor, shape: Sequence[int]) -> Tensor | float:
+    """A constant that was broadcast to ``shape``, at the elements ``index``."""
+    if not isinstance(constant, Tensor):
+        return constant
+    return take(constant, unbroadcast(index, shape, constant.shape))
+
+
+def working(dtype: torch.dtype) -> torch.dtype:
+    """The type in which terms are computed for tensors of ``dtype``."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
