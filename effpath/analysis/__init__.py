@@ -1,0 +1,1 @@
+"""What class paths are good for: detecting unusual inputs, and ablation."""
