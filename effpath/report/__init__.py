@@ -1,0 +1,1 @@
+"""The path-similarity report: ``findings`` measures, ``figures`` draws, and ``page`` and ``tables`` lay out."""

@@ -1,0 +1,1 @@
+"""The report's plots. The page and ``report_figures`` show the same ones."""

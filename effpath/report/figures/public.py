@@ -1,0 +1,94 @@
+"""``report_figures``: the report's main plots, for a paper or a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import plotly.graph_objects as go
+
+from effpath.analysis.detector import Detector
+from effpath.errors import unknown_layer
+from effpath.paths.classes import ClassPaths, _check_kept
+from effpath.paths.layers import Unit, checked_unit
+from effpath.report.figures import depth, sets
+from effpath.report.figures.matrix import Clustering, class_matrix
+from effpath.report.figures.path import path_graph
+from effpath.report.findings import Findings
+from effpath.report.inputs import PathsOrFile, opened
+from effpath.report.routes import routes
+from effpath.report.sample_measures import MEASURES
+from effpath.store.files import FilePath
+
+
+def report_figures(
+    classes: ClassPaths | FilePath,
+    *,
+    paths: PathsOrFile = None,
+    runner_up: PathsOrFile = None,
+    other: PathsOrFile = None,
+    other_runner_up: PathsOrFile = None,
+    set_names: Sequence[str] = ("clean", "other"),
+    detector: Detector | FilePath | None = None,
+    unit: Unit | None = None,
+    layer: str | None = None,
+    measure: Literal["overlap", "likelihood"] = "overlap",
+    sample: int = 0,
+) -> dict[str, go.Figure]:
+    """The main plots of ``write_report`` as plotly figures, by name. It takes the same inputs.
+
+    There are always ``"class_matrix"``, ``"density"``, ``"specialisation"`` and ``"saturation"``. ``paths``
+    adds ``"similarity"`` and ``"path"``, ``runner_up`` adds ``"runner_up_similarity"`` and
+    ``"runner_up_path"``, ``other`` adds ``"roc"``, and ``detector`` adds ``"suspicion"``.
+
+    Args:
+        unit: What is compared. By default the finest unit that the inputs allow.
+        layer: The weighted layer of the class matrix. By default all of them together.
+        measure: What the similarity plots show.
+        sample: The position in ``paths`` of the sample whose path is drawn.
+    """
+    if measure not in MEASURES:
+        raise ValueError(f'measure must be "overlap" or "likelihood", not {measure!r}.')
+    with opened(
+        classes,
+        paths=paths,
+        runner_up=runner_up,
+        other=other,
+        other_runner_up=other_runner_up,
+        set_names=set_names,
+        detector=detector,
+    ) as inputs:
+        findings = Findings(inputs)
+        unit = unit or (findings.sample_units or findings.units)[0]
+        _check_kept(checked_unit(unit), findings.units)
+        return _of_classes(findings, unit, layer) | _of_samples(findings, unit, measure, sample)
+
+
+def _of_classes(findings: Findings, unit: Unit, layer: str | None) -> dict[str, go.Figure]:
+    if layer is not None and layer not in findings.layers:
+        raise unknown_layer(layer, findings.layers)
+    measures = findings.of_classes(unit)
+    matrix = (
+        measures.jaccard if layer is None else ClassPaths(findings.counts).jaccard(unit=unit, layer=layer)
+    )
+    return {
+        "class_matrix": class_matrix(matrix, findings.names, Clustering(measures.jaccard), unit),
+        "density": depth.density(measures, findings.layers),
+        "specialisation": depth.specialisation(measures, findings.layers),
+        "saturation": depth.saturation(measures, findings.names),
+    }
+
+
+def _of_samples(
+    findings: Findings, unit: Unit, measure: Literal["overlap", "likelihood"], sample: int
+) -> dict[str, go.Figure]:
+    figures, names = {}, [each.name for each in findings.sets]
+    for rank, paths in findings.sets[0].ranks.items() if findings.sets else ():
+        prefix, path = "" if rank == 1 else "runner_up_", paths[sample]
+        figures[f"{prefix}similarity"] = sets.similarity(findings, rank, unit, measure)
+        figures[f"{prefix}path"] = path_graph(routes(path, findings.classes), findings.name(path.target))
+    if len(names) == 2:
+        figures["roc"] = sets.roc_curves(findings.rocs, names)
+    if findings.detector is not None:
+        figures["suspicion"] = sets.suspicion(findings.suspicion, names, findings.detector.threshold)
+    return figures

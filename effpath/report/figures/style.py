@@ -1,0 +1,83 @@
+"""The look that all figures share, and labels that stay text."""
+
+from collections import Counter
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from effpath.kernels.select import Array
+
+INK, MUTED, GRID = "#1c2733", "#66737f", "#e8ecf0"
+BLUE, PALE_BLUE, RED, GREEN, GREY = "#1f66a8", "#8fbce0", "#d9532c", "#1b8a6b", "#9aa5b0"
+SET_COLOURS = (BLUE, RED)
+_AXIS = {
+    "gridcolor": GRID,
+    "linecolor": GREY,
+    "showline": True,
+    "zeroline": False,
+    "automargin": True,
+    "title": {"standoff": 10},
+}
+TEMPLATE = {
+    "layout": {
+        "font": {"family": "Inter, Helvetica, Arial, sans-serif", "size": 13, "color": INK},
+        "paper_bgcolor": "white",
+        "plot_bgcolor": "white",
+        "margin": {"l": 20, "r": 16, "t": 36, "b": 20},
+        "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom"},
+        "hovermode": "closest",
+        "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+    }
+}
+
+
+def figure(traces: Sequence[dict[str, Any]], **layout: Any) -> go.Figure:
+    return go.Figure(list(traces), {"template": TEMPLATE, "height": 380} | layout)
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags in a label as markup, and dollars as TeX."""
+    return escape(text, quote=False).replace("$", "&#36;")
+
+
+def labels(names: Sequence[str], most: int = 26) -> list[str]:
+    """Distinct tick labels. Long names lose their end."""
+    short = [name if len(name) <= most else name[: most - 1] + "…" for name in names]
+    repeats = Counter(short)
+    return [plain(name if repeats[name] == 1 else f"{name} [{i}]") for i, name in enumerate(short)]
+
+
+def layer_labels(names: Sequence[str], most: int = 28) -> list[str]:
+    """Distinct tick labels. Long names lose their first modules, which they have in common."""
+
+    def tail(name: str) -> str:
+        while len(name) > most and "." in name:
+            name = "…" + name.split(".", 1)[1]
+        return name
+
+    short = [tail(name) for name in names]
+    repeats = Counter(short)
+    return [plain(each if repeats[each] == 1 else name) for each, name in zip(short, names)]
+
+
+def layer_axis(layers: int) -> dict[str, Any]:
+    slanted = {"tickangle": -50, "tickfont": {"size": 10}} if layers > 8 else {}
+    return {"type": "category", "showgrid": False, "title": "layer, from input to logit"} | slanted
+
+
+def depth_height(layers: int) -> int:
+    return 440 if layers > 8 else 360
+
+
+def compact(values: Any) -> Array:
+    """Half the bytes in the page, and more digits than a plot can show."""
+    return np.asarray(values, np.float32)
+
+
+def faint(colour: str, opacity: float) -> str:
+    return f"rgba({', '.join(str(each) for each in bytes.fromhex(colour[1:]))}, {opacity})"

@@ -1,0 +1,124 @@
+"""Everything that a report says, measured when it is first asked for."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from effpath.errors import MismatchError
+from effpath.kernels.select import Array
+from effpath.paths.counts import Group
+from effpath.paths.layers import Unit, compared
+from effpath.paths.similarity import Similarity
+from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
+from effpath.report.inputs import Inputs
+from effpath.report.sample_measures import MEASURES, Measure, Roc, own_classes, roc, similarity
+
+MOST_CLASSES = 1000
+"""The most classes in a report. Those with the most samples are kept."""
+MOST_LAYER_CELLS = 400_000
+"""The most pairs of classes in the matrices of all layers and units together."""
+
+
+class Findings:
+    """The measures of a report's inputs. A ``side`` is 0 for the first set of samples, and 1 for the other."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
+        self.header, self.units = self.classes._header, self.classes.units
+        self.layers = self.classes.weighted_layers
+        self.populated = [group for group, samples in self.header.samples.items() if samples]
+        """The classes that have a path."""
+        self.groups = [self.populated[row] for row in self._largest(self.populated, MOST_CLASSES)]
+        """The classes that are the rows of every class measure."""
+        self.counts = SomeClasses(self.classes._counts, self.groups)
+        pairs = MOST_LAYER_CELLS // (len(self.layers) * len(self.units))
+        self.by_layer = self._largest(self.groups, max(2, math.isqrt(2 * pairs)))
+        """The rows of the classes that have a matrix for each layer."""
+        self._of_classes: dict[Unit, ClassMeasures] = {}
+        self._of_samples: dict[tuple[object, ...], Similarity] = {}
+
+    def _largest(self, groups: Sequence[Group], most: int) -> Array:
+        return np.sort(np.argsort([-self.header.samples[group] for group in groups], kind="stable")[:most])
+
+    def name(self, group: Group) -> str:
+        """A class's name. ImageNet has two cranes, so a name that repeats carries its index."""
+        return self._names.get(group, str(group))
+
+    @cached_property
+    def _names(self) -> dict[Group, str]:
+        given = [self.header.origin.class_names, *(each.paths.class_names for each in self.sets)]
+        names: dict[Group, str] = dict(enumerate(next(filter(None, given), ())))
+        names |= {group: str(group) for group in self.header.samples if type(group) is not int}
+        repeats = Counter(names.values())
+        return {group: name if repeats[name] == 1 else f"{name} ({group})" for group, name in names.items()}
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name(group) for group in self.groups]
+
+    def of_classes(self, unit: Unit) -> ClassMeasures:
+        if unit not in self._of_classes:
+            self._of_classes[unit] = measure_classes(self.counts, unit, self.by_layer)
+        return self._of_classes[unit]
+
+    @cached_property
+    def sample_units(self) -> tuple[Unit, ...]:
+        """The units in which the samples compare with the classes. Other input shapes rule out positions."""
+        shapes = [b.layers for each in self.sets for paths in each.ranks.values() for b in paths._batches]
+        units = []
+        for unit in self.units:
+            try:
+                for layers in shapes:
+                    compared(self.header.layers, layers, unit, None)
+                units.append(unit)
+            except MismatchError:
+                if unit == self.units[-1] and not units:
+                    raise
+        return tuple(units) if self.sets else ()
+
+    def of_samples(self, side: int, rank: int, unit: Unit, measure: Measure) -> Similarity:
+        """Each path against the class that it explains."""
+        key = side, rank, unit, measure
+        if key not in self._of_samples:
+            paths = self.sets[side].ranks[rank]
+            self._of_samples[key] = similarity(self.classes, paths, paths.targets, unit, measure)
+        return self._of_samples[key]
+
+    def to_own_class(self, side: int, unit: Unit) -> Array:
+        """Each sample's overall overlap with the class of its label or, without one, of its prediction."""
+        key, paths = (side, unit), self.sets[side].paths
+        if np.array_equal(own_classes(paths), paths.targets):
+            return self.of_samples(side, 1, unit, "overlap").overall
+        if key not in self._of_samples:
+            self._of_samples[key] = similarity(self.classes, paths, own_classes(paths), unit, "overlap")
+        return self._of_samples[key].overall
+
+    @cached_property
+    def suspicion(self) -> list[Array]:
+        """The detector's scores for each set, if there is a detector."""
+        if self.detector is None:
+            return []
+        if self.detector.runner_up and any(each.runner_up is None for each in self.sets):
+            raise ValueError(
+                "This detector needs each sample's rank-2 path too. Pass runner_up (and other_runner_up "
+                "with other), from extract(..., rank=(1, 2))."
+            )
+        return [self.detector.suspicion(list(each.ranks.values())) for each in self.sets]
+
+    @cached_property
+    def rocs(self) -> list[Roc]:
+        """For two sets: the detector's curve, then those of low overall similarity alone."""
+        if len(self.sets) < 2:
+            return []
+        curves = [roc("detector", *self.suspicion)] if self.suspicion else []
+        unit = self.sample_units[0]
+        for measure in MEASURES:
+            first, second = (-self.of_samples(side, 1, unit, measure).overall for side in (0, 1))
+            if np.isfinite(first).any():
+                curves.append(roc(f"low {unit} {measure}", first, second))
+        return curves

@@ -1,0 +1,125 @@
+"""What a report is made from: objects, or the HDF5 files that hold them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from effpath.analysis.detector import Detector
+from effpath.errors import MismatchError
+from effpath.paths.classes import ClassPaths
+from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.store import load
+from effpath.store.files import FilePath
+
+PathsOrFile = Iterable[SamplePath] | FilePath | None
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    """The paths of some samples, and perhaps the runner-up paths of the same samples."""
+
+    name: str
+    paths: SamplePaths
+    runner_up: SamplePaths | None
+
+    @property
+    def ranks(self) -> dict[int, SamplePaths]:
+        return {1: self.paths} if self.runner_up is None else {1: self.paths, 2: self.runner_up}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    classes: ClassPaths
+    sets: list[SampleSet]
+    detector: Detector | None
+
+
+@contextmanager
+def opened(
+    classes: ClassPaths | FilePath,
+    *,
+    paths: PathsOrFile,
+    runner_up: PathsOrFile,
+    other: PathsOrFile,
+    other_runner_up: PathsOrFile,
+    set_names: Sequence[str],
+    detector: Detector | FilePath | None,
+) -> Iterator[Inputs]:
+    """Check the arguments against each other. Files that are opened here are closed afterwards."""
+    if isinstance(set_names, str) or len(set_names) != 2 or str(set_names[0]) == str(set_names[1]):
+        raise ValueError(f'set_names must be two different names, as ("clean", "other"), not {set_names!r}.')
+    needs = [
+        ("runner_up", runner_up, "paths", paths),
+        ("other", other, "paths", paths),
+        ("other_runner_up", other_runner_up, "other", other),
+        ("detector", detector, "paths", paths),
+    ]
+    for name, given, needed, found in needs:
+        if given is not None and found is None:
+            raise ValueError(f"{name} is of no use without {needed}. Pass {needed} too, or leave {name} out.")
+    with ExitStack() as files:
+        class_paths = _get(files, "classes", classes, ClassPaths, "effpath.profile")
+        _check_classes(class_paths)
+        sets = [
+            _sample_set(files, str(name), given)
+            for name, given in zip(
+                set_names,
+                [
+                    {"paths": paths, "runner_up": runner_up},
+                    {"other": other, "other_runner_up": other_runner_up},
+                ],
+            )
+            if any(each is not None for each in given.values())
+        ]
+        yield Inputs(class_paths, sets, _get(files, "detector", detector, Detector, "effpath.Detector"))
+
+
+def _get(files: ExitStack, argument: str, given: Any, kind: type, maker: str) -> Any:
+    is_file = isinstance(given, str | os.PathLike)
+    found = files.enter_context(load(given)) if is_file else given
+    if kind is SamplePaths:
+        if hasattr(found, "traced_batches"):  # a recording
+            found = found.paths
+        elif isinstance(found, SamplePath | list | Iterator):
+            found = SamplePaths.of(found)
+    if found is None or isinstance(found, kind):
+        return found
+    wanted = f"{argument} must be the {kind.__name__} from {maker}"
+    if is_file:
+        raise ValueError(f"{wanted}, but {given} holds {type(found).__name__}. Name the right file.")
+    raise TypeError(f"{wanted}, or the name of its file, not {type(found).__name__}.")
+
+
+def _check_classes(classes: ClassPaths | None) -> None:
+    if classes is None:
+        raise TypeError("classes must be the ClassPaths from effpath.profile, or the name of its file.")
+    if not classes.samples.any():
+        raise ValueError(
+            "No class has a path, because no sample was predicted as its label. "
+            "Check the labels and the preprocessing, and profile again."
+        )
+    if not classes.weighted_layers:
+        raise ValueError(
+            "A report compares linear layers and convolutions, and these paths pass through none."
+        )
+
+
+def _sample_set(files: ExitStack, name: str, given: dict[str, PathsOrFile]) -> SampleSet:
+    first, second = given
+    paths, runner_up = (_get(files, *each, SamplePaths, "effpath.extract") for each in given.items())
+    if not len(paths):
+        raise ValueError(f"{first} holds no samples. Pass some, or leave it out.")
+    if runner_up is not None and not np.array_equal(paths._column("key"), runner_up._column("key")):
+        raise MismatchError(
+            f"{first} and {second} are of different samples, or in different orders. "
+            "Take both from one extract(..., rank=(1, 2))."
+        )
+    if runner_up is not None and np.array_equal(paths.targets, runner_up.targets):
+        raise MismatchError(f"{first} and {second} explain the same classes. Extract {second} with rank=2.")
+    return SampleSet(name, paths, runner_up)

@@ -1,0 +1,133 @@
+"""The strongest routes of a sample's channel-level path, few enough to draw."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths import similarity
+from effpath.paths.classes import ClassPaths
+from effpath.paths.counts import Group
+from effpath.paths.flow import _flows
+from effpath.paths.layers import Layer
+from effpath.paths.sample import SamplePath
+
+MOST_EDGES = 500
+EDGES_PER_ROW = 24
+
+
+class Edges(NamedTuple):
+    """Parallel arrays. A node is a channel of a row."""
+
+    source_row: Array
+    source: Array
+    target_row: Array
+    target: Array
+    flow: Array
+    """What passes along the edge when one unit leaves the logit, as in ``SamplePath.input_map``."""
+    support: Array
+    """The share of the class's other samples that have the edge. NaN where the class path cannot say."""
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    rows: list[Layer]
+    """The layers that start the path or mix channels. One that hands each channel on joins the row before."""
+    edges: Edges
+    drawn: Array
+    """The indices of the edges to draw."""
+
+    @property
+    def shared(self) -> float:
+        """The share of all edges, drawn or not, that the class path has."""
+        support = self.edges.support[np.isfinite(self.edges.support)]
+        return float((support > 0).mean()) if len(support) else np.nan
+
+
+def routes(path: SamplePath, classes: ClassPaths) -> Routes:
+    flows, class_of = _flows(path), _ClassEdges(path, classes)
+    rows: list[Layer] = []
+    row_of: dict[str, int] = {}
+    parts = [Edges(*[np.empty(0, np.int64)] * 4, np.empty(0), np.empty(0))]
+    for number, layer in enumerate(path._layers):
+        keys, flow = _edge_flows(path, number, flows[layer.name])
+        target, joined = np.divmod(keys, max(layer.source_channels, 1))
+        operand, source = layer.by_operand(joined, channels=True)
+        if _hands_on(layer, source, target) and layer.sources[0].name in row_of:
+            row_of[layer.name] = row_of[layer.sources[0].name]
+            continue
+        row_of[layer.name] = len(rows)
+        source_row = np.array([row_of.get(port.name, -1) for port in layer.sources], np.int64)[operand]
+        found = source_row, source, np.full(len(keys), len(rows)), target, flow, class_of.support(layer, keys)
+        parts.append(Edges(*(column[source_row >= 0] for column in found)))
+        rows.append(layer)
+    edges = Edges(*map(np.concatenate, zip(*parts)))
+    return Routes(rows, edges, _strongest(edges, min(MOST_EDGES, EDGES_PER_ROW * len(rows))))
+
+
+def _hands_on(layer: Layer, source: Array, target: Array) -> bool:
+    single = not layer.weighted and [port.channels for port in layer.sources] == [layer.output.channels]
+    return single and np.array_equal(source, target)
+
+
+def _edge_flows(path: SamplePath, number: int, arriving: Array) -> tuple[Array, Array]:
+    """The keys of the channel edges into one layer, and the flow of their synapses added up."""
+    found = path._found(number)
+    if not len(found.source):
+        return np.empty(0, np.int64), np.empty(0)
+    target, strength = (
+        found.neuron.searchsorted(found.target),
+        np.abs(found.contribution, dtype=float) + 1e-300,
+    )
+    shares = arriving[target] * (strength / np.bincount(target, strength)[target])
+    keys, edge = np.unique(found.term_keys(path._layers[number], "channel_edge"), return_inverse=True)
+    return keys.astype(np.int64), np.bincount(edge, shares)
+
+
+class _ClassEdges:
+    """The channel edges of the class that a path explains, without the path's own sample."""
+
+    def __init__(self, path: SamplePath, classes: ClassPaths) -> None:
+        self._counts, header = classes._counts, classes._header
+        self._rows: dict[Group, Array] = {path.target: np.array([0])}
+        self._own = self._others = 0
+        if "channel" in header.units and header.samples.get(path.target):
+            mine = similarity.members(self._counts, path._batch, {path.target: np.array([path._row])})
+            self._own = int(mine[path._row])
+            self._others = header.samples[path.target] - self._own
+
+    def support(self, layer: Layer, keys: Array) -> Array:
+        layers = self._counts.header.layers
+        known = self._others and len(keys) and layer.name in layers.numbers
+        if not known or layers.named(layer.name).source_channels != layer.source_channels:
+            return np.full(len(keys), np.nan)
+        offsets = np.array([0, len(keys)])
+        counts = similarity.unit_counts(self._counts, layer.name, "channel_edge", offsets, keys, self._rows)
+        return (counts - self._own).clip(min=0) / self._others
+
+
+def _strongest(edges: Edges, most: int) -> Array:
+    """Take edges by falling flow, and continue each both ways along the strongest edges to the path's ends."""
+    order = np.argsort(-edges.flow, kind="stable")
+    sources, targets = (
+        (row[order] << 32) + channel[order]
+        for row, channel in ((edges.source_row, edges.source), (edges.target_row, edges.target))
+    )
+    ways = []
+    for here, there in ((sources, targets), (targets, sources)):
+        nodes, first = np.unique(there, return_index=True)
+        ways.append((here, dict(zip(nodes.tolist(), first.tolist()))))
+    drawn: set[int] = set()
+    for seed in range(len(order)):
+        if len(drawn) >= most:
+            break
+        drawn.add(seed)
+        for here, strongest in ways:
+            edge = strongest.get(here[seed])
+            while edge is not None and edge not in drawn:
+                drawn.add(edge)
+                edge = strongest.get(here[edge])
+    return order[sorted(drawn)]

@@ -1,0 +1,64 @@
+"""How like their classes samples are, and how well that tells two sets apart."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths.classes import ClassPaths
+from effpath.paths.layers import Unit
+from effpath.paths.sample import SamplePaths
+from effpath.paths.similarity import Similarity
+
+Measure = Literal["overlap", "likelihood"]
+MEASURES: tuple[Measure, ...] = ("overlap", "likelihood")
+
+
+def has_path(classes: ClassPaths, groups: Array) -> Array:
+    """Which of some class indices have a class path."""
+    samples = classes._header.samples
+    return np.array([samples.get(group, 0) > 0 for group in groups.tolist()], bool)
+
+
+def similarity(
+    classes: ClassPaths, paths: SamplePaths, against: Array, unit: Unit, measure: Measure
+) -> Similarity:
+    """As ``ClassPaths.similarity``, with NaN for a sample whose class is not among the class paths at all."""
+    known, stand_in = has_path(classes, against), next(iter(classes))
+    groups = [group if ok else stand_in for group, ok in zip(against.tolist(), known)]
+    found = classes.similarity(paths, unit=unit, measure=measure, against=np.array(groups, object))
+    return Similarity(np.where(known[:, None], found.values, np.nan), found.sizes, found.layers)
+
+
+def own_classes(paths: SamplePaths) -> Array:
+    """Each sample's label or, where it has none, the class that its path explains."""
+    return np.where(paths.labels >= 0, paths.labels, paths.targets)
+
+
+def lowest_first(values: Array) -> Array:
+    """The rows in rising order of their values, without the NaNs."""
+    return np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
+
+
+@dataclass(frozen=True, eq=False)
+class Roc:
+    """How well a score picks out the second set."""
+
+    name: str
+    false_positive_rate: Array
+    true_positive_rate: Array
+    threshold: Array
+    auc: float
+
+
+def roc(name: str, first: Array, second: Array) -> Roc:
+    """A sample with no score, since its class has no path, counts as the most suspicious."""
+    from sklearn.metrics import auc, roc_curve
+
+    scores = np.concatenate([first, second])
+    scores = np.where(np.isnan(scores), np.nanmax(scores, initial=0) + 1, scores)
+    false, true, threshold = roc_curve(np.arange(len(scores)) >= len(first), scores)
+    return Roc(name, false, true, threshold, float(auc(false, true)))
