@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from effpath.analysis.ablation import ablate as ablate
+    from effpath.analysis.calibration import calibrate as calibrate
     from effpath.analysis.detector import Detector as Detector
+    from effpath.analysis.support import unsupported_ops as unsupported_ops
     from effpath.errors import EffpathError as EffpathError
     from effpath.errors import FileFormatError as FileFormatError
     from effpath.errors import MismatchError as MismatchError
@@ -18,6 +21,12 @@ if TYPE_CHECKING:
     from effpath.paths.sample import SamplePath as SamplePath
     from effpath.paths.sample import SamplePaths as SamplePaths
     from effpath.profiling.profile import profile as profile
+    from effpath.recording.interventions import intervene as intervene
+    from effpath.recording.recorder import record as record
+    from effpath.recording.run import Run as Run
+    from effpath.recording.run import recover as recover
+    from effpath.report.figures.public import report_figures as report_figures
+    from effpath.report.write import write_report as write_report
     from effpath.rules.custom import RuleContext as RuleContext
     from effpath.rules.custom import register_rule as register_rule
     from effpath.selection import Absolute as Absolute
@@ -29,12 +38,20 @@ if TYPE_CHECKING:
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _EXPORTS = {
+    "analysis.ablation": "ablate",
+    "analysis.calibration": "calibrate",
+    "analysis.support": "unsupported_ops",
+    "recording.interventions": "intervene",
+    "recording.recorder": "record",
+    "recording.run": "Run recover",
     "analysis.detector": "Detector",
     "errors": "EffpathError FileFormatError MismatchError NotRecordedError UnsupportedError",
     "extraction": "extract",
     "paths.classes": "ClassPath ClassPaths",
     "paths.sample": "SamplePath SamplePaths",
     "profiling.profile": "profile",
+    "report.figures.public": "report_figures",
+    "report.write": "write_report",
     "rules.custom": "RuleContext register_rule",
     "selection": "Absolute Cumulative Forward Hybrid LastLayers",
     "store": "load",

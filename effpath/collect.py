@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from effpath.kernels.select import Array, U, compiled
@@ -32,8 +33,9 @@ class Collector:
 
     def back_to(self, index: int) -> None:
         """Let the walk go on down to step number ``index``."""
-        for visit in self.walk.back_to(index):
-            self._found[visit.step] = self._by_sample(visit)
+        with torch.no_grad(), torch.autocast(self._plan.logits.device.type, enabled=False):
+            for visit in self.walk.back_to(index):
+                self._found[visit.step] = self._by_sample(visit)
 
     def finish(self, model: str, fingerprint: str, keys: Array, start: str | None) -> PathBatch:
         """Walk to the end, and give the paths."""

@@ -175,7 +175,7 @@ def extract(  # type: ignore[misc]
         else (None if target is not None else 1 if rank is None else rank,)
     )
     request = Request(chosen(theta, select), ranks, target, direction, scores, start)
-    if hasattr(model, "traced_batches"):
+    if hasattr(model, "_traced_batches"):
         if x is not None:
             raise TypeError("A recording holds its own inputs, so extract takes no x with it.")
         parts = list(from_recording(model, request))  # type: ignore[arg-type]
@@ -191,15 +191,19 @@ def extract(  # type: ignore[misc]
 def from_recording(run: Run, request: Request) -> Iterator[list[PathBatch]]:
     """For each recorded batch, the paths of each rank, with the batch's annotations."""
     first = 0
-    for batch, tracer, inputs, output in run.traced_batches():
+    for batch, tracer, output in run._traced_batches():
         try:
             plan = request.plan(tracer, output)
         except DataReleasedError:
             raise NotRecordedError(
                 "This recording kept only what its last layers need. Pass the select= that it was made with."
             ) from None
-        keys = sample_keys(*inputs, plan.samples, plan.batch_axis)
-        found = request.walk(plan, run.model, batch.fingerprint, keys, first)
+        if plan.samples != batch.samples:
+            raise NotRecordedError(
+                f"Batch {batch.number} was recorded as {batch.samples} samples, and these scores have "
+                f"{plan.samples} rows. Pass the same scores= to effpath.record."
+            )
+        found = request.walk(plan, run.model, str(batch.fingerprint), batch._keys, first)
         first += plan.samples
         del plan, output
         tracer.trace.release()

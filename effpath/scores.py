@@ -29,7 +29,7 @@ def scores_value(
             raise unknown_layer(start, tracer.trace.outputs)
         return tracer.trace.outputs[start]
     if scores is None:
-        tensor = _default_scores(output)
+        tensor = default_scores(output)
     else:
         forward = ForwardPass(tracer, {})
         forward.start()
@@ -52,7 +52,7 @@ def scores_value(
     return value
 
 
-def _default_scores(output: Any) -> Any:
+def default_scores(output: Any) -> Any:
     named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if isinstance(named, Tensor):
         return named
@@ -77,12 +77,8 @@ def before_closing(scores: Value, index: Tensor) -> tuple[Value, Tensor]:
         elif step.kind == "gather" and (moved := take(step.args["index"], at).long()).min() >= 0:
             at = moved
         elif function in _CLOSING:
-            source = step.inputs[0]
-            by_hand = (
-                function == "softmax" and step.op == "div" and source.base.step.args.get("function") == "exp"
-            )
-            return source.base.step.inputs[0] if by_hand else source, at
-        elif step.kind != "reshape" and function != "log":
+            return step.inputs[0], at
+        elif step.kind != "reshape" and function not in ("log", "exp"):
             break
         value = step.inputs[0]
     return result

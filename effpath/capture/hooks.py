@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -46,6 +48,8 @@ class ModelHooks:
         self.observers: list[Observer] = []
         self._active: list[Observer] = []
         self._forward: ForwardPass | None = None
+        self._caller: FrameType | None = None
+        self._refusal: UnsupportedError | None = None
         self._undo = ExitStack()
         if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -59,7 +63,7 @@ class ModelHooks:
     def abandon(self) -> None:
         if self._forward is not None and self._forward.thread == threading.get_ident():
             self._forward.stop()
-            self._forward = None
+            self._forward = self._caller = None
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch._C._current_graph_task_id() != -1 and self._forward is None:
@@ -67,11 +71,14 @@ class ModelHooks:
         if getattr(module, "_is_replica", False) or (
             self._forward and self._forward.thread != threading.get_ident()
         ):
-            raise UnsupportedError(
+            self._refusal = UnsupportedError(
                 f"Layer {self.paths.get(module, type(module).__name__)!r} runs in another thread, where ops "
                 "cannot be traced. Run the model in one thread: for DataParallel on several GPUs, call "
                 "model.module or use DistributedDataParallel."
             )
+            raise self._refusal
+        if module is self.model and self._forward and not _on_stack(self._caller):
+            self.abandon()  # Ctrl-C ended the last pass, and was caught inside the block
         if module not in self.paths:
             return None  # a deep copy of the model carries its hooks along
         if self._forward is None:
@@ -80,6 +87,7 @@ class ModelHooks:
                 warnings.warn(f"Layer {self.paths[module]!r} {message}, not model.forward(x).", stacklevel=2)
                 return None
             args, kwargs = self._begin(args, kwargs)
+            self._caller, self._refusal = sys._getframe(1), None
         assert self._forward is not None
         call = self._forward.enter_module(module, args, kwargs)
         return call.args, call.kwargs
@@ -109,6 +117,8 @@ class ModelHooks:
                 calls.pop()
                 return None
             output = forward.leave_module(output)
+            if self._refusal and not calls:  # the other thread's error may have died with it
+                raise self._refusal
         finally:
             if not calls:
                 self.abandon()
@@ -119,3 +129,7 @@ class ModelHooks:
 
     def __deepcopy__(self, memo: Any) -> ModelHooks:
         return self
+
+
+def _on_stack(frame: FrameType | None) -> bool:
+    return any(each is frame for each, _ in traceback.walk_stack(sys._getframe()))

@@ -52,6 +52,14 @@ class Block:
     def bind(self, tensor: Tensor, value: Value | None) -> None:
         self.views[id(tensor)] = weakref.ref(tensor), value
 
+    def copy_held(self) -> None:
+        for reference in self.held.values():
+            if (alias := reference()) is not None:
+                with torch.inference_mode(alias.is_inference()):
+                    alias.data = alias.clone()
+                self.counted = False
+        self.held.clear()
+
     def write(self, tensor: Tensor, value: Value | None) -> None:
         """Note that ``tensor``'s elements now hold ``value``."""
         place = place_of(tensor)
@@ -98,17 +106,12 @@ class Memory:
     def protect(self, tensor: Tensor) -> None:
         """Move whatever is held in ``tensor``'s storage to a copy."""
         if block := self.find(tensor):
-            for reference in block.held.values():
-                if (alias := reference()) is not None:
-                    own_copy(alias)
-                    block.counted = False
-            block.held.clear()
+            block.copy_held()
 
-
-def own_copy(alias: Tensor) -> None:
-    """Point a held tensor at a copy of its contents."""
-    with torch.inference_mode(alias.is_inference()):
-        alias.data = alias.clone()
+    def protect_all(self) -> None:
+        """Copy all that is held, for a trace that must outlast the watch on in-place ops."""
+        for block in self._blocks.values():
+            block.copy_held()
 
 
 def _owner(tensor: Tensor) -> Any:

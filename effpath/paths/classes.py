@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from effpath.errors import NotRecordedError
+from effpath.fingerprints import content_digest
 from effpath.kernels.select import Array
 from effpath.paths import similarity
 from effpath.paths.base import Path
@@ -124,15 +125,25 @@ class ClassPaths(Mapping[Group, ClassPath]):
 
     @staticmethod
     def from_paths(
-        paths: Iterable[SamplePath], groups: Iterable[Any] | None = None, *, units: Sequence[Unit] = UNITS
+        paths: Iterable[SamplePath],
+        groups: Iterable[Any] | None = None,
+        *,
+        units: Sequence[Unit] = UNITS,
+        mixed_weights: bool = False,
     ) -> ClassPaths:
-        """Count sample paths by group: a whole number or a string for each path, by default its target."""
+        """Count sample paths by group: a whole number or a string for each path, by default its target.
+
+        The paths must come from the same weights, unless ``mixed_weights`` allows those of a training run.
+        """
         paths = SamplePaths.of(paths)
         keys = group_keys(paths.targets if groups is None else groups, len(paths))
         if not len(paths):
             raise ValueError("There are no paths to count.")
         counter = Counter(units)
+        mixture = "mixed " + content_digest([batch.origin.fingerprint for batch in paths._batches]).hex()
         for batch, span in paths._spans():
+            if mixed_weights:
+                batch = replace(batch, origin=replace(batch.origin, fingerprint=mixture))
             counter.add(batch, keys[span])
         return ClassPaths(counter)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,7 +51,10 @@ def rows_by_group(groups: Sequence[Group]) -> dict[Group, Array]:
 def members(counts: Counts, batch: PathBatch, rows: dict[Group, Array]) -> Array:
     """1 for each sample whose own path is among its group's counts, and else 0."""
     own = np.zeros(len(batch), np.int64)
-    if not counts.header.origin.differences(batch.origin):
+    origin = counts.header.origin
+    if origin.fingerprint.startswith("mixed"):
+        origin = replace(origin, fingerprint=batch.origin.fingerprint)
+    if not origin.differences(batch.origin):
         identities = member_keys(batch.samples)
         for group, mine in rows.items():
             own[mine] = np.isin(identities[mine], counts.read(group, MEMBERS).keys)

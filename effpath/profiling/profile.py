@@ -61,7 +61,7 @@ def profile(
         progress: Show a progress bar.
     """
     request = Request(chosen(theta, select), scores=scores)
-    recorded = hasattr(model, "traced_batches")
+    recorded = hasattr(model, "_traced_batches")
     if recorded != (loader is None):
         raise TypeError("profile takes a model and a loader of (x, labels), or a recording on its own.")
     team = Team(shard and not recorded)
@@ -79,7 +79,9 @@ def profile(
         with evaluating(model) as inner:  # type: ignore[arg-type]
             extractor = Extractor(inner, request, None, memory)
             parts.check_settings(extractor.fingerprint, request.select)
-            for inputs, labels in map(_labelled, bar(team.share(loader))):
+            # A collate function gives None for a batch of which no sample could be read.
+            batches = (item for item in bar(team.share(loader)) if item is not None)
+            for inputs, labels in map(_labelled, batches):
                 parts.offer((inputs, labels), partial(_extract, extractor, inputs, labels, class_names))
     classes = parts.finish()
     _report_empty(classes)

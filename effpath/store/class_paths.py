@@ -30,11 +30,11 @@ def write_counts(root: h5py.Group, counts: Counts, extra: dict[str, Any] | None 
     meta |= {"classes": list(header.samples), "samples": list(header.samples.values())}
     root["meta"] = json_array(meta | {"seen": [header.seen[key] for key in header.samples]} | (extra or {}))
     bounds = np.arange(len(header.layers) + 1) << LAYER_SHIFT
+    chunk = (min(64 * (1 + sum(header.samples.values())), 1 << 14),)
     for unit in stored_units(header.units):
         group = root.create_group(f"units/{unit}")
         datasets = [
-            group.create_dataset(c, (0,), _DTYPES[c], maxshape=(None,), chunks=(4096,))
-            for c in _columns(unit)
+            group.create_dataset(c, (0,), _DTYPES[c], maxshape=(None,), chunks=chunk) for c in _columns(unit)
         ]
         offsets, end = np.empty((len(header.samples), len(bounds)), np.int64), 0
         for row, key in enumerate(header.samples):

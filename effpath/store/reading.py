@@ -1,5 +1,6 @@
 """Reading a file that may be damaged or foreign, from any process."""
 
+import glob
 import json
 import math
 import os
@@ -28,7 +29,7 @@ class Reader:
         self._file, self._process = handle, os.getpid()
         self._identity: tuple[int, int] | None = None
         if handle is None and not self.path.is_file():
-            unfinished = any(self.path.parent.glob(f"{self.path.name}.*.partial"))
+            unfinished = any(self.path.parent.glob(f"{glob.escape(self.path.name)}.*.partial"))
             hint = (
                 " A recording to it was interrupted: effpath.recover gets its finished batches." * unfinished
             )
@@ -128,7 +129,7 @@ class Reader:
         """A dataset, or some rows of it."""
         with self.checking():
             found = self.dataset(name) if isinstance(name, str) else name
-            if isinstance(index, tuple):
+            if isinstance(index, tuple) and not index:
                 check_fits(found.nbytes, f"{self.path}: {found.name}")
             return np.asarray(found[index])
 

@@ -1,7 +1,7 @@
 """Files of sample paths: one group for each batch."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,14 @@ from effpath.store.reading import Reader, require
 _COLUMNS = ("target", "predicted", "logit", "key", "label")
 
 
+class Arrays(Protocol):
+    """A file, or a recording in memory."""
+
+    def has(self, name: str) -> bool: ...
+    def array(self, name: str) -> Array: ...
+    def json(self, name: str) -> Any: ...
+
+
 def encode_annotations(given: dict[str, Any]) -> dict[str, Array]:
     """Datasets for per-sample lists. Thumbnails may differ in size, so their pixels lie end to end."""
     plain, arrays = dict(given), {}
@@ -25,7 +33,7 @@ def encode_annotations(given: dict[str, Any]) -> dict[str, Array]:
     return arrays | {"annotations": json_array(plain)}
 
 
-def decode_annotations(reader: Reader, group: str) -> dict[str, Any]:
+def decode_annotations(reader: Arrays, group: str) -> dict[str, Any]:
     plain = reader.json(f"{group}/annotations")
     if reader.has(f"{group}/thumbnails"):
         shapes = plain["thumbnails"]
@@ -55,7 +63,7 @@ def encode_batch(batch: PathBatch) -> dict[str, Array]:
     return arrays
 
 
-def decode_batch(reader: Reader, group: str) -> PathBatch:
+def decode_batch(reader: Arrays, group: str) -> PathBatch:
     layers, origin = (
         Layers.from_json(reader.json(f"{group}/layers")),
         Origin.from_json(reader.json(f"{group}/origin")),

@@ -9,11 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from effpath.capture.lowering.registry import NoRule, Op, decomposes, lowers, lowers_function
+from effpath.capture.lowering.registry import NoRule, Op, decomposes, lowers, lowers_function, reduced_axes
 from effpath.capture.memory import is_strided
 from effpath.capture.tracer import Tracer
+from effpath.trace import Value
 
 Labels = list[int]
+_LONGEST_RUNNING_SUM = 2048
+
+
+def stored_order(weight: Tensor) -> list[int]:
+    """The permutation that undoes a transpose, so that ``x @ weight.T`` indexes ``weight`` itself."""
+    base = weight._base
+    whole = base is not None and base.is_contiguous() and base.numel() == weight.numel()
+    return sorted(range(weight.ndim), key=lambda axis: -weight.stride()[axis] * whole)
 
 
 def _contract(op: Op, x: Tensor, y: Tensor, labels: Sequence[Labels], factor: float = 1) -> None:
@@ -37,10 +46,8 @@ def _contract(op: Op, x: Tensor, y: Tensor, labels: Sequence[Labels], factor: fl
         return
     args: dict[str, Any] = {}
     if kind == "linear":
-        base = y._base
-        if base is not None and base.is_contiguous() and base.numel() == y.numel():  # x @ weight.T
-            order = sorted(range(y.ndim), key=lambda axis: -y.stride(axis))
-            y, of_y = y.permute(order), [of_y[axis] for axis in order]
+        order = stored_order(y)
+        y, of_y = y.permute(order), [of_y[axis] for axis in order]
         args["channel_axis"] = max((i for i, label in enumerate(of_output) if label not in of_x), default=-1)
     labels = [of_x, of_y, of_output]
     op.emit(kind, [x], dense=True, axes=axes[:1], weight=op.constant(y), labels=labels, factor=factor, **args)
@@ -113,15 +120,27 @@ def einsum(op: Op, *args: Any) -> None:
 
 
 @lowers("sum mean")
-def reduce(op: Op, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, **_: Any) -> None:
+def reduce(op: Op, x: Tensor, dim: Sequence[int] | None = None, *_: Any, **__: Any) -> None:
     if x.ndim == 0:
         op.emit("reshape", [x])
         return
-    dims = sorted(each % x.ndim for each in dim or range(x.ndim))
-    kept = [axis for axis in range(x.ndim) if axis not in dims]
-    axes = [None if axis in dims else axis if keepdim else kept.index(axis) for axis in range(x.ndim)]
+    axes = reduced_axes(x, op.output, dim)
+    dims = [axis for axis, place in enumerate(axes) if place is None]
     factor = 1 / max(math.prod(x.shape[each] for each in dims), 1) if op.name == "mean" else 1.0
     op.emit("reduce", [x], dense=True, axes=[axes], dims=dims, factor=factor)
+
+
+@lowers("cumsum")
+def running_sum(op: Op, x: Tensor, dim: int, **_: Any) -> None:
+    """A product with a triangle of ones, which is no layer's weight."""
+    if not x.is_floating_point() or x.ndim == 0 or x.shape[dim] > _LONGEST_RUNNING_SUM:
+        raise NoRule(f"on integers, or over more than {_LONGEST_RUNNING_SUM} elements,")
+    dim, size = dim % x.ndim, x.shape[dim]
+    of_output = [x.ndim if axis == dim else axis for axis in range(x.ndim)]
+    axes = [None if axis == dim else axis for axis in range(x.ndim)]
+    ones = torch.ones(size, size, dtype=torch.bool, device=x.device).tril_()
+    labels = [[*range(x.ndim)], [x.ndim, dim], of_output]
+    op.emit("mix", [x], dense=True, axes=[axes], weight=ones, labels=labels, factor=1)
 
 
 @lowers("convolution _convolution")
@@ -141,25 +160,28 @@ def convolution(
     op.only(x)
     n = x.ndim - 2
     stride, padding, dilation = (list(each) * (n // len(each)) for each in (stride, padding, dilation))
-    source, mode = x, "constant"
+    source: Tensor | Value = x
+    mode = "constant"
     before = op.operands[id(x)].base.step
     if not transposed and _is_own_padding(op.tracer, before, x, padding):
         source, mode = before.inputs[0], before.args["mode"]
-        op.tracer.use(source, source.dense(), dense=True)
+        op.tracer.use(before.inputs[0], before.inputs[0].dense(), dense=True)
         added = (before.args["pad"][::2] + [0] * n)[:n]
         padding = [own + more for own, more in zip(padding, reversed(added))]
-    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "mode": mode}
     axes: list[list[int | None]] = [[0, *[None] * (n + 1)]]
-    weight = op.constant(weight)
     op.emit(
         "convolution",
         [source],
         dense=True,
         axes=axes,
-        weight=weight,
+        weight=op.constant(weight),
         transposed=transposed,
         channel_axis=1,
-        **geometry,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        mode=mode,
     )
 
 
@@ -201,6 +223,7 @@ def _matrices(function: Any, area: tuple[int, ...], settings: tuple[Any, ...]) -
             matrix = torch.stack(
                 [function(line.expand(1, 1, *area).contiguous(), *settings)[along] for line in lines], 1
             )
+            matrix[matrix.abs() < 1e-12 * matrix.abs().max()] = 0  # rounding in a coordinate is no term
             matrices.append(matrix / level.max() if axis else matrix)
         return matrices
 

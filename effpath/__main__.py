@@ -1,0 +1,3 @@
+from effpath.cli import main
+
+main(prog_name="effpath")

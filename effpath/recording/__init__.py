@@ -1,0 +1,1 @@
+"""Recording every layer call, and changing what passes through one."""

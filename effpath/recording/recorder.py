@@ -1,0 +1,332 @@
+"""``record``: keeping every layer's inputs, outputs and gradients, and selecting paths during ``backward()``."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from effpath import __version__, structure
+from effpath.capture.forward import Call, ForwardPass, Observer
+from effpath.capture.gradients import Live, Source, clock
+from effpath.capture.hooks import observing
+from effpath.capture.names import module_names, unwrap
+from effpath.capture.tracer import Tracer
+from effpath.collect import Collector
+from effpath.errors import UnsupportedError
+from effpath.extraction import Request
+from effpath.fingerprints import model_fingerprint, sample_keys
+from effpath.plan import DataReleasedError
+from effpath.recording import manifest
+from effpath.recording.backward import Backward
+from effpath.recording.calls import RecordedCall
+from effpath.recording.choice import Choice, Selectors, input_of
+from effpath.recording.manifest import Entry, Side
+from effpath.recording.run import Run
+from effpath.selection import Selection, chosen
+from effpath.store.files import IfExists, json_array
+from effpath.store.journal import Journalled
+from effpath.store.sample_paths import encode_batch
+from effpath.store.shelves import FileShelf, MemoryShelf, Shelf
+
+
+@contextmanager
+def record(
+    model: nn.Module,
+    file: str | os.PathLike[str] | None = None,
+    *,
+    layers: Selectors | None = None,
+    gradients: bool = False,
+    paths: bool = False,
+    on_backward: Callable[[RecordedCall], Any] | None = None,
+    theta: float | None = None,
+    select: Selection | None = None,
+    scores: Callable[[Any], Tensor] | None = None,
+    compression: Literal["gzip"] | None = None,
+    if_exists: IfExists = "error",
+) -> Iterator[Run]:
+    """Record each call of ``model`` inside the block as one batch. The model computes what it would without.
+
+    Args:
+        file: The HDF5 file that batches stream to. Without one, they stay in memory.
+        layers: Names, patterns, module types or modules. By default all layers are kept, with the op graph
+            and weights from which ``extract`` and ``profile`` work offline.
+        gradients: Keep the gradients of each ``backward()``. A second one through a batch replaces the first's.
+        paths: Select each sample's rank-1 path as autograd passes each op.
+        on_backward: Called with each call during ``backward()``, from output to input.
+        theta, select, scores: As for ``extract``. With ``LastLayers``, only the last layers are kept.
+        compression: ``"gzip"`` makes a smaller file, more slowly.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if on_backward is not None and not callable(on_backward):
+        raise TypeError("on_backward must be a function that takes one call.")
+    model, request = unwrap(model), Request(chosen(theta, select), scores=scores)
+    layers = layers if layers is None or isinstance(layers, str | type | nn.Module) else list(layers)
+    choice = Choice(layers, module_names(model))
+    provenance = {
+        "model": type(model).__name__,
+        "fingerprint": model_fingerprint(model),
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {"effpath": __version__, "torch": torch.__version__, "python": platform.python_version()},
+        "layers": None if layers is None else choice.described(),
+        "gradients": bool(gradients),
+        "paths": bool(paths),
+        "select": request.select.to_json(),
+        "compression": compression,
+    }
+    journal = None if file is None else Journalled(file, if_exists, compression)
+    shelf = MemoryShelf() if journal is None else FileShelf(journal)
+    recorder = None
+    try:
+        shelf.put("meta", {"provenance": json_array(provenance)})
+        recorder = Recorder(model, shelf, choice, request, on_backward)
+        with observing(model, recorder), recorder.running():
+            yield recorder.run
+        if journal:
+            journal.finish()
+    except BaseException as error:
+        if journal and journal.folder.exists():
+            journal.abandon(keep=(kept := bool(recorder and recorder.run._count)))
+            if kept:
+                error.add_note(f"effpath.recover({str(file)!r}) saves the batches that were finished.")
+        raise
+    finally:
+        if journal and isinstance(shelf, FileShelf):
+            shelf.source = journal.reader
+    choice.warn_of_unmet()
+
+
+class Recorder(Observer):
+    """Follows a model's forward passes, and puts each on the shelf when it returns."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        shelf: Shelf,
+        choice: Choice,
+        request: Request,
+        on_backward: Callable[..., Any] | None,
+    ) -> None:
+        self.run, self.on_backward = Run(shelf), on_backward
+        self.run._recorder = self
+        self.open = False
+        self.classes: int | None = None
+        self.live: dict[str, list[Live]] = {}
+        self.templates: dict[tuple[str, str], tuple[Any, Any]] = {}
+        self._model, self._shelf, self._choice, self._request = model, shelf, choice, request
+        settings = self.run.provenance
+        self._gradients, self._paths, self._whole = (
+            settings["gradients"],
+            settings["paths"],
+            settings["layers"] is None,
+        )
+        self._tapping = self._gradients or on_backward is not None
+        self._backward = Backward(self, -1)
+        self._entries: dict[Call, Entry] = {}
+        self._sources: dict[Call, list[Source | None]] = {}
+        self._inputs: tuple[Any, Any] = (), {}
+        self._hooks, self._hooked = ExitStack(), set[nn.Parameter]()
+        self._parameters: tuple[int, dict[int, Tensor]] = -1, {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.open = True
+        try:
+            yield
+            self._backward.finish_walk()
+        finally:
+            self.open = False
+            self._backward.taps.release_leaves()
+            self._hooks.close()
+            self._entries, self._sources, self._parameters = {}, {}, (-1, {})
+
+    def prepare(self, call: Call) -> None:
+        self._backward.finish_walk()
+        self._backward.taps.release_leaves()
+        self._backward = Backward(self, self.run._count)
+        self._entries, self._sources, self.live = {}, {}, {}
+        # In training mode a forward pass changes batch norm's buffers, so the digest is taken first.
+        self._fingerprint = model_fingerprint(self._model) if self._whole or self._paths else None
+        if self._tapping and torch.is_grad_enabled():
+            masks = {name: item for name, item in call.kwargs.items() if "mask" in name}
+            others = {name: item for name, item in call.kwargs.items() if name not in masks}
+            call.args, others = structure.map_once(_differentiable, (call.args, others))
+            call.kwargs = {name: (masks | others)[name] for name in call.kwargs}
+
+    def tracer(self) -> Tracer | None:
+        return (
+            Tracer(window=self._request.select.depth if self._whole else None)
+            if self._whole or self._paths
+            else None
+        )
+
+    def wants(self, call: Call) -> bool:
+        return call in self._entries or call in self._choice or call.owner is None
+
+    def enter(self, forward: ForwardPass, call: Call) -> None:
+        tracer, module = forward.tracer, call.module
+        item = (input_of(call, tracer.value) if module is None else input_of(call))[0]
+        if call.owner is None:
+            self._inputs = structure.map_tensors(tracer.memory.hold, (call.args, call.kwargs))
+            if not (self._whole or call in self._choice):
+                return
+        kind = call.name.partition("#")[0].rpartition(".")[2] if module is None else type(module).__name__
+        entry = Entry(kind, call.owner is not None or call in self._choice, Side.of(item, tracer, "input"))
+        entry.parameters = {} if module is None else _own_parameters(module)
+        self._entries[call] = entry
+        if self._tapping and torch.is_grad_enabled():
+            sources = [Source.of(each) for each in structure.tensors(item)]
+            self._sources[call], entry.started = sources, clock()
+            for parameter in entry.parameters.values():
+                if parameter.requires_grad and parameter not in self._hooked:
+                    self._hooked.add(parameter)
+                    self._hooks.enter_context(
+                        parameter.register_hook(partial(self._keep_parameter, id(parameter)))
+                    )
+
+    def leave(self, forward: ForwardPass, call: Call) -> None:
+        tracer, sources = forward.tracer, self._sources.pop(call, None)
+        if call not in self._entries:
+            return
+        if call.module is None and all(tracer.patterns.is_mask(step.output) for step in call.layers):
+            del self._entries[call]  # a reshape, or work on a mask
+            return
+        entry, outputs = self._entries[call], structure.tensors(call.output)
+        entry.output, entry.last_step = Side.of(call.output, tracer, "output"), len(tracer.trace.steps)
+        self.live[call.name] = list(map(Live, outputs))
+        if sources is not None:
+            backward, since = self._backward, entry.started
+            for i, output in enumerate(outputs):
+                if output.requires_grad:
+                    backward.taps.output(output, backward.receiver(call.name, "grad_output", i))
+            receivers = [
+                (s, backward.receiver(call.name, "grad_input", i)) for i, s in enumerate(sources) if s
+            ]
+            changed = [
+                each for each in structure.tensors((call.args, call.kwargs)) if _made_since(each, since)
+            ]
+            backward.taps.inputs(receivers, outputs + changed, since)
+        if self._whole and tracer.trace.complete_from:
+            self._drop(
+                lambda _, each: each.output is not None and each.last_step <= tracer.trace.complete_from
+            )
+
+    def _drop(self, unwanted: Callable[[Call, Entry], bool]) -> None:
+        for call in [call for call, entry in self._entries.items() if unwanted(call, entry)]:
+            del self._entries[call]
+            self.live.pop(call.name, None)
+
+    def ran(self, forward: ForwardPass, call: Call) -> None:
+        for output in structure.tensors(call.output) if self._paths and call.layers else ():
+            if output.grad_fn is not None:
+                edge = output.grad_fn, output.output_nr
+                self._backward.taps.before(edge, partial(self._backward.walk_to, call.first_step))
+
+    def finish(self, forward: ForwardPass, output: Any) -> None:
+        tracer, backward = forward.tracer, self._backward
+        # A module that only wraps one function has taken that function's place.
+        self._drop(
+            lambda call, entry: (
+                entry.output is None
+                or any(not s.name.startswith(call.name) for s in call.layers if not call.module)
+            )
+        )
+        entries = {call.name: entry for call, entry in self._entries.items()}
+        for call, entry in self._entries.items():
+            if entry.listed:
+                backward.calls.append(
+                    (entry.started, call.name, {k: id(p) for k, p in entry.parameters.items()})
+                )
+            for what, side in (("input", entry.input), ("output", entry.output)):
+                if side is not None and not isinstance(side.template, Tensor):
+                    self.templates[call.name, what] = side.plain(), side.template
+        samples, axis = manifest.samples_of(tracer, output, self._request.scores)
+        items, constants = manifest.encode(tracer, entries, output, samples, axis, self._whole)
+        keys = sample_keys(*self._inputs, samples, axis)
+        items |= {"fingerprint": json_array(self._fingerprint), "sample_keys": keys}
+        self._shelf.put(f"batches/{backward.number}/forward", items, constants, remember=True)
+        self.run._count += 1
+        self._entries, self._inputs = {}, ((), {})
+        del items, entries
+        if self._paths:
+            self._start_walk(tracer, output, keys)
+        else:
+            tracer.trace.release()
+
+    def _start_walk(self, tracer: Tracer, output: Any, keys: np.ndarray) -> None:
+        backward, fingerprint = self._backward, str(self._fingerprint)
+        try:
+            plan = self._request.plan(tracer, output)
+        except DataReleasedError:
+            raise UnsupportedError(
+                "The last layers that ran do not lead to the scores, or hold NaN. Record with layers='*', "
+                "which keeps every layer."
+            ) from None
+        self.classes = max(plan.logits.shape[1], 2)
+        backward.collector = Collector(plan, 1, None, None)
+
+        def finish() -> None:
+            collector, backward.collector, backward.finish_walk = backward.collector, None, lambda: None
+            assert collector is not None
+            found = collector.finish(self.run.model, fingerprint, keys, None)
+            self._shelf.put(f"batches/{backward.number}/paths", encode_batch(found))
+            tracer.trace.release()
+
+        backward.finish_walk = finish
+        if any(each.requires_grad for each in structure.tensors(output)):
+            tracer.memory.protect_all()  # an optimiser may step, or the caller reuse a buffer, before the walk ends
+        else:
+            finish()
+
+    def finish_walk(self, batch: int) -> None:
+        """Finish by replay a walk that no ``backward()`` has driven."""
+        if self.open and batch == self._backward.number:
+            self._backward.finish_walk()
+
+    def _keep_parameter(self, key: int, gradient: Tensor) -> None:
+        self.parameter_gradients(torch._C._current_graph_task_id())[key] = gradient.detach().clone()
+
+    def parameter_gradients(self, task: int) -> dict[int, Tensor]:
+        """The totals that have arrived in one backward pass, by the parameter's id."""
+        if self._parameters[0] != task:
+            self._parameters = task, {}
+        return self._parameters[1]
+
+    def keep_gradients(self, batch: int, gradients: dict[str, Tensor], task: int) -> None:
+        if self._gradients and gradients:
+            self._shelf.put(
+                f"batches/{batch}/gradients", {**gradients, "backward": np.array(task)}, gradients
+            )
+
+
+def _differentiable(tensor: Tensor) -> Tensor:
+    """An input that requires a gradient, so that the first layer and frozen layers get theirs."""
+    if tensor.requires_grad or not tensor.is_floating_point():
+        return tensor
+    return tensor.clone().requires_grad_().clone()  # no leaf, since the model may change it in place
+
+
+def _made_since(tensor: Tensor, since: int) -> bool:
+    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= since
+
+
+def _own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """A module's parameters, and those of parts that it uses without calling them."""
+    own = dict(module.named_parameters(recurse=False))
+    for part in (
+        ("parametrizations", "out_proj")
+        if isinstance(module, nn.MultiheadAttention)
+        else ("parametrizations",)
+    ):
+        if (child := module._modules.get(part)) is not None:
+            own |= dict(child.named_parameters(part))
+    return own
