@@ -1,1 +1,55 @@
-"""The ``effpath`` command."""
+"""The ``effpath`` command. Commands import the library only when they run, so that help needs no torch."""
+
+import re
+import warnings
+from typing import Any
+
+import click
+
+from effpath import __version__
+from effpath.cli.commands import COMMANDS
+from effpath.cli.messages import InputError, warn
+from effpath.errors import EffpathError
+
+# The library's errors name its keywords. A user of the commands knows them as options.
+_AS_OPTIONS = {
+    r'if_exists="replace"': "--force",
+    r'\blevel="(\w+)"': r"--level \1",
+    r"\bmax_edges=": "--max-edges",
+    r"\bthreshold=(?!\d)": "--threshold",
+    r"\bunits?=": "--unit",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (EffpathError, ValueError, OSError, MemoryError, InputError) as error:
+            if ctx.params["debug"]:
+                raise RuntimeError("The command failed for the reason above.") from error
+            # An error from a DataLoader's worker comes with that worker's traceback before it.
+            message = str(error).rpartition("InputError: ")[2] or type(error).__name__
+            for keyword, option in _AS_OPTIONS.items():
+                message = re.sub(keyword, option, message)
+            raise InputError(message) from error
+
+
+@click.group(cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="effpath")
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+def main(debug: bool) -> None:
+    """Find the neurons and synapses of a PyTorch model that carry its predictions.
+
+    \b
+    Examples:
+      effpath demo
+      effpath report --model timm:resnet18 --data photos --out report.html
+    """

@@ -1,8 +1,12 @@
 """Notices a model that does no better than guessing, which usually means that it is fed wrongly."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from effpath.cli.messages import warn
+from effpath.paths.sample import SamplePaths
 
 
 def near_chance(correct: int, samples: int, classes: int) -> bool:
@@ -17,13 +21,31 @@ def near_chance(correct: int, samples: int, classes: int) -> bool:
     return correct / samples < chance + min(max(noise, (1 - chance) / 10), (1 - chance) / 2)
 
 
-def check_accuracy(correct: int, samples: int, classes: int) -> bool:
-    """Warn if accuracy is near chance, and say whether it is."""
-    if suspect := near_chance(correct, samples, classes):
-        warn(
-            f"accuracy is {correct / samples:.1%} on {samples:,} samples, "
-            f"and guessing gives {1 / classes:.1%}. "
-            "The labels or the preprocessing are probably wrong: check the mapping above, --weights, "
-            "--resize, --mean and --std."
-        )
-    return suspect
+@dataclass
+class Accuracy:
+    classes: int = 2
+    samples: int = 0
+    labelled: int = 0
+    correct: int = 0
+
+    def add(self, predicted: Sequence[int], labels: Sequence[int] | None) -> None:
+        """A label of -1 stands for none."""
+        self.samples += len(predicted)
+        self.labelled += sum(label >= 0 for label in labels or ())
+        self.correct += sum(a == b for a, b in zip(predicted, labels or ()))
+
+    def add_paths(self, paths: SamplePaths) -> None:
+        self.classes = paths._batches[0].origin.classes
+        self.add(paths.predicted.tolist(), paths.labels.tolist())
+
+    def checked(self) -> dict[str, Any]:
+        """The figures, after a warning if they are near chance."""
+        accuracy = self.correct / self.labelled if self.labelled else None
+        if near_chance(self.correct, self.labelled, self.classes):
+            warn(
+                f"accuracy is {accuracy:.1%} on {self.labelled:,} samples, "
+                f"and guessing gives {1 / self.classes:.1%}. "
+                "The labels or the preprocessing are probably wrong: check the mapping above, --weights, "
+                "--resize, --mean and --std."
+            )
+        return {"samples": self.samples, "accuracy": accuracy}

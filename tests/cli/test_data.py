@@ -172,8 +172,8 @@ def test_files_past_a_limit_are_refused(array_files, monkeypatch):
 
 
 def test_the_model_has_to_return_one_score_for_each_named_class(array_files):
-    with pytest.raises(InputError, match=r"returns shape \[1, 1\]"):
-        load("named.npz", classifier(nn.Conv2d(1, 1, 1)))
+    with pytest.raises(InputError, match=r"returns shape \[1, 3, 8, 10\]"):
+        load("named.npz", classifier(nn.Sequential(nn.Conv2d(1, 3, 1))))
     with pytest.raises(InputError, match="2 class names, but net has 3"):
         load("named.npz", replace(classifier(nn.Conv2d(1, 3, 1)), class_names=("a", "b")))
 

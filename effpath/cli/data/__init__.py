@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from effpath.cli.data.arrays import is_array_file, read_arrays
 from effpath.cli.data.images import read_folder
 from effpath.cli.data.labels import map_labels
@@ -41,16 +39,15 @@ def load_data(
     labels: str | None = None,
     label_map: Mapping[str, str] | None = None,
     limit: int | None = None,
+    labelled: bool = True,
 ) -> Data:
     """Open the data, try the model on it, and map and show its labels. The keywords are the options."""
     preprocessing = classifier.preprocessing
     source = _open(path, preprocessing, inputs, labels)
-    rows: Sequence[int] = range(len(source.ids))
-    if limit is not None and limit < len(rows):  # files come sorted by class, so not the first ones
-        rows = sorted(np.random.default_rng(0).permutation(len(rows))[:limit].tolist())
-    samples = Samples(source, preprocessing, rows)
+    samples = Samples(source, preprocessing, range(len(source.ids)))
+    samples = samples if limit is None else samples.drawn(limit)
     count = classifier.count_classes(preprocessing.stack([_first(path, samples).x]))
-    if source.labels is None:
+    if source.labels is None or not labelled:
         return Data(path, samples, classifier.class_names or tuple(map(str, range(count))))
     mapping = map_labels(
         source.labels,
@@ -60,7 +57,7 @@ def load_data(
         given=label_map,
         folders=source.folders,
     )
-    note(mapping.describe([source.labels[row] for row in rows]))
+    note(mapping.describe([source.labels[row] for row in samples.rows]))
     return Data(path, replace(samples, classes=mapping.classes), mapping.names)
 
 

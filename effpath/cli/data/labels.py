@@ -13,6 +13,10 @@ from effpath.cli.messages import InputError, some
 _LINES_SHOWN = 12
 
 
+class UnknownLabels(InputError):
+    """The labels do not say which of the model's classes they are."""
+
+
 @dataclass(frozen=True)
 class LabelMap:
     #: The class of each spelling of a label.
@@ -73,6 +77,11 @@ def map_labels(
     return LabelMap(classes, tuple(names or (from_data.get(i, str(i)) for i in range(count))), how)
 
 
+def find_class(text: str, names: Sequence[str]) -> int:
+    """The class that an option names, by index, name or WordNet id."""
+    return _Classes(len(names), names, None).resolve(text)
+
+
 def _in_order(spellings: list[str], folders: bool) -> dict[str, int]:
     """Folders sort as torchvision's ImageFolder has them. Cells sort by number, or without regard to case."""
     numeric = all(_integer(label) is not None for label in spellings)
@@ -118,8 +127,8 @@ class _Classes:
         found = [index for index in found if self.names[index] == label] or found
         if len(found) > 1:
             raise InputError(
-                f"The label {label!r} could be any of the classes {some(found)}. "
-                f"Choose one with --label-map '{label}={found[0]}'."
+                f"{label!r} could be any of the classes {some(found)}. "
+                f"Use its index, or for a label --label-map '{label}={found[0]}'."
             )
         return next(iter(found), None)
 
@@ -127,8 +136,7 @@ class _Classes:
         index = int(target) if target.isdecimal() else self.find(target)
         if index is None or index >= self.count:
             raise InputError(
-                f"--label-map: the model has no class {target!r}. "
-                f"Give a class name or an index below {self.count}."
+                f"The model has no class {target!r}. Give a class name or an index below {self.count}."
             )
         return index
 
@@ -137,7 +145,7 @@ class _Classes:
         order = "their order contradicts the labels that do match"
         if distinct != self.count:
             order = f"there are {distinct} labels, so their order says nothing"
-        return InputError(
+        return UnknownLabels(
             f"The labels {some(labels)} are not names, "
             f"WordNet ids or indices of the model's {self.count} classes, "
             f"and {order}. Map each, as in --label-map '{labels[0]}={nearest[0] if nearest else 'INDEX'}', "

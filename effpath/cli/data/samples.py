@@ -1,14 +1,15 @@
 """A source and a model's preprocessing as a map-style data set, and its batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from effpath.cli.data.source import Source, Unreadable
-from effpath.cli.messages import InputError
+from effpath.cli.messages import InputError, warn
 from effpath.cli.models.preprocessing import Inputs, Preprocessing
 
 
@@ -38,6 +39,8 @@ class Samples(Dataset[Sample]):
     rows: Sequence[int]
     #: The model's class for each of the source's labels.
     classes: dict[str, int] | None = None
+    #: The unreadable samples that have had their warning.
+    named: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -50,11 +53,22 @@ class Samples(Dataset[Sample]):
         except Unreadable as problem:
             return Sample(self.source.ids[row], label, None, str(problem))
 
+    def drawn(self, count: int) -> "Samples":
+        """At most ``count`` samples, drawn with a fixed seed: the first ones may all be of one class."""
+        chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
+        return replace(self, rows=[self.rows[index] for index in chosen.tolist()])
+
+    def name_skipped(self, batch: Batch) -> None:
+        for sample in batch.skipped:
+            if sample.id not in self.named:
+                self.named.add(sample.id)
+                warn(f"leaving out {sample.id}: {sample.problem}.")
+
     def collate(self, samples: Sequence[Sample]) -> Batch:
         good = [sample for sample in samples if sample.x is not None]
         if self.preprocessing.tokenizer is None:
             for sample in good:
-                check_same_shape(good[0], sample)
+                _check_same_shape(good[0], sample)
         return Batch(
             x=self.preprocessing.stack([sample.x for sample in good]) if good else None,
             labels=torch.tensor([sample.label for sample in good]) if self.classes else None,
@@ -63,7 +77,7 @@ class Samples(Dataset[Sample]):
         )
 
 
-def check_same_shape(first: Sample, other: Sample) -> None:
+def _check_same_shape(first: Sample, other: Sample) -> None:
     if _shape(first.x) != _shape(other.x):
         raise InputError(
             f"{other.id} has shape {_shape(other.x)}, but {first.id} has {_shape(first.x)}. "

@@ -13,7 +13,7 @@ from effpath.cli.models.code import find_function
 from effpath.cli.models.libraries import LIBRARIES
 from effpath.cli.models.preprocessing import Preprocessing
 
-__all__ = ["Classifier", "load_classifier"]
+__all__ = ["Classifier", "checked_device", "load_classifier"]
 
 
 def load_classifier(
@@ -28,7 +28,7 @@ def load_classifier(
     device: str = "cpu",
 ) -> Classifier:
     """Build the model that ``model`` names, in eval mode on ``device``. The keywords are the options."""
-    target = _device(device)
+    target = checked_device(device)
     plain = {key: value for key, value in {"size": resize, "mean": mean, "std": std}.items() if value}
     if preprocess and plain:
         raise InputError("--preprocess replaces --resize, --mean and --std. Give one or the others.")
@@ -77,7 +77,7 @@ def _from_factory(spec: str, weights: Path | None) -> Classifier:
     return Classifier(module)
 
 
-def _device(name: str) -> torch.device:
+def checked_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()

@@ -1,6 +1,5 @@
 """A model together with what it takes to feed it and to read its output."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 
 from effpath.cli.messages import InputError, cause
 from effpath.cli.models.preprocessing import Inputs, Preprocessing
+from effpath.scores import default_scores
 
 
 @dataclass(frozen=True)
@@ -31,34 +31,41 @@ class Classifier:
         x = self.place(x)
         return self.module(x) if isinstance(x, torch.Tensor) else self.module(**x)
 
-    def count_classes(self, x: Inputs) -> int:
-        """Try the model on a batch, so that data which does not fit it fails before any long work."""
+    def scores(self, x: Inputs) -> torch.Tensor:
+        """[sample, class]. A single logit stands for two classes, as it does in the walk."""
         try:
-            with torch.no_grad():
-                scores = class_scores(self(x))
+            output = self(x)
         except Exception as error:
             shape = list(x.shape) if isinstance(x, torch.Tensor) else {k: list(v.shape) for k, v in x.items()}
             raise InputError(
                 f"{self.name} fails on a batch of shape {shape} ({cause(error)}). "
                 "Fit the data to it with --resize, --inputs or --preprocess."
             ) from error
-        if not isinstance(scores, torch.Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
-            got = f"shape {list(scores.shape)}" if isinstance(scores, torch.Tensor) else type(scores).__name__
+        try:
+            scores = default_scores(output)
+        except ValueError:
+            scores = output
+        if not isinstance(scores, torch.Tensor) or any(side != 1 for side in scores.shape[2:]):
+            got = (
+                f"shape {list(scores.shape)}"
+                if isinstance(scores, torch.Tensor)
+                else f"a {type(scores).__name__}"
+            )
             raise InputError(
-                f"{self.name} returns {got}, not one score for each of two or more classes. "
+                f"{self.name} returns {got}, not one score for each class. "
                 "Have a factory wrap it in a module that returns [sample, class] scores."
             )
-        count = scores.shape[1]
+        samples = len(x if isinstance(x, torch.Tensor) else next(iter(x.values())))
+        scores = scores.reshape(samples, -1)
+        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+
+    def count_classes(self, x: Inputs) -> int:
+        """Try the model on a batch, so that data which does not fit it fails before any long work."""
+        with torch.no_grad():
+            count = self.scores(x).shape[1]
         if self.class_names is not None and len(self.class_names) != count:
             raise InputError(
                 f"There are {len(self.class_names)} class names, but {self.name} has {count} classes. "
                 "Give --class-names a file with one name a line, in the order of the model's outputs."
             )
         return count
-
-
-def class_scores(output: Any) -> Any:
-    """The logits of an output that may be a tensor, a tuple or a Hugging Face mapping."""
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    return output[0] if isinstance(output, tuple | list) else output

@@ -1,0 +1,116 @@
+"""The options that several commands share."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FILE_OR_FOLDER = click.Path(exists=True, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+COUNT = click.IntRange(min=1)
+UNIT = click.Choice(["synapse", "weight", "neuron", "channel"])
+
+
+def _together(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _size(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:[x×]([1-9]\d{0,3}))?", text.lower())):
+        raise click.BadParameter("write one side, as in 224, or height and width, as in 32x48, up to 9999.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    numbers = tuple(click.FLOAT(part) for part in re.split(r"[,\s]+", text.strip("[]() ")))
+    if not all(map(math.isfinite, numbers)) or (option.name == "std" and min(numbers) <= 0):
+        raise click.BadParameter("write finite numbers, as in 0.2,0.3,0.2. A deviation is above 0.")
+    return numbers
+
+
+def _pairs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in text for text in texts):
+        raise click.BadParameter("write LABEL=CLASS, as in ants=310.")
+    return {label: target for label, _, target in (text.rpartition("=") for text in texts)}
+
+
+def out(what: str, *, required: bool = True) -> Decorator:
+    return _together(click.option("-o", "--out", type=NEW_FILE, required=required, help=what), force)
+
+
+def data(what: str, *, required: bool = True) -> Decorator:
+    kinds = "a folder of pictures; an .npz, .npy, IDX, .csv or .jsonl file"
+    return click.option("--data", type=FILE_OR_FOLDER, required=required, help=what.format(kinds))
+
+
+force = click.option(
+    "--force", "if_exists", flag_value="replace", default="error", help="Replace files that exist."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+device = click.option("--device", default="cpu", show_default=True, help="Such as cuda or cuda:1.")
+
+#: The keywords of ``Job``.
+model_and_data = _together(
+    click.option(
+        "--model",
+        metavar="SPEC",
+        help="FILE.py:FACTORY, PACKAGE.MODULE:FACTORY, torchvision:NAME, timm:NAME or hf:NAME.",
+    ),
+    click.option("--weights", type=FILE, help="A state dict, a checkpoint with one, or a safetensors file."),
+    click.option("--class-names", type=FILE, help="The model's classes in order, one a line."),
+    click.option("--resize", metavar="H[xW]", callback=_size, help="Scale and centre-crop pictures."),
+    click.option("--mean", metavar="M[,M...]", callback=_numbers, help="Subtract this from each channel."),
+    click.option("--std", metavar="S[,S...]", callback=_numbers, help="Then divide by this."),
+    click.option(
+        "--preprocess", metavar="SPEC", help="FILE.py:FUNCTION from one sample to the model's input."
+    ),
+    click.option("--inputs", metavar="NAME", multiple=True, help="The input column or array. Repeatable."),
+    click.option("--labels", metavar="NAME", help="The column, array or file that holds the labels."),
+    click.option(
+        "--label-map",
+        metavar="LABEL=CLASS",
+        multiple=True,
+        callback=_pairs,
+        help="The model's class for a label. Repeatable.",
+    ),
+    click.option("--limit", type=COUNT, metavar="N", help="Use N samples, drawn with a fixed seed."),
+    click.option("--batch-size", type=COUNT, metavar="N", default=16, show_default=True),
+    click.option(
+        "--workers", type=click.IntRange(min=0), metavar="N", default=0, help="Processes that load data."
+    ),
+    device,
+)
+
+#: The keywords of ``selection``.
+method = _together(
+    click.option(
+        "--theta",
+        type=click.FloatRange(0, 1, min_open=True),
+        help="The share of each sum that its critical terms reach.  [default: 0.5]",
+    ),
+    click.option("--last-layers", type=COUNT, metavar="N", help="Stop after the last N weighted layers."),
+)
+
+
+def selection(theta: float | None, last_layers: int | None) -> Any:
+    """The library's ``select=``, or None if neither option was given."""
+    from effpath.selection import LastLayers, chosen
+
+    if theta is None and last_layers is None:
+        return None
+    return chosen(theta, None) if last_layers is None else LastLayers(last_layers, chosen(theta, None))

@@ -1,0 +1,86 @@
+"""Opens effpath's own files for a command, and says what they hold."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from effpath.cli.messages import InputError
+from effpath.paths.classes import ClassPaths
+from effpath.paths.layers import Unit
+from effpath.paths.sample import SamplePaths
+from effpath.store import load
+from effpath.store.reading import Reader
+
+_KINDS = {
+    "class_paths": "class paths (from effpath profile)",
+    "sample_paths": "sample paths (from effpath extract)",
+    "recording": "a recording (from effpath record)",
+    "detector": "a detector (from effpath detect)",
+}
+
+
+def is_stored(path: Path) -> bool:
+    """Whether a file that was given as data is HDF5."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return path.suffix.lower() in (".h5", ".hdf5") or stream.read(4) == b"\x89HDF"
+
+
+def kind_of(file: Path) -> str:
+    reader = Reader(file)
+    reader.close()
+    return reader.kind
+
+
+def opened(file: Path, *kinds: str) -> Any:
+    """What a file of one of these kinds holds. It is closed when the command ends."""
+    if kinds and (kind := kind_of(file)) not in kinds:
+        wanted = " or ".join(_KINDS[each] for each in kinds)
+        raise InputError(f"{file} holds {_KINDS.get(kind, kind)}. This takes {wanted}.")
+    content = load(file)
+    click.get_current_context().call_on_close(content.close)
+    return content
+
+
+def of_rank(paths: SamplePaths, rank: int) -> SamplePaths:
+    """One file can hold several ranks. Paths to a named class count as the first."""
+    return SamplePaths(batch for batch in paths._batches if (batch.origin.rank or 1) == rank)
+
+
+def ranks_of(paths: SamplePaths) -> list[int]:
+    return sorted({batch.origin.rank or 1 for batch in paths._batches})
+
+
+def finest(units: Sequence[Unit]) -> Unit:
+    return next(unit for unit in ("synapse", "weight", "neuron", "channel") if unit in units)  # type: ignore[return-value]
+
+
+def class_figures(classes: ClassPaths) -> dict[str, Any]:
+    """Classes of which there was no sample are left out of the table."""
+    unit, seen = finest(classes.units), int(classes.seen.sum())
+    return {
+        "model": classes._header.origin.model,
+        "fingerprint": classes._header.origin.fingerprint,
+        "selection": classes.select,
+        "units": classes.units,
+        "weighted_layers": len(classes.weighted_layers),
+        "samples": seen,
+        "accuracy": classes.samples.sum() / seen if seen else None,
+        "classes_with_a_path": np.count_nonzero(classes.samples),
+        "density_unit": unit,
+        "classes": [
+            {
+                "class": key,
+                "name": name,
+                "samples": met,
+                "counted": counted,
+                "density": classes[key].density(unit=unit),
+            }
+            for key, name, met, counted in zip(classes, classes.names, classes.seen, classes.samples)
+            if met
+        ],
+    }

@@ -1,0 +1,65 @@
+"""What ``effpath info`` says of each kind of file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from effpath.analysis.detector import Detector
+from effpath.cli.stored import class_figures, of_rank, ranks_of
+from effpath.paths.sample import SamplePaths
+from effpath.recording.run import Run
+
+
+def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
+    if not len(paths):
+        return {"samples": 0}
+    origin, first = paths._batches[0].origin, of_rank(paths, ranks_of(paths)[0])
+    labelled = first.labels >= 0
+    return {
+        "model": origin.model,
+        "fingerprint": origin.fingerprint,
+        "selection": origin.select,
+        "ranks": ranks_of(paths) if origin.rank else None,
+        "weighted_layers": len(paths[0].weighted_layers),
+        "samples": len(first),
+        "accuracy": (first.labels == first.predicted)[labelled].mean() if labelled.any() else None,
+        "mean_synapses": np.mean([path.size() for path in paths]),
+        "paths": [
+            {
+                "id": path.id,
+                "explains": origin.class_name(path.target),
+                "logit": path.logit,
+                "synapses": path.size(),
+            }
+            for path in paths
+        ],
+    }
+
+
+def _recording(run: Run) -> dict[str, Any]:
+    first = run.batches[0] if run.batches else None
+    columns = ("call", "type", "input", "output", "gradients")
+    calls = [dict(zip(columns, first[name]._summary())) for name in first.names] if first else []
+    return run.provenance | {
+        "samples": run.samples,
+        "batches": len(run.batches),
+        "calls_of_the_first_batch": calls,
+    }
+
+
+def _detector(detector: Detector) -> dict[str, Any]:
+    settings = {name: getattr(detector, name) for name in ("measure", "unit", "runner_up", "threshold")}
+    return (
+        settings
+        | {"scorer": type(detector._require_fit()[1]).__name__.lower()}
+        | class_figures(detector.classes)
+    )
+
+
+SUMMARIES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "class_paths": class_figures,
+    "sample_paths": _sample_paths,
+    "recording": _recording,
+    "detector": _detector,
+}

@@ -1,0 +1,335 @@
+import csv
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+from torch import nn
+
+import effpath
+from effpath.cli import main
+
+NET = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
+"""
+MODEL = "--model net.py:build --weights net.pt --class-names names.txt"
+NAMES = ["=1+1", "<script>alert(1)</script>", "plain"]
+
+
+@pytest.fixture(scope="module")
+def task():
+    """Three classes of noisy 6×6 patterns, and a network that has learnt them. Every tenth label is wrong."""
+    random = np.random.default_rng(0)
+    y = torch.arange(120) % 3
+    pixels = (random.integers(0, 2, (3, 6, 6))[y] * 150 + random.integers(0, 100, (120, 6, 6))).astype(
+        np.uint8
+    )
+    x = torch.tensor(pixels[:, None]) / 255
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.2)
+    for _ in range(40):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    y[::10] = (y[::10] + 1) % 3
+    return model.eval(), x, y, pixels
+
+
+@pytest.fixture(autouse=True)
+def files(task, scratch_folder):
+    model, _, y, pixels = task
+    Path("net.py").write_text(NET)
+    Path("names.txt").write_text("\n".join(NAMES))
+    torch.save(model.state_dict(), "net.pt")
+    np.savez("data.npz", x=pixels, y=y)
+    np.save("noise.npy", np.random.default_rng(1).integers(0, 256, (60, 6, 6), dtype=np.uint8))
+
+
+def invoke(command):
+    return CliRunner().invoke(main, shlex.split(command.replace("MODEL", MODEL)), catch_exceptions=False)
+
+
+def run(command):
+    result = invoke(f"{command} --json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def synapses(paths):
+    found = ((layer, path.synapses(layer)) for path in paths for layer in ("0", "3"))
+    return {(layer, *pair) for layer, s in found for pair in zip(s.source.tolist(), s.target.tolist())}
+
+
+def unions(task, theta=0.5):
+    model, x, y, _ = task
+    paths = effpath.extract(model, x, theta=theta)
+    return [synapses(paths[(y.numpy() == c) & (paths.predicted == c)]) for c in range(3)]
+
+
+def test_help_has_examples_and_imports_no_torch():
+    code = (
+        "import sys; from effpath.cli import main\n"
+        "for name in [[], *([name] for name in main.commands)]: main([*name, '--help'], "
+        "standalone_mode=False)\n"
+        "assert not {'torch', 'numpy'} & set(sys.modules)"
+    )
+    text = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert text.count("  Example") == len(main.commands) + 1
+    version = subprocess.run([sys.executable, "-m", "effpath", "--version"], capture_output=True, text=True)
+    assert effpath.__version__ in version.stdout
+
+
+def test_extract_writes_each_rank_with_what_a_report_shows(task):
+    model, x, y, pixels = task
+    figures = run("extract MODEL --data data.npz --rank 1 --rank 2 --theta 0.7 --batch-size 120 -o p.h5")
+    assert (figures["samples"], figures["paths"], figures["accuracy"]) == (120, 240, 0.9)
+    stored = effpath.load("p.h5")
+    first, second = effpath.extract(model, x, theta=0.7, rank=(1, 2))
+    assert [synapses([path]) for path in stored] == [synapses([path]) for path in first + second]
+    assert (stored[7].id, stored[7].label, stored.class_names) == ("7", y[7], tuple(NAMES))
+    np.testing.assert_array_equal(stored[7].thumbnail[..., 0], pixels[7])
+    assert run("info p.h5")["ranks"] == [1, 2]
+
+    run("extract MODEL --data noise.npy --target plain --last-layers 1 -o t.h5")
+    assert {(path.target, *path.weighted_layers) for path in effpath.load("t.h5")} == {(2, "3")}
+
+
+def test_data_recordings_stored_paths_and_shards_profile_alike(task):
+    _, _, y, pixels = task
+    run("record MODEL --data data.npz -o run.h5")
+    run("extract --data run.h5 -o paths.h5")
+    for half in range(2):
+        np.savez(f"{half}.npz", x=pixels[half::2], y=y[half::2])
+        run(f"profile MODEL --data {half}.npz -o {half}.h5")
+    expected = unions(task)
+    for command in [
+        "profile MODEL --data data.npz",
+        "profile --data run.h5",
+        "profile --data paths.h5",
+        "merge 0.h5 1.h5",
+    ]:
+        figures = run(f"{command} -o c.h5 --force")
+        assert (figures["accuracy"], [row["name"] for row in figures["classes"]]) == (0.9, NAMES)
+        with effpath.load("c.h5") as classes:
+            assert [synapses([path]) for path in classes.values()] == expected
+
+
+def test_record_keeps_outputs_gradients_and_paths(task):
+    model, x, y, _ = task
+    run("record MODEL --data data.npz --gradients --paths --compress --batch-size 60 -o run.h5")
+    with effpath.load("run.h5") as recording:
+        logits = model(x).detach()
+        torch.testing.assert_close(recording["3"].output, logits)
+        torch.testing.assert_close(recording["3"].grad_output, logits.softmax(1) - torch.eye(3)[y])
+        assert synapses(recording.paths) == synapses(effpath.extract(model, x))
+    run("record MODEL --data noise.npy --layer 0 -o first.h5")
+    assert [row["call"] for row in run("info first.h5")["calls_of_the_first_batch"]] == ["0"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_unreadable_picture_costs_only_itself(task, workers):
+    _, _, y, pixels = task
+    for index in range(1, 7):
+        Path(f"d/{y[index]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[index]).save(f"d/{y[index]}/{index}.png")
+    Path("d/1/4.png").write_bytes(b"")
+    result = invoke(f"profile MODEL --data d --batch-size 1 --workers {workers} -o c.h5 --json")
+    assert json.loads(result.stdout)["samples"] == 5
+    assert "1 of 6 samples could not be read" in result.stderr
+    assert "leaving out 1/4.png" in invoke(f"extract MODEL --data d --workers {workers} -o p.h5").stderr
+
+
+@pytest.mark.parametrize("command", ["record", "extract", "profile"])
+def test_accuracy_near_chance_gets_a_warning(task, command):
+    np.savez("shuffled.npz", x=task[3], y=np.arange(120) // 40)
+    assert "probably wrong" in invoke(f"{command} MODEL --data shuffled.npz -o a.h5").stderr
+    assert "probably wrong" not in invoke(f"{command} MODEL --data data.npz -o b.h5").output
+
+
+def test_compare_agrees_with_sets(task):
+    run("profile MODEL --data data.npz -o c.h5")
+    run("profile MODEL --data data.npz --theta 0.9 -o wide.h5")
+    run("extract MODEL --data noise.npy --rank 1 --rank 2 -o p.h5")
+    sets, wide = dict(zip(NAMES, unions(task))), dict(zip(NAMES, unions(task, 0.9)))
+
+    def jaccard(a, b):
+        return pytest.approx(len(a & b) / len(a | b))
+
+    pairs = run("compare c.h5")["pairs"]
+    assert [row["jaccard"] for row in pairs] == [
+        jaccard(sets[row["class"]], sets[row["other"]]) for row in pairs
+    ]
+    assert len(pairs) == 3
+    assert run("compare c.h5 wide.h5")["classes"] == [
+        {"class": name, "jaccard": jaccard(sets[name], wide[name])} for name in NAMES
+    ]
+    noise = effpath.extract(task[0], torch.tensor(np.load("noise.npy")[:, None]) / 255)
+    overlaps = [len(synapses([p]) & sets[NAMES[p.target]]) / len(synapses([p])) for p in noise]
+    assert [row["overlap"] for row in run("compare c.h5 p.h5")["samples"]] == pytest.approx(sorted(overlaps))
+    assert "and 20 more" in invoke("compare c.h5 p.h5").stdout
+
+
+def test_export_loads_again_and_keeps_text_as_text(task):
+    run("profile MODEL --data data.npz -o c.h5")
+    run("extract MODEL --data data.npz -o p.h5")
+    with effpath.load("c.h5") as classes:
+        expected = classes[1].to_networkx(threshold=3)
+    for suffix, read in [("graphml", nx.read_graphml), ("gexf", nx.read_gexf)]:
+        run(f"export c.h5 --class '{NAMES[1]}' --threshold 3 -o g.{suffix}")
+        graph = read(f"g.{suffix}")
+        assert nx.get_edge_attributes(graph, "count") == nx.get_edge_attributes(expected, "count")
+        assert graph.name == NAMES[1]
+        assert "<script>" not in Path(f"g.{suffix}").read_text()
+    run("export p.h5 --sample 5 --level neuron -o e.csv")
+    rows = list(csv.DictReader(Path("e.csv").read_text().splitlines()))
+    last = effpath.extract(task[0], task[1][5:6])[0].synapses("3")
+    found = [float(row["contribution"]) for row in rows if row["target_layer"] == "3"]
+    assert sorted(found) == pytest.approx(sorted(last.contribution), abs=1e-5)
+
+
+def test_detect_fits_saves_and_scores(task):
+    run("profile MODEL --data data.npz -o c.h5")
+    run("extract MODEL --data noise.npy --rank 1 --rank 2 -o noise.h5")
+    fitted = run("detect MODEL --classes c.h5 --clean data.npz --adversarial noise.h5 -o d.h5")
+    assert fitted["held_out_auc"] > 0.9
+    assert fitted["false_positive_rate"] <= 0.05
+    scored = run("detect --detector d.h5 --data noise.h5 --csv s.csv")
+    with effpath.load("d.h5") as detector:
+        detector.model = task[0]
+        expected = detector.suspicion(torch.tensor(np.load("noise.npy")[:, None]) / 255)
+        assert scored["flagged"] == (expected > detector.threshold).sum() > 40
+    rows = list(csv.DictReader(Path("s.csv").read_text().splitlines()))
+    assert [float(row["suspicion"]) for row in rows] == pytest.approx(
+        [expected[int(row["id"])] for row in rows]
+    )
+    assert {row["predicted"] for row in rows} == {"'=1+1", *NAMES[1:]}
+    assert run("detect MODEL --classes c.h5 --clean data.npz --data noise.npy")["flagged"] > 40
+    assert run("info d.h5")["threshold"] == fitted["threshold"]
+
+
+def test_report_from_a_model_and_from_files_alone(task):
+    figures = run("report MODEL --data data.npz --samples 50 -o r.html")
+    assert (figures["samples"], figures["samples_scored"]) == (120, 50)
+    with effpath.load("r.classes.h5") as classes:
+        assert [synapses([path]) for path in classes.values()] == unions(task)
+    assert NAMES[1] not in Path("r.html").read_text()
+    assert run("report MODEL --data noise.npy -o unlabelled.html")["accuracy"] is None
+
+    run("record MODEL --data data.npz -o clean.h5")
+    run("extract MODEL --data noise.npy --rank 1 --rank 2 -o static.h5")
+    Path("net.py").unlink()
+    run("detect --classes r.classes.h5 --clean clean.h5 -o d.h5")
+    run(
+        "report --classes r.classes.h5 --data clean.h5 --other static.h5 --detector d.h5 --title Offline "
+        "-o f.html"
+    )
+    assert "<title>Offline" in Path("f.html").read_text()
+    assert run("report --classes r.classes.h5 -o classes.html")["samples_scored"] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("record MODEL --data data.npz -o c.h5", "--force"),
+        ("extract MODEL --data data.npz -o c.h5", "--force"),
+        ("profile MODEL --data data.npz -o c.h5", "--force"),
+        ("merge c.h5 -o p.h5", "--force"),
+        ("detect MODEL --classes c.h5 --clean data.npz -o p.h5", "--force"),
+        ("export c.h5 --class 0 -o taken.csv", "--force"),
+        ("report --classes c.h5 -o taken.html", "--force"),
+        ("extract MODEL --data data.npz -o missing/x.h5", "no folder"),
+        ("extract --data data.npz -o x.h5", "Give --model"),
+        ("extract MODEL --data data.npz --rank 4 -o x.h5", "beyond the 3 classes"),
+        ("extract MODEL --data data.npz --target bee -o x.h5", "no class 'bee'"),
+        ("extract MODEL --data data.npz --resize 9 -o x.h5", "shape [1, 1, 9, 9]"),
+        ("record MODEL --data data.npz --layer conv -o x.h5", "conv"),
+        ("profile MODEL --data noise.npy -o x.h5", "no labels"),
+        ("merge c.h5 ./c.h5 -o x.h5", "given twice"),
+        ("merge c.h5 p.h5 -o x.h5", "p.h5 holds sample paths"),
+        ("compare c.h5 --layer conv", "no layer 'conv'"),
+        ("detect --classes c.h5 --clean p.h5", "--rank 1 --rank 2"),
+        ("export c.h5 -o x.gexf", "--class"),
+        ("export p.h5 --sample nobody -o x.gexf", "--sample"),
+        ("export c.h5 --class 0 -o x.png", ".graphml"),
+        ("export c.h5 --class 0 --level neuron --max-edges 2 -o x.gexf", "--level channel"),
+        ("info net.pt", "not an HDF5 file"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_no_file(command, message):
+    run("extract MODEL --data data.npz --limit 12 -o p.h5")
+    run("profile --data p.h5 -o c.h5")
+    for name in ("taken.csv", "taken.html"):
+        Path(name).write_text("mine")
+
+    def contents():
+        return {file: file.is_file() and file.read_bytes() for file in Path().iterdir()}
+
+    before = contents()
+    result = invoke(command)
+    assert (result.exit_code, result.stdout) == (1, "")
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("Error: ")
+    assert message in last
+    assert contents() == before
+
+
+def test_demo():
+    figures = run("demo -o out")
+    assert figures["held_out_accuracy"] > 0.95
+    assert figures["overlap_of_clean_digits"] > figures["overlap_of_attacked_digits"]
+    assert figures["detection_auc"] > 0.8
+    with effpath.load("out/run.h5") as recording:
+        assert recording.paths == effpath.extract(recording)
+    assert nx.is_directed_acyclic_graph(nx.read_graphml("out/graphs/three.graphml"))
+    assert Path(figures["report"]).is_file()
+    assert "--force" in invoke("demo -o out").stderr
+
+
+@pytest.mark.slow
+def test_profile_under_torchrun(task):
+    launch = "-m torch.distributed.run --nproc-per-node 2"
+    launch += " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    command = f"{launch} -m effpath profile {MODEL} --data data.npz -o c.h5 --json"
+    result = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["samples"] == 120
+    with effpath.load("c.h5") as classes:
+        assert [synapses([path]) for path in classes.values()] == unions(task)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_text_model_to_a_report():
+    # The labels are model-labelled.
+    rows = [
+        "A joy.;positive",
+        "Warm, funny and wise.;Positive",
+        "A dull mess.;negative",
+        "Too long, too loud.;negative",
+    ]
+    Path("reviews.csv").write_text("\n".join(["Sentence;Label", *rows]))
+    model = "--model hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    figures = run(f"report {model} --data reviews.csv --batch-size 3 -o r.html")
+    assert (figures["accuracy"], figures["units"]) == (1, ["weight", "channel"])
+    assert "funny" in Path("r.html").read_text()
+
+
+def test_the_manual_names_every_option():
+    manual = set(re.findall(r"--[\w-]+", (Path(__file__).parents[2] / "docs/commands.md").read_text()))
+    options = {name for command in main.commands.values() for each in command.params for name in each.opts}
+    assert {name for name in options if name.startswith("--")} == manual - {
+        "---",
+        "--debug",
+        "--nproc-per-node",
+    }
