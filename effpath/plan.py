@@ -97,7 +97,7 @@ class Plan:
 
         self.logits = self.start.at(index).view(self.samples, -1)
         self.scores = self.logits if self.start is scores else scores.at(every).view(self.samples, -1)
-        self._check_finite(trace)
+        self._check_finite(trace, leading)
         self._channels = channel_digits(trace.steps)
         self._ports: dict[Value, Port] = {}
         self.layer_steps = [step for step in self.steps if step.output in self.batch]
@@ -146,8 +146,8 @@ class Plan:
             pairs, repeats = step.output.size * fan_in, False
         return Layer(output, step.kind, sources, shape, pairs // self.samples, repeats)
 
-    def _check_finite(self, trace: Trace) -> None:
-        """One cheap sum over the inputs, the weighted layers and the logits. Only a failure looks at the rest."""
+    def _check_finite(self, trace: Trace, leading: list[Step]) -> None:
+        """One cheap sum over the inputs, weighted layers and logits. Only a failure looks at the rest."""
         watched = [s.output.data for s in self.steps if s.weighted or s.kind == "input"]
         sums = [
             each.sum().to(self.logits) for each in watched if each is not None and each.is_floating_point()
@@ -156,13 +156,8 @@ class Plan:
             return
         if trace.complete_from:
             raise DataReleasedError
-        for step in trace.steps:
-            value = step.output
-            if (
-                (step in self.steps or step.kind == "input")
-                and value.holders()
-                and not value.dense().isfinite().all()
-            ):
+        for step in leading:
+            if step.name and step.output.holders() and not step.output.dense().isfinite().all():
                 raise NonFiniteError(
                     f"Layer {step.name!r} is the first whose output holds NaN or infinity, so no path is "
                     "defined. Check the input and that layer's parameters."

@@ -87,8 +87,11 @@ class Taps:
         if leaf:
             self._on_leaves.append(handle)
 
-    def output(self, tensor: Tensor, receive: Receiver) -> None:
-        """Hand the gradient of ``tensor``, as it is now, to ``receive``. A later call replaces an earlier."""
+    def output(self, tensor: Tensor, receive: Receiver) -> int:
+        """Hand the gradient of ``tensor``, as it is now, to ``receive``. A later one replaces an earlier.
+
+        Give the number of the last node that may do so. It is older than the call that passed a tensor on.
+        """
         self.before(_edge(tensor), receive)
         if tensor._base is not None and tensor._base.grad_fn is not None:
             # An in-place op on a view is grafted onto its base, and the view's own node is passed over.
@@ -96,6 +99,8 @@ class Taps:
             self.before(
                 _edge(tensor._base), lambda g: receive(restrict(g)) if alias._version != version else None
             )
+        maker = tensor.grad_fn if tensor._base is None else tensor._base.grad_fn or tensor.grad_fn
+        return 0 if maker is None else maker._sequence_nr()
 
     def inputs(
         self, sources: Sequence[tuple[Source, Receiver]], results: Sequence[Tensor], since: int

@@ -24,7 +24,7 @@ class Backward:
         self._recorder, self.number = recorder, number
         self.taps = Taps(self._reached)
         self.calls: list[tuple[int, str, dict[str, int]]] = []
-        """In forward order: autograd's clock when each call began, its name, and its parameters' ids."""
+        """In forward order: the last autograd node that each call waits for, its name, and its parameters' ids."""
         self.collector: Collector | None = None
         self.finish_walk: Callable[[], None] = lambda: None
         self._task = -1

@@ -62,8 +62,8 @@ class Entry:
     output: Side | None = None
     parameters: dict[str, torch.nn.Parameter] = field(default_factory=dict)
     last_step: int = 0
-    started: int = 1 << 62
-    """Autograd's clock when the call began, if gradients are wanted and it ran with autograd."""
+    clock: int = 1 << 62
+    """The lowest number of an autograd node that can still add to the call's gradients."""
 
 
 def samples_of(tracer: Tracer, output: Any, scores: Callable[[Any], Tensor] | None) -> tuple[int, int]:

@@ -185,7 +185,7 @@ class Recorder(Observer):
         self._entries[call] = entry
         if self._tapping and torch.is_grad_enabled():
             sources = [Source.of(each) for each in structure.tensors(item)]
-            self._sources[call], entry.started = sources, clock()
+            self._sources[call], entry.clock = sources, clock()
             for parameter in entry.parameters.values():
                 if parameter.requires_grad and parameter not in self._hooked:
                     self._hooked.add(parameter)
@@ -204,10 +204,11 @@ class Recorder(Observer):
         entry.output, entry.last_step = Side.of(call.output, tracer, "output"), len(tracer.trace.steps)
         self.live[call.name] = list(map(Live, outputs))
         if sources is not None:
-            backward, since = self._backward, entry.started
+            backward, since = self._backward, entry.clock
             for i, output in enumerate(outputs):
                 if output.requires_grad:
-                    backward.taps.output(output, backward.receiver(call.name, "grad_output", i))
+                    last = backward.taps.output(output, backward.receiver(call.name, "grad_output", i))
+                    entry.clock = min(entry.clock, last)
             receivers = [
                 (s, backward.receiver(call.name, "grad_input", i)) for i, s in enumerate(sources) if s
             ]
@@ -244,7 +245,7 @@ class Recorder(Observer):
         for call, entry in self._entries.items():
             if entry.listed:
                 backward.calls.append(
-                    (entry.started, call.name, {k: id(p) for k, p in entry.parameters.items()})
+                    (entry.clock, call.name, {k: id(p) for k, p in entry.parameters.items()})
                 )
             for what, side in (("input", entry.input), ("output", entry.output)):
                 if side is not None and not isinstance(side.template, Tensor):

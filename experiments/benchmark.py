@@ -1,0 +1,134 @@
+"""What does a path cost, as a multiple of the plain forward pass?
+
+    python -m experiments.benchmark --photos FOLDER
+
+Each workload runs in a process of its own. There the `no_grad` forward pass and `extract`, its forward pass
+included, take turns on the same batch and threads. The baseline is the same walk with the sort-based back end.
+"""
+
+import argparse
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+import effpath
+from effpath import collect, extraction, kernels, rules
+from experiments import fashion, measuring, photos
+from experiments.results import Results
+
+WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "ResNet-18": ("resnet18.a1_in1k", 8, {}),
+    "ResNet-50": ("resnet50.a1_in1k", 8, {}),
+    "ResNet-18, θ = 0.9": ("resnet18.a1_in1k", 8, {"theta": 0.9}),
+    "ResNet-50, last 3": ("resnet50.a1_in1k", 8, {"select": effpath.LastLayers(3)}),
+    "LeNet": ("lenet", 1000, {}),
+    "ViT-B/16": ("google/vit-base-patch16-224", 4, {}),
+}
+PHASES = {
+    "fingerprint": (extraction, "model_fingerprint"),
+    "traced forward": (extraction, "traced"),
+    "plan": (extraction.Request, "plan"),
+    "selection": (rules.Critical, "select"),
+    "per-sample arrays": (collect.Collector, "_by_sample"),
+}
+
+
+def prepare(name: str, batch: int, arguments: argparse.Namespace) -> tuple[nn.Module, Tensor]:
+    if name == "lenet":
+        return fashion.lenet(), fashion.load("test", arguments.fashion)[0][:batch]
+    images = photos.load(
+        arguments.photos, 224, stride=max(1, len(list(arguments.photos.glob("*/*"))) // batch)
+    )[0][:batch]
+    if "/" in name:
+        from transformers import AutoModelForImageClassification
+
+        return AutoModelForImageClassification.from_pretrained(name).eval(), images * 2 - 1
+    return photos.timm.create_model(name, pretrained=True).eval(), photos.Normalize()(images)
+
+
+def phases(job: Callable[[], Any]) -> dict[str, str]:
+    spent: Counter[str] = Counter()
+
+    def timed(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any) -> Any:
+            result = []
+            spent[phase] += measuring.seconds(lambda: result.append(function(*args)))
+            return result[0]
+
+        return wrapper
+
+    with ExitStack() as stack:
+        for phase, (owner, name) in PHASES.items():
+            stack.enter_context(mock.patch.object(owner, name, timed(phase, getattr(owner, name))))
+        total = sum(measuring.seconds(job) for _ in range(3))
+    spent["rest of the walk"] = total - spent.total()
+    return {phase: f"{time / total:.0%}" for phase, time in spent.items()}
+
+
+def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]]:
+    name, batch, options = WORKLOADS[workload]
+    model, x = (each.to(arguments.device) for each in prepare(name, batch, arguments))
+    extract = partial(effpath.extract, model, x, **options)
+
+    def forward() -> None:
+        with torch.no_grad():
+            model(x)
+        torch.get_device_module(arguments.device).synchronize()
+
+    def sort_based() -> None:
+        with kernels.using(kernels.portable):
+            extract()
+
+    memory = [measuring.peak_megabytes(job) for job in (forward, extract)]
+    paths = extract()
+    classes = effpath.ClassPaths.from_paths(paths)
+    time = measuring.interleaved({"forward": forward, "extract": extract}, arguments.rounds)
+    jobs = {
+        "extract": extract,
+        "ranks 1 and 2": partial(extract, rank=(1, 2)),
+        "counting": partial(effpath.ClassPaths.from_paths, paths),
+        "scoring": partial(classes.similarity, paths),
+    }
+    more = measuring.interleaved(jobs, max(1, arguments.rounds // 3))
+    cost = {
+        "batch": str(batch),
+        "synapses per sample": f"{sum(path.size() for path in paths) // batch:,}",
+        "forward": f"{time['forward'] * 1000:,.0f} ms",
+        "extract": f"{time['extract'] / time['forward']:.2f}×",
+        "sort-based": f"{measuring.seconds(sort_based) / time['forward']:.1f}×" if arguments.baseline else "",
+        "peak MB, forward / extract": f"{memory[0]:,.0f} / {memory[1]:,.0f}",
+    }
+    return [cost, {job: f"{more[job] / more['extract']:.2f}" for job in list(jobs)[1:]}, phases(extract)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--photos", type=Path, help="an image folder; without it, only LeNet runs")
+    parser.add_argument("--fashion", type=Path, default=fashion.FOLDER)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--baseline", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--out", type=Path, default=Path("experiments/out"))
+    arguments = parser.parse_args()
+    names = arguments.only or (list(WORKLOADS) if arguments.photos else ["LeNet"])
+    rows = {name: measuring.in_fresh_process(measure, name, arguments) for name in names}
+    results = Results(arguments.out, "benchmark")
+    titles = (
+        f"Over the forward pass ({measuring.machine(arguments.device)})",
+        "Over extract",
+        "Where extract's time goes",
+    )
+    for i, title in enumerate(titles):
+        results.table(title, {name: tables[i] for name, tables in rows.items()})
+
+
+if __name__ == "__main__":
+    main()
