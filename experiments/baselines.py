@@ -1,5 +1,7 @@
 """Detectors that don't use paths. Each gives features, for the same linear model as the path detector's."""
 
+import math
+
 import numpy as np
 import torch
 from sklearn.covariance import ledoit_wolf
@@ -10,7 +12,7 @@ from experiments.layers import outputs, weighted
 
 
 class Baselines:
-    """The logit margin, and two distances to the correctly classified training images at each weighted layer."""
+    """The logit margin, and two distances to the training images at each weighted layer."""
 
     def __init__(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
         self.model = model
@@ -37,7 +39,7 @@ class Baselines:
 
     @torch.no_grad()
     def _activations(self, images: Tensor) -> list[Tensor]:
-        """Each weighted layer's output as a vector, with feature maps pooled to 4 × 4."""
+        """Each weighted layer's output as a vector, with feature maps pooled."""
         layers = weighted(self.model)
         parts = [
             [_pooled(output) for output in outputs(self.model, images[rows], layers)]
@@ -53,5 +55,8 @@ class Baselines:
 
 
 def _pooled(output: Tensor) -> Tensor:
-    # On the validation images this beat the usual one mean per feature map, by up to 0.07 of AUC.
-    return nn.functional.adaptive_avg_pool2d(output, 4).flatten(1) if output.ndim == 4 else output
+    """A 4 × 4 grid, which detects better than one mean per map, or a coarser one where maps are many."""
+    if output.ndim != 4:
+        return output
+    side = min(4, max(1, math.isqrt(512 // output.shape[1])))
+    return nn.functional.adaptive_avg_pool2d(output, side).flatten(1)

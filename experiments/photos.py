@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torchvision import datasets, transforms
 
 
-def load(folder: Path, size: int) -> tuple[Tensor, Tensor, list[str]]:
-    """Images in 0..1, labels and class names, from one subfolder per class."""
+def load(folder: Path, size: int, stride: int = 1) -> tuple[Tensor, Tensor, list[str]]:
+    """Every `stride`-th image in 0..1, their labels, and the names of the classes' subfolders."""
     crop = [transforms.Resize(size * 8 // 7), transforms.CenterCrop(size), transforms.ToTensor()]
     photos = datasets.ImageFolder(folder, transforms.Compose(crop))
-    return torch.stack([image for image, _ in photos]), torch.tensor(photos.targets), photos.classes
+    images, labels = zip(*(photos[index] for index in range(0, len(photos), stride)))
+    return torch.stack(images), torch.tensor(labels), photos.classes
 
 
 class Normalize(nn.Module):
