@@ -1,1 +1,1 @@
-"""The path-similarity report: ``findings`` measures, ``figures`` draws, and ``page`` and ``tables`` lay out."""
+"""The path-similarity report: ``findings`` measures, ``figures`` draws, ``page`` and ``tables`` lay out."""

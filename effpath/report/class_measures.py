@@ -97,7 +97,7 @@ def mean_of_pairs(matrix: Array) -> float:
 
 
 def measure_classes(counts: Counts, unit: Unit, by_layer: Array) -> ClassMeasures:
-    """Read each layer once. ``by_layer`` lists the rows of the classes to keep a matrix of for every layer."""
+    """``by_layer`` lists the rows of the classes to keep a matrix of for every layer."""
     layers, groups = counts.header.layers, counts.header.samples
     sizes, uses = np.zeros((2, len(groups), len(layers.weighted)), np.int64)
     both, together, matrices, means = np.zeros((len(groups), len(groups))), [], [], []

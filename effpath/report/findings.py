@@ -16,7 +16,7 @@ from effpath.paths.layers import Unit, compared
 from effpath.paths.similarity import Similarity
 from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
 from effpath.report.inputs import Inputs
-from effpath.report.sample_measures import MEASURES, Measure, Roc, own_classes, roc, similarity
+from effpath.report.sample_measures import MEASURES, Measure, Roc, layer_mean, own_classes, roc, similarity
 
 MOST_CLASSES = 1000
 """The most classes in a report. Those with the most samples are kept."""
@@ -25,7 +25,7 @@ MOST_LAYER_CELLS = 400_000
 
 
 class Findings:
-    """The measures of a report's inputs. A ``side`` is 0 for the first set of samples, and 1 for the other."""
+    """The measures of a report's inputs. ``side`` is 0 for the first set of samples, 1 for the other."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
@@ -90,13 +90,16 @@ class Findings:
         return self._of_samples[key]
 
     def to_own_class(self, side: int, unit: Unit) -> Array:
-        """Each sample's overall overlap with the class of its label or, without one, of its prediction."""
+        """Each sample's overlap with the class of its label or, without one, of its prediction."""
         key, paths = (side, unit), self.sets[side].paths
-        if np.array_equal(own_classes(paths), paths.targets):
-            return self.of_samples(side, 1, unit, "overlap").overall
         if key not in self._of_samples:
-            self._of_samples[key] = similarity(self.classes, paths, own_classes(paths), unit, "overlap")
-        return self._of_samples[key].overall
+            own = own_classes(paths)
+            self._of_samples[key] = (
+                self.of_samples(side, 1, unit, "overlap")
+                if np.array_equal(own, paths.targets)
+                else similarity(self.classes, paths, own, unit, "overlap")
+            )
+        return layer_mean(self._of_samples[key].values)
 
     @cached_property
     def suspicion(self) -> list[Array]:

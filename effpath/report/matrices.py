@@ -22,7 +22,7 @@ def matrices(findings: Findings) -> tuple[dict[str, go.Figure], dict[str, dict[s
     for unit in findings.units:
         measures, rows = findings.of_classes(unit), findings.by_layer
         some = measures.jaccard[np.ix_(rows, rows)]
-        scopes = [
+        scopes: list[tuple[Array, list[str], dict[Any, Array]]] = [
             (measures.jaccard, findings.names, {"all": measures.jaccard}),
             (some, [findings.names[row] for row in rows], dict(enumerate(measures.layer_jaccard))),
         ]

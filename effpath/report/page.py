@@ -13,10 +13,11 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from effpath.paths.layers import Unit
 from effpath.report import about, samples
 from effpath.report.class_measures import SATURATED, mean_of_pairs
 from effpath.report.figures import depth, sets
-from effpath.report.figures.path import COMMON
+from effpath.report.figures.matrix import overview
 from effpath.report.findings import Findings
 from effpath.report.matrices import MOST_EXACT, matrices
 from effpath.report.sample_measures import MEASURES
@@ -61,7 +62,6 @@ def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -
         folder=folder,
         measures=MEASURES,
         saturated=SATURATED,
-        common=COMMON,
         plotly=plotly,
         data={"figures": data.figures, "cells": data.cells},
     )
@@ -95,6 +95,7 @@ def _add_class_plots(data: _Data, findings: Findings) -> None:
         data.nbytes += len(json.dumps(data.cells))
         for key, figure in figures.items():
             data.add("matrix", key, figure)
+        data.add("overview", "", overview([findings.of_classes(u) for u in findings.units], findings.layers))
     for unit in findings.units:
         measures = findings.of_classes(unit)
         data.add("density", unit, depth.density(measures, findings.layers))
@@ -150,7 +151,7 @@ def _headlines(findings: Findings) -> list[tuple[str, str]]:
     return found
 
 
-def _saturation(findings: Findings, unit: Any) -> dict[str, Any]:
+def _saturation(findings: Findings, unit: Unit) -> dict[str, Any]:
     measures = findings.of_classes(unit)
     rows = np.argsort(-measures.novelty, kind="stable")[:_TABLE_ROWS]
     novelty = measures.novelty[np.isfinite(measures.novelty)]
@@ -165,9 +166,7 @@ def _saturation(findings: Findings, unit: Any) -> dict[str, Any]:
 def _left_off_page(findings: Findings, explored: dict[str, dict[str, Any]]) -> list[str]:
     notes, classes = [], len(findings.groups)
     if classes > MOST_EXACT:
-        notes.append(
-            "The last digits of large matrices: the page rounds cells to 255 steps. The tables do not."
-        )
+        notes.append("The matrix's last digits: the page rounds to 255 steps. The tables do not.")
     if classes > depth.MOST_CURVES:
         notes.append(
             f"The saturation curves of all but {depth.MOST_CURVES} classes, taken at even steps from the most "
@@ -175,9 +174,7 @@ def _left_off_page(findings: Findings, explored: dict[str, dict[str, Any]]) -> l
         )
     total = sum(len(each.paths) for each in findings.sets)
     if len(explored) < total:
-        notes.append(
-            f"The explorer holds {len(explored)} of the {total:,} samples. The tables have the numbers of all."
-        )
+        notes.append(f"The explorer holds {len(explored)} of the {total:,} samples. The tables have all.")
     panels = [panel for each in explored.values() for panel in each["panels"]]
     if any(panel.drawn < panel.edges for panel in panels):
         notes.append(

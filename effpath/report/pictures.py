@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def text(path: SamplePath) -> str | None:
     if path.tokens is None:
         return None
     words = [each for each in path.tokens if each not in ("[PAD]", "[CLS]", "[SEP]", "<pad>", "<s>", "</s>")]
-    line = " ".join(words).replace(" ##", "")
+    line = re.sub(r" ##| (?=[.,;:!?)])| (') ", r"\1", " ".join(words))
     if "Ġ" in line or "▁" in line:
         line = "".join(words).replace("Ġ", " ").replace("▁", " ").strip()
     return line if len(line) <= 300 else line[:299] + "…"

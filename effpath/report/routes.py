@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
 
 MOST_EDGES = 500
-EDGES_PER_ROW = 24
+EDGES_PER_ROW = 30
 
 
 class Edges(NamedTuple):
@@ -31,11 +32,14 @@ class Edges(NamedTuple):
     support: Array
     """The share of the class's other samples that have the edge. NaN where the class path cannot say."""
 
+    def where(self, index: Array) -> Edges:
+        return Edges(*(column[index] for column in self))
+
 
 @dataclass(frozen=True, eq=False)
 class Routes:
     rows: list[Layer]
-    """The layers that start the path or mix channels. One that hands each channel on joins the row before."""
+    """The layers on the path that start it or mix channels. One that hands channels on joins its source."""
     edges: Edges
     drawn: Array
     """The indices of the edges to draw."""
@@ -47,30 +51,45 @@ class Routes:
         return float((support > 0).mean()) if len(support) else np.nan
 
 
-def routes(path: SamplePath, classes: ClassPaths) -> Routes:
-    flows, class_of = _flows(path), _ClassEdges(path, classes)
+def routes(paths: Sequence[SamplePath], classes: ClassPaths) -> list[Routes]:
+    """The routes of some paths of one sample. They get the same rows, so that they can stand side by side."""
+    layers, by_layer = paths[0]._layers, [list(_channel_edges(path, classes)) for path in paths]
     rows: list[Layer] = []
     row_of: dict[str, int] = {}
-    parts = [Edges(*[np.empty(0, np.int64)] * 4, np.empty(0), np.empty(0))]
+    parts = [[each[0].where(np.arange(0))] for each in by_layer]
+    for number, (layer, *found) in enumerate(zip(layers, *by_layer)):
+        if not any(len(path._found(number).neuron) for path in paths):
+            continue
+        if all(_hands_on(layer, each) for each in found) and layer.sources[0].name in row_of:
+            row_of[layer.name] = row_of[layer.sources[0].name]
+            continue
+        source_rows = np.array([row_of.get(port.name, -1) for port in layer.sources], np.int64)
+        for part, each in zip(parts, found):
+            each = each._replace(
+                source_row=source_rows[each.source_row], target_row=each.target_row + len(rows)
+            )
+            part.append(each.where(each.source_row >= 0))
+        row_of[layer.name] = len(rows)
+        rows.append(layer)
+    whole = [Edges(*map(np.concatenate, zip(*part))) for part in parts]
+    return [
+        Routes(rows, each, _strongest(each, min(MOST_EDGES, EDGES_PER_ROW * len(rows)))) for each in whole
+    ]
+
+
+def _channel_edges(path: SamplePath, classes: ClassPaths) -> Iterator[Edges]:
+    """Each layer's edges, before there are rows: ``source_row`` is the operand, and ``target_row`` 0."""
+    flows, of_class = _flows(path), _ClassEdges(path, classes)
     for number, layer in enumerate(path._layers):
         keys, flow = _edge_flows(path, number, flows[layer.name])
         target, joined = np.divmod(keys, max(layer.source_channels, 1))
         operand, source = layer.by_operand(joined, channels=True)
-        if _hands_on(layer, source, target) and layer.sources[0].name in row_of:
-            row_of[layer.name] = row_of[layer.sources[0].name]
-            continue
-        row_of[layer.name] = len(rows)
-        source_row = np.array([row_of.get(port.name, -1) for port in layer.sources], np.int64)[operand]
-        found = source_row, source, np.full(len(keys), len(rows)), target, flow, class_of.support(layer, keys)
-        parts.append(Edges(*(column[source_row >= 0] for column in found)))
-        rows.append(layer)
-    edges = Edges(*map(np.concatenate, zip(*parts)))
-    return Routes(rows, edges, _strongest(edges, min(MOST_EDGES, EDGES_PER_ROW * len(rows))))
+        yield Edges(operand, source, np.zeros_like(keys), target, flow, of_class.support(layer, keys))
 
 
-def _hands_on(layer: Layer, source: Array, target: Array) -> bool:
+def _hands_on(layer: Layer, edges: Edges) -> bool:
     single = not layer.weighted and [port.channels for port in layer.sources] == [layer.output.channels]
-    return single and np.array_equal(source, target)
+    return single and np.array_equal(edges.source, edges.target)
 
 
 def _edge_flows(path: SamplePath, number: int, arriving: Array) -> tuple[Array, Array]:
@@ -110,7 +129,7 @@ class _ClassEdges:
 
 
 def _strongest(edges: Edges, most: int) -> Array:
-    """Take edges by falling flow, and continue each both ways along the strongest edges to the path's ends."""
+    """Take edges by falling flow, and continue each along the strongest edges to both ends of the path."""
     order = np.argsort(-edges.flow, kind="stable")
     sources, targets = (
         (row[order] << 32) + channel[order]

@@ -12,6 +12,7 @@ from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit
 from effpath.paths.sample import SamplePaths
 from effpath.paths.similarity import Similarity
+from effpath.report.class_measures import ratio
 
 Measure = Literal["overlap", "likelihood"]
 MEASURES: tuple[Measure, ...] = ("overlap", "likelihood")
@@ -31,6 +32,15 @@ def similarity(
     groups = [group if ok else stand_in for group, ok in zip(against.tolist(), known)]
     found = classes.similarity(paths, unit=unit, measure=measure, against=np.array(groups, object))
     return Similarity(np.where(known[:, None], found.values, np.nan), found.sizes, found.layers)
+
+
+def layer_mean(values: Array) -> Array:
+    """The mean over the layers that are not empty.
+
+    Pooling their units would let the large early layers, which all classes share, drown the late ones,
+    where a wrong label shows.
+    """
+    return ratio(np.nansum(values, -1), np.isfinite(values).sum(-1))
 
 
 def own_classes(paths: SamplePaths) -> Array:

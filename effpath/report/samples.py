@@ -14,7 +14,7 @@ from effpath.report import pictures
 from effpath.report.figures.path import path_graph
 from effpath.report.findings import Findings
 from effpath.report.routes import routes
-from effpath.report.sample_measures import lowest_first, own_classes
+from effpath.report.sample_measures import layer_mean, lowest_first, own_classes
 
 GALLERY = 12
 TYPICAL = 10
@@ -65,7 +65,7 @@ def card(findings: Findings, side: int, row: int) -> Card:
     return Card(
         side=side,
         row=row,
-        id=str(path.id),
+        id=str(path.id) if isinstance(path.id, str) else f"sample {path.id}",
         label=None if path.label is None else findings.name(path.label),
         predicted=findings.name(path.predicted),
         overlap=findings.to_own_class(side, unit)[row],
@@ -113,17 +113,16 @@ def _spread(items: Array, most: int) -> Array:
 
 
 def panels(findings: Findings, sample: Card) -> list[Panel]:
-    found = []
-    for rank, paths in findings.sets[sample.side].ranks.items():
-        path = paths[sample.row]
-        graph, target = routes(path, findings.classes), findings.name(path.target)
-        overlap = findings.of_samples(sample.side, rank, findings.sample_units[0], "overlap").overall
+    found, paths = [], [each[sample.row] for each in findings.sets[sample.side].ranks.values()]
+    for rank, (path, graph) in enumerate(zip(paths, routes(paths, findings.classes)), 1):
+        target = findings.name(path.target)
+        overlap = findings.of_samples(sample.side, rank, findings.sample_units[0], "overlap").values
         found.append(
             Panel(
                 rank=rank,
                 target=target,
                 logit=path.logit,
-                overlap=overlap[sample.row],
+                overlap=float(layer_mean(overlap[sample.row])),
                 edges=len(graph.edges.flow),
                 drawn=len(graph.drawn),
                 shared=graph.shared,

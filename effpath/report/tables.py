@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from effpath.kernels.select import Array
-from effpath.report.class_measures import ratio
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import MEASURES
 
@@ -47,13 +46,13 @@ def _names(findings: Findings, groups: Iterable[Any]) -> Array:
 
 
 def _classes(findings: Findings) -> Iterable[_Part]:
-    part = {"key": findings.groups, "class": findings.names}
+    part: _Part = {"key": findings.groups, "class": findings.names}
     part["samples"] = [findings.header.samples[group] for group in findings.groups]
     part["seen"] = [findings.header.seen[group] for group in findings.groups]
     for unit in findings.units:
         measures = findings.of_classes(unit)
         columns = {"size": measures.sizes.sum(1), "density": measures.density, "novelty": measures.novelty}
-        part |= {f"{unit}_{name}": column for name, column in columns.items()}  # type: ignore[arg-type]
+        part |= {f"{unit}_{name}": column for name, column in columns.items()}
     yield part
 
 
@@ -80,7 +79,7 @@ def _layers(findings: Findings) -> Iterable[_Part]:
             "layer": findings.layers,
             "total": measures.totals,
             "density_all_classes": measures.together / measures.totals,
-            "density_one_class": ratio(measures.sizes.mean(0), measures.totals),
+            "density_one_class": measures.sizes.mean(0) / measures.totals,
             "density_one_sample": measures.sample_density,
             "specialisation": 1 - measures.mean_jaccard,
         }
@@ -100,7 +99,7 @@ def _samples(findings: Findings) -> Iterable[_Part]:
         part["predicted"] = _names(findings, each.paths.predicted.tolist())
         for unit in findings.sample_units:
             part |= {f"{unit}_{m}": findings.of_samples(side, 1, unit, m).overall for m in MEASURES}
-            part[f"{unit}_overlap_with_label"] = findings.to_own_class(side, unit)
+            part[f"{unit}_mean_overlap_with_label"] = findings.to_own_class(side, unit)
         if findings.suspicion:
             part["suspicion"] = findings.suspicion[side]
         yield part

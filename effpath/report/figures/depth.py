@@ -1,5 +1,6 @@
 """Density and specialisation by depth, and saturation."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
+from effpath.kernels.select import Array
 from effpath.report.class_measures import ClassMeasures
 from effpath.report.figures import style
 from effpath.report.figures.style import BLUE, GREEN, INK, compact, figure, layer_axis, layer_labels
@@ -27,6 +29,17 @@ def _line(x: Sequence[str], y: Any, name: str, colour: str, digits: str, **line:
     }
 
 
+def _share_axis(shares: Array) -> dict[str, Any]:
+    """Logarithmic, unless all shares are large."""
+    least = shares[shares > 0].min(initial=1)
+    if least > 0.03:
+        return {"tickformat": ".0%", "rangemode": "tozero"}
+    steps = (1, 3) if shares.max() < 1000 * least else (1,)
+    ticks = [step * 10.0**power for power in range(math.floor(math.log10(least)), 1) for step in steps]
+    percents = [np.format_float_positional(100 * tick, 1, fractional=False, trim="-") for tick in ticks]
+    return {"type": "log", "tickvals": ticks, "ticktext": [f"{each}%" for each in percents]}
+
+
 def density(measures: ClassMeasures, layers: Sequence[str]) -> go.Figure:
     x, by_class = layer_labels(layers), measures.sizes / measures.totals
     lines = [
@@ -34,21 +47,15 @@ def density(measures: ClassMeasures, layers: Sequence[str]) -> go.Figure:
         ("one class", by_class.mean(0), BLUE),
         ("one sample", measures.sample_density, GREEN),
     ]
-    traces = [_line(x, np.where(y > 0, y, np.nan), name, colour, ".3~%") for name, y, colour in lines]
+    traces = [_line(x, np.where(y > 0, y, np.nan), name, colour, ".3~p") for name, y, colour in lines]
     traces[1]["error_y"] = {
         "array": compact(by_class.max(0) - by_class.mean(0)),
         "arrayminus": compact(by_class.mean(0) - by_class.min(0)) * (by_class.min(0) > 0),
         "color": style.PALE_BLUE,
         "width": 0,
     }
-    yaxis = {
-        "type": "log",
-        "dtick": 1,
-        "tickformat": ".4~%",
-        "title": f"share of the layer's {measures.unit}s",
-    }
-    if measures.sample_density[measures.sample_density > 0].min(initial=1) > 0.03:
-        yaxis |= {"type": "linear", "dtick": None, "rangemode": "tozero"}
+    yaxis = _share_axis(np.concatenate([y for _, y, _ in lines]))
+    yaxis["title"] = f"share of the layer's {measures.unit}s"
     return figure(traces, xaxis=layer_axis(len(x)), yaxis=yaxis, height=style.depth_height(len(x)))
 
 

@@ -9,11 +9,11 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from effpath.kernels.select import Array
-from effpath.report.figures.style import GREY, figure, labels
+from effpath.report.class_measures import ClassMeasures
+from effpath.report.figures.style import GREY, SCALE, figure, labels, layer_axis, layer_labels
 
 _MOST_IN_TREE = 50
 _MOST_WRITTEN = 14
-_SCALE = ["#f7fbf2", "#cdebc5", "#7fcdbb", "#3aa6c2", "#2166ac", "#12265e"]
 
 
 class Clustering:
@@ -60,9 +60,9 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
             "z": matrix,
             "zmin": low,
             "zmax": high,
-            "colorscale": _SCALE,
+            "colorscale": SCALE,
             "colorbar": {
-                "title": {"text": f"Jaccard index of {unit}s", "side": "right"},
+                "title": {"text": f"Jaccard index of {unit}s", "side": "right", "font": {"size": 13}},
                 "thickness": 12,
                 "outlinewidth": 0,
                 "len": top,
@@ -75,7 +75,13 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
             "hovertemplate": "%{y} and %{x}<br>Jaccard index %{z:.3f}<extra></extra>",
         }
     ]
-    axis = {"type": "category", "showgrid": False, "showline": False, "fixedrange": count <= _MOST_IN_TREE}
+    axis: dict[str, Any] = {
+        "type": "category",
+        "showgrid": False,
+        "showline": False,
+        "fixedrange": count <= _MOST_IN_TREE,
+    }
+    axis["ticks"] = ""
     axis["tickfont"] = {"size": 13 if count <= 20 else 10}
     layout: dict[str, Any] = {"xaxis": axis, "yaxis": axis | {"autorange": "reversed", "domain": [0, top]}}
     if tree is not None:
@@ -84,5 +90,33 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
         hidden = {"visible": False, "fixedrange": True}
         layout["xaxis2"] = hidden | {"range": [-0.5, count - 0.5], "anchor": "y2"}
         layout["yaxis2"] = hidden | {"domain": [top + 0.005, 1], "anchor": "x2"}
-    height = 300 if count < 4 else 580 if count <= 20 else 760
+    height = 300 if count < 4 else 560 if count <= 20 else 760
     return figure(traces, height=height, showlegend=False, margin={"t": 24}, **layout)
+
+
+def overview(by_unit: Sequence[ClassMeasures], layers: Sequence[str]) -> go.Figure:
+    """The mean of every layer's matrix, for every unit."""
+    trace = {
+        "type": "heatmap",
+        "x": layer_labels(layers),
+        "y": [f"{each.unit}s" for each in by_unit],
+        "z": np.array([each.mean_jaccard for each in by_unit]),
+        "zmin": 0,
+        "zmax": 1,
+        "colorscale": SCALE,
+        "showscale": len(layers) > 8,
+        "colorbar": {"thickness": 12, "outlinewidth": 0},
+        "xgap": int(len(layers) < 100),
+        "ygap": 1,
+        "texttemplate": "%{z:.2f}" if len(layers) <= 8 else None,
+        "hoverongaps": False,
+        "hovertemplate": "%{y} of %{x}<br>mean Jaccard index %{z:.3f}<extra></extra>",
+    }
+    bare = {"showgrid": False, "showline": False, "ticks": "", "fixedrange": True, "title": None}
+    return figure(
+        [trace],
+        xaxis=layer_axis(len(layers)) | bare,
+        yaxis=bare | {"autorange": "reversed"},
+        height=30 * len(by_unit) + (140 if len(layers) > 8 else 40),
+        margin={"t": 6, "r": 0},
+    )

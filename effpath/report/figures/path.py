@@ -10,20 +10,18 @@ from effpath.report.figures import style
 from effpath.report.figures.style import BLUE, GREY, INK, PALE_BLUE, RED, compact, faint, figure
 from effpath.report.routes import Edges, Routes
 
-COMMON = 0.1
-"""An edge is common in a class when at least this share of its samples have it."""
 _WIDTHS = ((0.0, 0.8), (0.02, 1.8), (0.08, 3.6))  # the least flow for each line width
 
 
 def path_graph(routes: Routes, target: str) -> go.Figure:
-    edges, ticks = Edges(*(column[routes.drawn] for column in routes.edges)), _ticks(routes)
+    edges, ticks = routes.edges.where(routes.drawn), _ticks(routes)
     rows, channels = np.stack([edges.source_row, edges.target_row]), np.stack([edges.source, edges.target])
     x = (channels + 0.5) / np.array([layer.output.channels for layer in routes.rows])[rows]
     kinds = [
         ("no class path to compare", GREY, np.isnan(edges.support)),
-        ("common in the class", BLUE, edges.support >= COMMON),
-        ("rare in it", PALE_BLUE, (edges.support > 0) & (edges.support < COMMON)),
-        ("not in it", RED, edges.support == 0),
+        ("in most of the class", BLUE, edges.support > 0.5),
+        ("in some of it", PALE_BLUE, (edges.support > 0) & (edges.support <= 0.5)),
+        ("not in the class", RED, edges.support == 0),
     ]
     weight = np.searchsorted([least for least, _ in _WIDTHS], edges.flow, side="right") - 1
     traces: list[dict[str, Any]] = []
@@ -36,12 +34,14 @@ def path_graph(routes: Routes, target: str) -> go.Figure:
                     "y": _broken(rows[:, chosen]),
                     "mode": "lines",
                     "line": {"color": faint(colour, 0.8), "width": _WIDTHS[step][1]},
-                    "name": name,
                     "legendgroup": name,
-                    "showlegend": bool(step == weight[mine].max()),
+                    "showlegend": False,
                     "hoverinfo": "skip",
                 }
             )
+        if mine.any():
+            key = {"name": name, "legendgroup": name, "mode": "lines", "line": {"color": colour, "width": 3}}
+            traces.append(key | {"x": [None], "y": [None]})
     traces += [_edge_hovers(edges, x, rows), _nodes(x, rows, channels)]
     last = rows == len(ticks) - 1
     logit = {"x": x[last][0] if last.any() else 0.5, "y": len(ticks) - 1, "yanchor": "top", "yshift": -5}
@@ -52,7 +52,7 @@ def path_graph(routes: Routes, target: str) -> go.Figure:
         traces,
         height=height,
         annotations=[logit],
-        legend={"y": 1, "font": {"size": 12}},
+        legend={"y": 1, "x": 1, "xanchor": "right", "font": {"size": 12}},
         xaxis={"range": [-0.03, 1.03], "showticklabels": False, "showgrid": False, "showline": False}
         | {"title": {"text": "channels, first to last", "font": {"size": 12, "color": style.MUTED}}},
         yaxis={"range": [len(ticks) - 1 + 30 / step, -12 / step], "showline": False}

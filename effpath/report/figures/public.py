@@ -82,11 +82,14 @@ def _of_classes(findings: Findings, unit: Unit, layer: str | None) -> dict[str, 
 def _of_samples(
     findings: Findings, unit: Unit, measure: Literal["overlap", "likelihood"], sample: int
 ) -> dict[str, go.Figure]:
+    if not findings.sets:
+        return {}
     figures, names = {}, [each.name for each in findings.sets]
-    for rank, paths in findings.sets[0].ranks.items() if findings.sets else ():
-        prefix, path = "" if rank == 1 else "runner_up_", paths[sample]
+    paths = [each[sample] for each in findings.sets[0].ranks.values()]
+    for rank, (path, graph) in enumerate(zip(paths, routes(paths, findings.classes)), 1):
+        prefix = "" if rank == 1 else "runner_up_"
         figures[f"{prefix}similarity"] = sets.similarity(findings, rank, unit, measure)
-        figures[f"{prefix}path"] = path_graph(routes(path, findings.classes), findings.name(path.target))
+        figures[f"{prefix}path"] = path_graph(graph, findings.name(path.target))
     if len(names) == 2:
         figures["roc"] = sets.roc_curves(findings.rocs, names)
     if findings.detector is not None:

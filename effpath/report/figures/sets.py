@@ -25,11 +25,7 @@ def similarity(findings: Findings, rank: int, unit: Unit, measure: Measure) -> g
             continue
         values = findings.of_samples(side, rank, unit, measure).values
         filled = np.isfinite(values).any(0)
-        quantiles = (
-            np.nanpercentile(values[:, filled], [5, 25, 50, 75, 95], axis=0).reshape(5, -1)
-            if filled.any()
-            else np.empty((5, 0))
-        )
+        quantiles = np.nanpercentile(values[:, filled], [5, 25, 50, 75, 95], axis=0).reshape(5, -1)
         box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), quantiles.round(5).tolist()))
         box |= {
             "type": "box",
@@ -63,7 +59,7 @@ def roc_curves(curves: Sequence[Roc], names: Sequence[str]) -> go.Figure:
                 "name": f"{curve.name}, AUC {curve.auc:.3f}",
                 "mode": "lines",
                 "line": {"color": colour, "width": 2.6 if colour == INK else 2},
-                "hovertemplate": f"{curve.name}<br>%{{y:.1%}} caught at %{{x:.1%}} false alarms<extra></extra>",
+                "hovertemplate": "%{y:.1%} caught at %{x:.1%} false alarms<extra></extra>",
             }
         )
     first, second = style.labels(names)

@@ -13,13 +13,15 @@ from effpath.kernels.select import Array
 INK, MUTED, GRID = "#1c2733", "#66737f", "#e8ecf0"
 BLUE, PALE_BLUE, RED, GREEN, GREY = "#1f66a8", "#8fbce0", "#d9532c", "#1b8a6b", "#9aa5b0"
 SET_COLOURS = (BLUE, RED)
+SCALE = ["#f3f9dc", "#c5e8b7", "#7fcdbb", "#3aa6c2", "#2166ac", "#12265e"]
 _AXIS = {
     "gridcolor": GRID,
     "linecolor": GREY,
     "showline": True,
     "zeroline": False,
     "automargin": True,
-    "title": {"standoff": 10},
+    "title": {"standoff": 10, "font": {"size": 14}},
+    "ticklabelstandoff": 4,
 }
 TEMPLATE = {
     "layout": {
@@ -27,7 +29,13 @@ TEMPLATE = {
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "margin": {"l": 20, "r": 16, "t": 36, "b": 20},
-        "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom"},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1.01,
+            "yanchor": "bottom",
+            "title": {"font": {"size": 13}},
+        },
         "hovermode": "closest",
         "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
         "xaxis": _AXIS,
@@ -52,15 +60,15 @@ def labels(names: Sequence[str], most: int = 26) -> list[str]:
     return [plain(name if repeats[name] == 1 else f"{name} [{i}]") for i, name in enumerate(short)]
 
 
-def layer_labels(names: Sequence[str], most: int = 28) -> list[str]:
-    """Distinct tick labels. Long names lose their first modules, which they have in common."""
-
-    def tail(name: str) -> str:
-        while len(name) > most and "." in name:
-            name = "…" + name.split(".", 1)[1]
-        return name
-
-    short = [tail(name) for name in names]
+def layer_labels(names: Sequence[str], most: int = 30) -> list[str]:
+    """Distinct tick labels. While names are long, they lose the first module that most of them have."""
+    short = list(names)
+    while max(map(len, short)) > most:
+        first, count = Counter(name.partition(".")[0] for name in short).most_common(1)[0]
+        if 2 * count <= len(short) or first in short:
+            break
+        short = [name.removeprefix(f"{first}.") for name in short]
+    short = [name if len(name) <= most else "…" + name[1 - most :] for name in short]
     repeats = Counter(short)
     return [plain(each if repeats[each] == 1 else name) for each, name in zip(short, names)]
 

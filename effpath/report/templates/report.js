@@ -62,7 +62,14 @@ async function draw(plot) {
       toImageButtonOptions: { format: "svg", filename: name },
     });
   }
+  if (name === "overview") plot.on("plotly_click", ({ points }) => chooseMatrix(...points[0].pointIndex));
   plot.dataset.drawn = key;
+}
+
+function chooseMatrix(unit, layer) {
+  byId("matrix-unit").selectedIndex = unit;
+  byId("matrix-layer").value = layer;
+  update(byId("matrix-layer"));
 }
 
 function update(control) {
