@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from effpath.capture.loans import Loans
 from effpath.capture.lowering import DECOMPOSITIONS, OPS, Op
 from effpath.capture.tracer import Tracer, quiet
 from effpath.structure import tensors
@@ -53,6 +54,7 @@ class OpTrace(TorchDispatchMode):
         super().__init__()
         self.tracer = tracer
         self.paused = False
+        self.loans = Loans(tracer)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -81,6 +83,8 @@ class OpTrace(TorchDispatchMode):
         with quiet():
             for tensor in written:
                 tracer.memory.protect(tensor)
+                if self.loans.lent:
+                    self.loans.forget(tensor)
         result = function(*args, **kwargs)
         if op is None:
             return result

@@ -170,6 +170,10 @@ class ForwardPass(TorchFunctionMode):
             with self:
                 return _opened(func)(*args, **kwargs)
         with quiet():
+            if self._ops.loans.lent:
+                self._ops.loans.check(tensors((args, kwargs)))
+            if name in _EXPORTS and name != "tolist":
+                self._ops.loans.lend(args[0])
             operands = [value for tensor in tensors((args, kwargs)) if (value := tracer.value(tensor))]
         signal = [value for value in operands if not tracer.patterns.is_mask(value)]
         if signal and name in _EXPORTS:
