@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import torch
@@ -39,14 +40,22 @@ def find_batch(trace: Trace, scores: Value, hidden: bool) -> tuple[int, int, dic
     weighted = (step.output for step in trace.steps if step.weighted)
     steps = ancestors(trace.steps, (scores, *weighted), followed_only=False)
     shape, first = scores.shape, trace.inputs[0].shape
-    rows = shape[:1] if len(shape) > 1 else ()
+    one_each = (
+        shape == first[:1] and len(first) > 1
+    )  # a single logit for each sample, not one sample's classes
+    rows = shape[:1] if len(shape) > 1 or one_each else ()
+    tried = [*enumerate(first[:2]), (0, 1)]
+    if hidden and "" in trace.outputs:  # a hidden layer may keep several axes apart, where the output has one
+        with suppress(ValueError, UnsupportedError):
+            samples, axis, _ = find_batch(trace, trace.outputs[""], False)
+            tried = [(axis, samples)]
     if hidden or all(size == 1 for size in shape[2:]):
-        for axis, samples in (*enumerate(first[:2]), (0, 1)):
+        for axis, samples in tried:
             if hidden or rows == (samples,) or (not rows and scores.size % samples == 0):
                 digits = batch_digits(steps, samples, axis)
                 if scores in digits and (hidden or digits[scores].stride * samples == scores.size):
                     return samples, axis, digits
-        if rows == first[:1] and scores not in (digits := batch_digits(steps, first[0], 0)):
+        if (hidden or rows == first[:1]) and scores not in (digits := batch_digits(steps, first[0], 0)):
             raise samples_lost(scores, digits)
     raise ValueError(
         f"The output is not class scores: its shape is {shape}, for an input of {first}. {SAY_WHICH}"
