@@ -46,7 +46,7 @@ def scores_value(
     with quiet():
         if (value := tracer.value(tensor)) is None:
             raise ValueError(
-                "The scores do not depend on the input through torch ops in this thread, so they have no path."
+                "The scores do not depend on the input through torch ops in this thread, and have no path."
             )
         tracer.use(value, tensor)
     return value

@@ -48,7 +48,7 @@ def where(step: Step, critical: Critical) -> Links:
     sources = [unbroadcast(critical.index, step.output.shape, operand.shape) for operand in step.inputs]
     if len(sources) == 1:
         return hand_on(critical, sources[0], keep=first)
-    return hand_on(critical, torch.where(first, *sources), operand=(~first).long())
+    return hand_on(critical, torch.where(first, sources[0], sources[1]), operand=(~first).long())
 
 
 @rule("max_pool")

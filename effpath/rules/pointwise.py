@@ -32,7 +32,7 @@ def refuse(step: Step, critical: Critical) -> None:
 
 @rule("affine")
 def affine(step: Step, critical: Critical) -> Links:
-    """A norm, scale or shift: the same element, turned round by a negative scale and cut off by a zero one."""
+    """A norm, scale or shift: the same element, turned round by a negative scale, cut off by a zero one."""
     scale, shift = (constant_at(step.args[k], critical.index, step.output.shape) for k in ("scale", "shift"))
     (source,) = _sources(step, critical)
     term = (critical.value - shift).to(critical.value.dtype)

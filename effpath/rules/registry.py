@@ -27,7 +27,7 @@ class Critical:
         return kernels.backend(self.index).select(terms, self.index, self.direction, self.cut)
 
     def select_among(self, terms: Tensor) -> Picked:
-        """The same for terms that are listed, a row for each neuron. Targets and sources count rows and cells."""
+        """The same for listed terms, a row for each neuron. Targets and sources count rows and cells."""
         rows, width = terms.shape
         listed = Terms(terms.flatten(), terms.new_ones(1, width), whole_window(terms), [Axis(rows, width)])
         every = torch.arange(rows, device=terms.device)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from effpath.capture.lowering.registry import NoRule, Op, leading_axes, lowers, lowers_function
 from effpath.structure import tensors
+from effpath.trace import Value
 from effpath.trace.indexing import strides_of
 
 _MOVED = {  # op: (the arguments whose elements it moves, the argument that is a fill value)
     **dict.fromkeys(
-        "roll flip repeat index _unsafe_index index_select gather take masked_select tril triu im2col "  # noqa: SIM905
-        "diag_embed pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle max_unpool2d "
-        "max_unpool3d embedding".split(),
+        "roll flip rot90 repeat index _unsafe_index index_select gather take masked_select tril "  # noqa: SIM905
+        "triu im2col diag_embed pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle "
+        "max_unpool2d max_unpool3d embedding".split(),
         ((0,), None),
     ),
     **{
@@ -70,11 +71,12 @@ def copy(op: Op, x: Tensor, source: Any, *_: Any) -> None:
 def view(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> None:
     """Run the op on a contiguous tensor without data: the result's strides are the mapping."""
     value = op.operands[id(x)]
-    step, source = value.step, x
+    step = value.step
+    source: Tensor | Value = x
     stand_in = torch.empty(value.shape, device="meta")
     if step.kind == "view" and op.tracer.function and step.index >= op.tracer.function_start:
         source = step.inputs[0]  # x[:, 0, 1:] is one layer, however many ops it takes
-        stand_in = torch.empty(source.size, device="meta")
+        stand_in = torch.empty(step.inputs[0].size, device="meta")
         stand_in = stand_in.as_strided(value.shape, step.args["strides"], step.args["offset"])
     for output, mapped in zip(op.outputs, tensors(op.function(stand_in, *args, **kwargs))):
         _emit_view(op, source, output, mapped)
@@ -160,9 +162,8 @@ def any_move(op: Op, *args: Any, **kwargs: Any) -> None:
             numbered[i] = torch.zeros_like(args[i], dtype=exact)
     index = _from_numbers(op.function(*numbered, **kwargs))
     zero_padding = op.name == "constant_pad_nd" and not any(args[2:])
-    op.emit(
-        "gather", inputs, index=index, **({"pad": list(args[1]), "mode": "constant"} if zero_padding else {})
-    )
+    noted: dict[str, Any] = {"pad": list(args[1]), "mode": "constant"} if zero_padding else {}
+    op.emit("gather", inputs, index=index, **noted)
 
 
 def _from_numbers(numbers: Tensor) -> Tensor:
@@ -176,7 +177,7 @@ def pad(
     """As any other move, but noted as padding, which a convolution module takes into its own step."""
     exact = torch.float32 if input.numel() < 1 << 24 else torch.float64
     numbers = torch.arange(1, input.numel() + 1, device=input.device).to(exact).view(input.shape)
-    noted = {} if value else {"pad": [int(each) for each in pad], "mode": mode}
+    noted: dict[str, Any] = {} if value else {"pad": [int(each) for each in pad], "mode": mode}
     op.emit("gather", [input], dense=True, index=_from_numbers(F.pad(numbers, pad, mode)), **noted)
 
 

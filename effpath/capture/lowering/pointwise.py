@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from effpath.capture.lowering.registry import NoRule, Op, decomposes, lowers, lowers_function
+from effpath.capture.lowering.registry import NoRule, Op, decomposes, lowers, lowers_function, reduced_axes
+from effpath.trace import Value
 from effpath.trace.indexing import working
 
 
@@ -23,7 +24,7 @@ def _affine(op: Op, x: Tensor, scale: Tensor | float = 1.0, shift: Tensor | floa
 
 
 def _activation(
-    op: Op, x: Tensor, function: str = "", off: Any = None, slope: int = 1, even: bool = False
+    op: Op, x: Tensor | Value, function: str = "", off: Any = None, slope: int = 1, even: bool = False
 ) -> None:
     op.emit("activation", [x], function=function or op.name, off=off, slope=slope, even=even)
 
@@ -31,10 +32,15 @@ def _activation(
 @lowers("add sub rsub")
 def add(op: Op, x: Any, y: Any, alpha: float = 1) -> None:
     a, b = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[op.name]
-    if op.value(x) and op.value(y):
-        op.emit("add", [x, y], factors=[float(a), float(b)])
+    left, right = op.value(x), op.value(y)
+    if left and right:
+        step = right.base.step
+        if step.op == "logsumexp" and step.inputs[0].base is left.base and (a, b) == (1, -1):
+            _activation(op, x, "log_softmax")
+        else:
+            op.emit("add", [x, y], factors=[float(a), float(b)])
         return
-    if op.value(y):
+    if right:
         x, y, a, b = y, x, b, a
     _affine(op, x, float(a), _number(op, y) if b == 1 else _number(op, y) * b)
 
@@ -49,8 +55,8 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
     if rounding_mode:
         raise NoRule("with a rounding mode")
     divide, left, right, patterns = op.name == "div", op.value(x), op.value(y), op.tracer.patterns
-    if left and right and divide and patterns.is_softmax(left, right):
-        _activation(op, x, "softmax")
+    if left and right and divide and (logits := patterns.softmax_input(left, right)):
+        _activation(op, x if logits is left else logits, "softmax")
     elif not right or (left and patterns.scales(right, left, divide)):
         scale = _number(op, y)
         if divide:
@@ -100,7 +106,8 @@ def clamp(op: Op, x: Tensor, *bounds: Any) -> None:
     """A clamp at 0 switches off, as a ReLU does. Any other bound passes the path on."""
     op.only(x)
     at_zero = any(bound is not None and bool(torch.as_tensor(bound).eq(0).all()) for bound in bounds)
-    _activation(op, x, off=0.0 if at_zero else None)
+    relu6 = not any(isinstance(bound, Tensor) for bound in bounds) and bounds == (0, 6)
+    _activation(op, x, "relu6" if relu6 else "", off=0.0 if at_zero else None)
 
 
 @lowers("maximum minimum")
@@ -190,9 +197,10 @@ def rms_norm(
 
 
 @lowers("var std linalg_vector_norm norm")
-def spread(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
+def spread(op: Op, x: Tensor, *args: Any, **_: Any) -> None:
     """A statistic that a hand-written norm divides by. A path that enters it otherwise has no rule."""
-    op.emit_unsupported(op.output, spread=True)
+    dims = args[1:2] if "norm" in op.name else args[:1]  # a vector norm's order comes first
+    op.emit_unsupported(op.output, axes=[reduced_axes(x, op.output, *dims)], spread=True)
 
 
 @decomposes("var_mean std_mean")

@@ -96,7 +96,7 @@ class Op:
         axes: list[list[int | None]] | None = None,
         **args: Any,
     ) -> None:
-        """Say that ``output``, by default the first, is a step of ``inputs``. ``dense`` rules read all of them."""
+        """Make ``output``, by default the first, a step of ``inputs``. ``dense`` rules read them all."""
         values = []
         for each in inputs:
             if isinstance(each, Tensor):
@@ -129,12 +129,21 @@ class Op:
                 self.emit_unsupported(output, form)
             self.tracer.bind(output, self._made[id(output)], writes)
 
-    def emit_unsupported(self, output: Tensor, form: str = "", **args: Any) -> None:
+    def emit_unsupported(self, output: Tensor, form: str = "", axes: Any = None, **args: Any) -> None:
         inputs = list(self.operands.values())
         name = self.tracer.function or self.name
         inner = f" (ATen's {self.name})" if self.name != name else ""
         cause = f"the op {name}{inner}{form} has no rule"
-        self.emit("unsupported", inputs, output, axes=leading_axes(inputs, output), cause=cause, **args)
+        self.emit(
+            "unsupported", inputs, output, axes=axes or leading_axes(inputs, output), cause=cause, **args
+        )
+
+
+def reduced_axes(x: Tensor, output: Tensor, dims: Sequence[int] | None = None) -> list[int | None]:
+    """Where a reduction over ``dims``, by default all of them, puts each axis of ``x``."""
+    kept = [axis for axis in range(x.ndim) if dims and axis not in dims and axis - x.ndim not in dims]
+    places = kept if output.ndim == x.ndim else range(len(kept))
+    return [places[kept.index(axis)] if axis in kept else None for axis in range(x.ndim)]
 
 
 def leading_axes(inputs: Sequence[Value], output: Tensor) -> list[list[int | None]]:

@@ -186,7 +186,7 @@ def convolution(
 
 
 def _is_own_padding(tracer: Tracer, step: Any, x: Tensor, padding: list[int]) -> bool:
-    """Whether ``step`` is this convolution's padding mode, so that sources should index the unpadded input."""
+    """Whether ``step`` is this convolution's padding mode, so that sources index the unpadded input."""
     start = tracer.function_start if tracer.convolution_start is None else tracer.convolution_start
     if "pad" not in step.args or step.index < start or step.output.shape != x.shape:
         return False
@@ -196,7 +196,8 @@ def _is_own_padding(tracer: Tracer, step: Any, x: Tensor, padding: list[int]) ->
 
 @lowers(
     "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool3d upsample_linear1d "
-    "upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+    "upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa "
+    "_upsample_bicubic2d_aa"
 )
 def resample(op: Op, x: Tensor, *args: Any) -> None:
     dims = next(n for n in (1, 2, 3) if f"{n}d" in op.name)
