@@ -122,6 +122,17 @@ def test_sums_of_two_inputs_add_up(function, factors, device):
     np.testing.assert_allclose(every_term(model, x, 9).sum(2), factors * model(x).view(2, 9), atol=1e-9)
 
 
+def test_folding_adds_up(device):
+    model = summing(nn.Fold((4, 5), (2, 3), dilation=(2, 1), padding=1, stride=(1, 2)), device)
+    x = torch.randn(2, 12, 12, dtype=torch.float64)
+    paths = effpath.extract(model, x, start="sum", rank=range(1, 41), theta=1, direction=+1)
+    raised = torch.zeros(2, 40, dtype=torch.float64)
+    for each in paths:
+        for i, path in enumerate(each):
+            raised[i, path.target] = x[i].view(-1)[path.neurons("input")].sum()
+    torch.testing.assert_close(raised, model(x.relu()).view(2, 40))
+
+
 def test_probabilities_from_the_input_are_weights(device):
     layer = Lambda(lambda _, p, v: p @ v)
     anchor = nn.Parameter(torch.zeros(1))

@@ -148,6 +148,7 @@ MOVES = {
     "topk": lambda x: x.topk(2, 2).values,
     "sort": lambda x: x.sort(dim=1, stable=True, descending=True).values,
     "median": lambda x: x.median(3).values,
+    "mode": lambda x: x.mode(1).values,
     "kthvalue": lambda x: x.kthvalue(2, 1).values,
     "cummax": lambda x: x.cummax(2).values,
     "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),

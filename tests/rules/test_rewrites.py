@@ -299,6 +299,12 @@ FORMS = {
     "group norm": (lambda x: F.group_norm(x, 2), group_norm_by_hand),
     "instance norm": (F.instance_norm, by_centring),
     "division": (lambda x: x / (x.flip(1) - 0.5), lambda x: x * (x.flip(1) - 0.5).reciprocal()),
+    "power of a half": (lambda x: (-math.log(2) * x).exp(), lambda x: 0.5**x),
+    "fmin": (lambda x: x.minimum(x.flip(1)), lambda x: x.fmin(x.flip(1))),
+    "fake quantisation": (
+        lambda x: (x * 4).round() / 4,
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.25, 0, -128, 127),
+    ),
     "square": (lambda x: x * x, torch.square),
     "absolute value": (torch.abs, lambda x: torch.maximum(x, -x)),
     "lerp": (lambda x: x.lerp(x.flip(1), 0.3), lambda x: 0.7 * x + 0.3 * x.flip(1)),

@@ -205,7 +205,7 @@ def max_pool(op: Op, x: Tensor, *_: Any) -> None:
     op.emit("max_pool", [x], axes=[axes], index=op.constant(op.outputs[1]), dims=dims)
 
 
-@lowers("max min amax amin median kthvalue topk sort cummax cummin")
+@lowers("max min amax amin median mode kthvalue topk sort cummax cummin")
 def winner(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> None:
     """Ops that return some of their input's elements."""
     numbers = torch.arange(x.numel(), device=x.device).view(x.shape)

@@ -74,7 +74,8 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
 @lowers(
     "elu celu gelu silu mish sigmoid tanh softplus log_sigmoid_forward _prelu_kernel rrelu_with_noise erf "
     "exp exp2 expm1 log log2 log10 log1p logit sqrt sinh tan asin atan asinh atanh round floor ceil trunc "
-    "sign sgn nan_to_num _log_softmax"
+    "sign sgn nan_to_num _log_softmax fake_quantize_per_tensor_affine_cachemask "
+    "fake_quantize_per_channel_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams"
 )
 def rising(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
     op.only(x)
@@ -110,12 +111,12 @@ def clamp(op: Op, x: Tensor, *bounds: Any) -> None:
     _activation(op, x, "relu6" if relu6 else "", off=0.0 if at_zero else None)
 
 
-@lowers("maximum minimum")
+@lowers("maximum minimum fmax fmin")
 def extremum(op: Op, x: Tensor, y: Tensor) -> None:
     if not (op.value(x) and op.value(y)):
         clamp(op, *((x, y) if op.value(x) else (y, x)))
     else:
-        op.emit("where", [x, y], condition=x >= y if op.name == "maximum" else x <= y)
+        op.emit("where", [x, y], condition=x >= y if "max" in op.name else x <= y)
 
 
 @lowers("reciprocal rsqrt erfc acos")
@@ -130,6 +131,9 @@ def even(op: Op, x: Tensor) -> None:
 
 @lowers("pow")
 def power(op: Op, x: Any, exponent: Any) -> None:
+    if not isinstance(x, Tensor) and x > 0:  # 2 ** x
+        _activation(op, exponent, slope=(x > 1) - (x < 1))
+        return
     if isinstance(exponent, Tensor):
         if op.value(exponent) or exponent.numel() > 1:
             raise NoRule("with a tensor of exponents")

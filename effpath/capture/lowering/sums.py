@@ -1,5 +1,6 @@
 """Lowering of sums: matrix products, convolution, pooling, interpolation and attention."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -141,6 +142,20 @@ def running_sum(op: Op, x: Tensor, dim: int, **_: Any) -> None:
     ones = torch.ones(size, size, dtype=torch.bool, device=x.device).tril_()
     labels = [[*range(x.ndim)], [x.ndim, dim], of_output]
     op.emit("mix", [x], dense=True, axes=[axes], weight=ones, labels=labels, factor=1)
+
+
+@decomposes("col2im")
+def fold(op: Op, x: Tensor, area: list[int], kernel: list[int], *geometry: list[int]) -> Tensor:
+    """Each tap is laid on a plane of its own, and the planes are summed."""
+    dilation, padding, stride = geometry
+    padded = [size + 2 * pad for size, pad in zip(area, padding)]
+    reach = [size - d * (k - 1) for size, d, k in zip(padded, dilation, kernel)]
+    taps = x.reshape(*x.shape[:-2], -1, math.prod(kernel), *(-(-r // s) for r, s in zip(reach, stride)))
+    planes = x.new_zeros(*taps.shape[:-2], *padded)
+    for tap, place in enumerate(itertools.product(*map(range, kernel))):
+        rows, columns = (slice(k * d, k * d + r, s) for k, d, r, s in zip(place, dilation, reach, stride))
+        planes[..., tap, rows, columns] = taps[..., tap, :, :]
+    return planes.narrow(-2, padding[0], area[0]).narrow(-1, padding[1], area[1]).sum(-3)
 
 
 @lowers("convolution _convolution")
