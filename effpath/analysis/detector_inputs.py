@@ -13,6 +13,7 @@ from effpath.errors import MismatchError
 from effpath.extraction import DEFAULT_MEMORY, Extractor, Request, from_recording
 from effpath.paths.batch import PathBatch
 from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.recording.run import Run
 from effpath.running import Inputs, evaluating
 
 
@@ -22,7 +23,7 @@ def path_batches(
     """The paths of ``request``'s ranks, a batch at a time, so that they need not all be held."""
     if (stored := _stored_paths(x)) is not None:
         yield from _paired(stored, request)
-    elif hasattr(x, "traced_batches"):
+    elif isinstance(x, Run):
         yield from from_recording(x, request)
     elif model is None:
         raise ValueError(

@@ -95,7 +95,9 @@ def test_every_form_of_the_samples_gives_the_same_scores(tmp_path):
     second = effpath.extract(data.model, x, theta=0.7, rank=2, batch_size=7)
     (first + second).save(tmp_path / "paths.h5")
     loader = DataLoader(TensorDataset(x, torch.zeros(12)), batch_size=5)
-    forms = [(x,), {"input": x}, loader, list(loader), iter(x.split(5)), detector.features(x)]
+    with effpath.record(data.model) as run:
+        data.model(x)
+    forms = [run, (x,), {"input": x}, loader, list(loader), iter(x.split(5)), detector.features(x)]
     forms += [(first, second), (list(second), list(first)), effpath.load(tmp_path / "paths.h5")]
     for form in forms:
         np.testing.assert_allclose(detector.suspicion(form), detector.suspicion(x), atol=1e-4)
