@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from html import escape
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -274,10 +275,22 @@ class ClassPaths(Mapping[Group, ClassPath]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ClassPaths):
             return NotImplemented
-        mine, theirs = (
-            replace(each._header, origin=each.select, layers=each.layers) for each in (self, other)
-        )  # type: ignore[arg-type]
+        mine, theirs = ((each.select, each._header.seen) for each in (self, other))
         return mine == theirs and all(self[key] == other[key] for key in self)
+
+    def _repr_html_(self) -> str:
+        """In a notebook: the first classes that have a path. Only those are read."""
+        unit, filled = self.units[0], [key for key, samples in self._header.samples.items() if samples]
+        rows = "".join(
+            f'<tr><td style="text-align:left">{escape(path.name)}</td><td>{path.samples:,}</td>'
+            f"<td>{path.size(unit=unit):,}</td><td>{100 * path.density(unit=unit):.3g}%</td></tr>"
+            for path in map(self.__getitem__, filled[:20])
+        )
+        head = (
+            f'<tr><th style="text-align:left">class</th><th>samples</th><th>{unit}s</th><th>density</th></tr>'
+        )
+        rest = f"{len(filled):,} classes have a path" + ("; these are the first 20." if filled[20:] else ".")
+        return f"<b>{escape(repr(self))}</b><table>{head}{rows}</table>{rest}"
 
     def __repr__(self) -> str:
         return (
