@@ -64,10 +64,10 @@ def _of_classes(findings: Findings) -> list[str]:
                 f" There were samples of {'; '.join(failed[:5])}{more}, but none was predicted correctly."
             )
     if shown < len(findings.populated):
-        notes.append(f"The class measures of all but the {shown:,} classes with the most samples.")
+        notes.append(f"The class measures, except for the {shown:,} classes with the most samples.")
     if len(findings.by_layer) < shown:
         notes.append(
-            f"The matrices of single layers for all but the {len(findings.by_layer):,} classes with the most "
+            f"The matrices of single layers, except for the {len(findings.by_layer):,} classes with the most "
             f"samples. The matrix of all layers together, and specialisation, cover all {shown:,}."
         )
     if shown == 1:

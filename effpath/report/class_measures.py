@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -96,13 +97,15 @@ def mean_of_pairs(matrix: Array) -> float:
     return float(ratio(np.nansum(pairs), np.isfinite(pairs).sum()))
 
 
-def measure_classes(counts: Counts, unit: Unit, by_layer: Array) -> ClassMeasures:
+def measure_classes(
+    counts: Counts, unit: Unit, by_layer: Array, bar: Callable[..., Iterable[str]]
+) -> ClassMeasures:
     """``by_layer`` lists the rows of the classes to keep a matrix of for every layer."""
     layers, groups = counts.header.layers, counts.header.samples
     sizes, uses = np.zeros((2, len(groups), len(layers.weighted)), np.int64)
     both, together, matrices, means = np.zeros((len(groups), len(groups))), [], [], []
     frequencies = [np.zeros(n + 1, np.int64) for n in groups.values()]
-    for column, name in enumerate(layers.weighted):
+    for column, name in enumerate(bar(layers.weighted, desc=f"comparing {unit}s", unit="layer")):
         union = Sum()
         for row, group in enumerate(groups):
             tally = counts.read_layer(group, unit, layers.index(name))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+from tqdm import tqdm
 
 from effpath.errors import MismatchError
 from effpath.kernels.select import Array
@@ -27,7 +28,8 @@ MOST_LAYER_CELLS = 400_000
 class Findings:
     """The measures of a report's inputs. ``side`` is 0 for the first set of samples, 1 for the other."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, *, progress: bool = False) -> None:
+        self.bar = partial(tqdm, disable=not progress, delay=2, leave=False)
         self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
         self.header, self.units = self.classes._header, self.classes.units
         self.layers = self.classes.weighted_layers
@@ -39,6 +41,10 @@ class Findings:
         pairs = MOST_LAYER_CELLS // (len(self.layers) * len(self.units))
         self.by_layer = self._largest(self.groups, max(2, math.isqrt(2 * pairs)))
         """The rows of the classes that have a matrix for each layer."""
+        self.sample_units = self._comparable_units()
+        """The units in which the samples compare with the classes. Other input shapes rule out positions."""
+        self.suspicion = self._detector_scores()
+        """The detector's scores for each set, if there is a detector."""
         self._of_classes: dict[Unit, ClassMeasures] = {}
         self._of_samples: dict[tuple[object, ...], Similarity] = {}
 
@@ -63,12 +69,10 @@ class Findings:
 
     def of_classes(self, unit: Unit) -> ClassMeasures:
         if unit not in self._of_classes:
-            self._of_classes[unit] = measure_classes(self.counts, unit, self.by_layer)
+            self._of_classes[unit] = measure_classes(self.counts, unit, self.by_layer, self.bar)
         return self._of_classes[unit]
 
-    @cached_property
-    def sample_units(self) -> tuple[Unit, ...]:
-        """The units in which the samples compare with the classes. Other input shapes rule out positions."""
+    def _comparable_units(self) -> tuple[Unit, ...]:
         shapes = [b.layers for each in self.sets for paths in each.ranks.values() for b in paths._batches]
         units = []
         for unit in self.units:
@@ -101,9 +105,7 @@ class Findings:
             )
         return layer_mean(self._of_samples[key].values)
 
-    @cached_property
-    def suspicion(self) -> list[Array]:
-        """The detector's scores for each set, if there is a detector."""
+    def _detector_scores(self) -> list[Array]:
         if self.detector is None:
             return []
         if self.detector.runner_up and any(each.runner_up is None for each in self.sets):

@@ -9,7 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from effpath.kernels.select import Array
-from effpath.report.figures.matrix import Clustering, class_matrix, colour_range
+from effpath.report.figures.matrix import Clustering, class_matrix, colour_range, value_range
 from effpath.report.findings import Findings
 
 MOST_EXACT = 300
@@ -32,14 +32,15 @@ def matrices(findings: Findings) -> tuple[dict[str, go.Figure], dict[str, dict[s
                 z=None, meta=[names[row] for row in clustering.order], selector={"type": "heatmap"}
             )
             for layer, matrix in shown.items():
-                cells[f"{unit}|{layer}"] = {"figure": key} | packed(clustering.arranged(matrix))
+                matrix = clustering.arranged(matrix)
+                cells[f"{unit}|{layer}"] = {"figure": key, "colours": colour_range(matrix)} | packed(matrix)
     return figures, cells
 
 
 def packed(matrix: Array) -> dict[str, Any]:
     """The cells above the diagonal as whole steps from ``low`` to ``high``. The last step stands for NaN."""
     values = matrix[np.triu_indices(len(matrix), 1)]
-    low, high = colour_range(values)
+    low, high = value_range(values)
     width = 2 if len(matrix) <= MOST_EXACT else 1
     blank = 256**width - 1
     steps = np.nan_to_num(np.rint((values - low) / (high - low) * (blank - 1)), nan=blank).astype(

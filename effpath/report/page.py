@@ -17,7 +17,7 @@ from effpath.paths.layers import Unit
 from effpath.report import about, samples
 from effpath.report.class_measures import SATURATED, mean_of_pairs
 from effpath.report.figures import depth, sets
-from effpath.report.figures.matrix import overview
+from effpath.report.figures.matrix import MOST_IN_TREE, overview
 from effpath.report.findings import Findings
 from effpath.report.matrices import MOST_EXACT, matrices
 from effpath.report.sample_measures import MEASURES
@@ -62,6 +62,7 @@ def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -
         folder=folder,
         measures=MEASURES,
         saturated=SATURATED,
+        most_in_tree=MOST_IN_TREE,
         plotly=plotly,
         data={"figures": data.figures, "cells": data.cells},
     )
@@ -106,7 +107,8 @@ def _add_class_plots(data: _Data, findings: Findings) -> None:
 def _add_set_plots(data: _Data, findings: Findings) -> None:
     names = [each.name for each in findings.sets]
     ranks = sorted({rank for each in findings.sets for rank in each.ranks})
-    for unit, measure, rank in product(findings.sample_units, MEASURES, ranks):
+    views = list(product(findings.sample_units, MEASURES, ranks))
+    for unit, measure, rank in findings.bar(views, desc="scoring samples", unit="plot"):
         data.add("similarity", f"{unit}|{measure}|{rank}", sets.similarity(findings, rank, unit, measure))
     if findings.rocs:
         data.add("roc", "", sets.roc_curves(findings.rocs, names))
@@ -120,7 +122,8 @@ def _explored(
     """As many samples as there is room for, judging the next by the largest so far."""
     explored: dict[str, dict[str, Any]] = {}
     largest = 0
-    for heading, card in samples.to_explore(findings, galleries) if findings.sets else ():
+    wanted = samples.to_explore(findings, galleries) if findings.sets else []
+    for heading, card in findings.bar(wanted, desc="drawing paths", unit="sample"):
         if explored and data.nbytes + 2 * largest > room:
             break
         before, panels = data.nbytes, samples.panels(findings, card)
@@ -169,7 +172,7 @@ def _left_off_page(findings: Findings, explored: dict[str, dict[str, Any]]) -> l
         notes.append("The matrix's last digits: the page rounds to 255 steps. The tables do not.")
     if classes > depth.MOST_CURVES:
         notes.append(
-            f"The saturation curves of all but {depth.MOST_CURVES} classes, taken at even steps from the most "
+            f"The saturation curves, except for {depth.MOST_CURVES} classes at even steps from the most "
             "saturated to the least. The tables have all."
         )
     total = sum(len(each.paths) for each in findings.sets)

@@ -34,6 +34,7 @@ def write_report(
     title: str | None = None,
     data: str | None = None,
     if_exists: IfExists = "error",
+    progress: bool = True,
 ) -> None:
     """Write the path-similarity report: one HTML file that works offline. It needs no model.
 
@@ -52,6 +53,7 @@ def write_report(
         title: The page's heading.
         data: A sentence that describes the data.
         if_exists: ``"replace"`` to write over an earlier report and its numbers.
+        progress: Show a progress bar on a step that takes long.
     """
     file, folder = checked_destinations(out, if_exists)
     with opened(
@@ -63,8 +65,7 @@ def write_report(
         set_names=set_names,
         detector=detector,
     ) as inputs:
-        findings = Findings(inputs)
-        findings.suspicion, findings.sample_units  # noqa: B018  (what does not fit fails before the long work)
+        findings = Findings(inputs, progress=progress)
         title = title or f"Effective paths of {findings.header.origin.model}"
         facts = about.facts(findings, data)
         html, notes = page.render(findings, title, facts, folder.name)

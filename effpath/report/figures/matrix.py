@@ -12,7 +12,7 @@ from effpath.kernels.select import Array
 from effpath.report.class_measures import ClassMeasures
 from effpath.report.figures.style import GREY, SCALE, figure, labels, layer_axis, layer_labels
 
-_MOST_IN_TREE = 50
+MOST_IN_TREE = 50
 _MOST_WRITTEN = 14
 
 
@@ -32,7 +32,7 @@ class Clustering:
 
     def tree(self) -> tuple[Array, Array] | None:
         """The dendrogram as one broken line, if it has few enough leaves to read."""
-        if self._links is None or len(self.order) > _MOST_IN_TREE:
+        if self._links is None or len(self.order) > MOST_IN_TREE:
             return None
         drawn = hierarchy.dendrogram(self._links, no_plot=True)
         x, y = (
@@ -42,9 +42,16 @@ class Clustering:
         return (x - 5) / 10, np.maximum(y, low - 0.15 * (high - low))
 
 
+def value_range(values: Array, clipped: float = 0) -> tuple[float, float]:
+    """Without NaNs, and the share ``clipped`` at each end. From 0 to 1 if that leaves a single value."""
+    values = values[np.isfinite(values)]
+    low, high = np.quantile(values, [clipped, 1 - clipped]).tolist() if len(values) else (0, 0)
+    return (low, high) if low < high else (0.0, 1.0)
+
+
 def colour_range(matrix: Array) -> tuple[float, float]:
-    values = matrix[np.isfinite(matrix)]
-    return (float(values.min()), float(values.max())) if len(values) and np.ptp(values) else (0.0, 1.0)
+    """In a large matrix, a few extreme cells would leave all others one colour."""
+    return value_range(matrix, 0.01 * (len(matrix) > MOST_IN_TREE))
 
 
 def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, unit: str) -> go.Figure:
@@ -68,8 +75,8 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
                 "len": top,
                 "y": top / 2,
             },
-            "xgap": int(count <= _MOST_IN_TREE),
-            "ygap": int(count <= _MOST_IN_TREE),
+            "xgap": int(count <= MOST_IN_TREE),
+            "ygap": int(count <= MOST_IN_TREE),
             "texttemplate": "%{z:.2f}" if count <= _MOST_WRITTEN else None,
             "hoverongaps": False,
             "hovertemplate": "%{y} and %{x}<br>Jaccard index %{z:.3f}<extra></extra>",
@@ -79,7 +86,7 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
         "type": "category",
         "showgrid": False,
         "showline": False,
-        "fixedrange": count <= _MOST_IN_TREE,
+        "fixedrange": count <= MOST_IN_TREE,
     }
     axis["ticks"] = ""
     axis["tickfont"] = {"size": 13 if count <= 20 else 10}

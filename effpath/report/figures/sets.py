@@ -35,8 +35,11 @@ def similarity(findings: Findings, rank: int, unit: Unit, measure: Measure) -> g
         colour = SET_COLOURS[side]
         traces.append(box | {"line": {"color": colour, "width": 1.4}, "fillcolor": faint(colour, 0.3)})
     against = "predicted" if rank == 1 else "runner-up"
+    nothing = {"text": f"No sample's {against} class has a path.", "showarrow": False}
+    nothing |= {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
     return figure(
         traces,
+        annotations=[] if any(box["x"] for box in traces) else [nothing],
         boxmode="group",
         boxgap=0.5 if len(ticks) <= 8 else 0.2,
         showlegend=len(findings.sets) > 1,

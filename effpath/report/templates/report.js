@@ -45,7 +45,7 @@ function matrixFigure(key) {
   const { rows, most, least } = unpack(packed, heatmap.x.length);
   listPairs(byId("most-alike"), most, heatmap.meta);
   listPairs(byId("least-alike"), least, heatmap.meta);
-  Object.assign(heatmap, { z: rows, zmin: packed.low, zmax: packed.high });
+  Object.assign(heatmap, { z: rows, zmin: packed.colours[0], zmax: packed.colours[1] });
   return figure;
 }
 

@@ -1,0 +1,115 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+import effpath
+from effpath.report import findings, page
+from tests.report.digits import SCRIPT, digits
+from tests.report.unusual import UNUSUAL, one_class_and_no_samples
+
+
+class Parsed(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(file.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        if self.cdata_elem not in ("script", "style"):
+            self.text += data
+
+
+def test_the_page_links_to_nothing_and_names_stay_text(report):
+    parsed = Parsed(report)
+    assert all(link.startswith(("#", "data:")) for link in parsed.links)
+    assert parsed.tags.count("script") == 3
+    for name in (SCRIPT, "<b>$x$</b>", "<u>noisy", "<i>207", "1 of the 6 classes, which have no path"):
+        assert name in parsed.text
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_a_report_says_what_its_inputs_lack(case, tmp_path):
+    given, words = case()
+    effpath.write_report(out=tmp_path / "r.html", **given)
+    parsed = Parsed(tmp_path / "r.html")
+    notes = " ".join(json.loads((tmp_path / "r_numbers/numbers.json").read_text())["left_out"])
+    assert all(each in notes and each in parsed.text for each in words), notes
+    assert parsed.tags.count("script") == 3
+    assert "nan" not in parsed.text.lower().replace("%", " ").split()
+
+
+def test_limits_keep_the_largest_classes_and_say_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "MOST_CLASSES", 3)
+    monkeypatch.setattr(findings, "MOST_LAYER_CELLS", 1)
+    monkeypatch.setattr(page, "MOST_BYTES", 1)
+    classes = effpath.ClassPaths.from_paths(
+        digits().counted[:10], [0, 0, 1, 2, 2, 2, 3, 3, 3, 3], units=["weight"]
+    )
+    effpath.write_report(classes, tmp_path / "r.html", paths=digits().paths)
+    found = json.loads((tmp_path / "r_numbers/numbers.json").read_text())
+    assert found["tables"]["classes"]["key"] == [0, 2, 3]
+    by_layer = found["tables"]["class_pairs_by_layer"]
+    assert set(zip(by_layer["class_a"], by_layer["class_b"])) == {("2", "3")}
+    assert by_layer["weight_jaccard"][0] == pytest.approx(
+        classes[2].jaccard(classes[3], unit="weight", layer="0")
+    )
+    for words in ("except for the 3 classes", "except for the 2 classes", "holds 1 of the 20 samples"):
+        assert words in " ".join(found["left_out"])
+
+
+@pytest.mark.parametrize("existing", ["r.html", "r_numbers/roc.csv"])
+def test_only_replace_touches_an_earlier_report(existing, tmp_path):
+    (tmp_path / "r_numbers").mkdir()
+    old, foreign = tmp_path / existing, tmp_path / "r_numbers/notes.csv"
+    old.write_text("old"), foreign.write_text("mine")
+    given = one_class_and_no_samples()[0] | {"out": tmp_path / "r.html"}
+    with pytest.raises(FileExistsError, match="if_exists"):
+        effpath.write_report(**given)
+    assert old.read_text() == "old"
+    effpath.write_report(**given, if_exists="replace")
+    assert not old.exists() or old.read_text("utf-8").startswith("<!doctype")
+    assert foreign.read_text() == "mine"
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["r.html", "r_numbers"]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (lambda d: {"runner_up": d.runner_up}, ValueError, "no use without paths"),
+        (
+            lambda d: {"paths": d.paths, "runner_up": d.runner_up[::-1]},
+            effpath.MismatchError,
+            "different orders",
+        ),
+        (lambda d: {"paths": d.paths, "runner_up": d.paths}, effpath.MismatchError, "rank=2"),
+        (lambda d: {"paths": d.paths, "detector": d.detector}, ValueError, "Pass runner_up"),
+        (lambda d: {"paths": d.paths[:0]}, ValueError, "no samples"),
+        (
+            lambda d: {"paths": effpath.extract(d.model[2:], d.model[:2](d.x[:1]))},
+            effpath.MismatchError,
+            "'0'",
+        ),
+        (lambda d: {"classes": d.paths}, TypeError, "must be the ClassPaths"),
+        (lambda d: {"classes": "paths.h5"}, ValueError, "paths.h5 holds SamplePaths"),
+        (lambda d: {"set_names": ("a", "a")}, ValueError, "two different names"),
+        (lambda d: {"out": "paths.h5", "if_exists": "replace"}, ValueError, "does not end in .html"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(change, error, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    digits().paths[:1].save("paths.h5")
+    with pytest.raises(error, match=words):
+        effpath.write_report(**{"classes": digits().classes, "out": "r.html"} | change(digits()))
+    assert [each.name for each in tmp_path.iterdir()] == ["paths.h5"]
+
+
+def test_class_paths_show_their_populated_classes_in_a_notebook(tmp_path):
+    (tmp_path / "cell.html").write_text(digits().classes._repr_html_(), "utf-8")
+    parsed = Parsed(tmp_path / "cell.html")
+    assert parsed.tags.count("tr") == 1 + 5
+    assert SCRIPT in parsed.text
