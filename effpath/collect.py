@@ -47,7 +47,7 @@ class Collector:
         return PathBatch(
             plan.layers,
             tuple(self._found.get(step, empty) for step in plan.layer_steps),
-            Samples.new(*(each.cpu().numpy() for each in (target, predicted, logit)), keys),
+            Samples.new(_host(target), _host(predicted), _host(logit), keys),
             Origin(model, fingerprint, plan.select, classes, self._rank, self._direction, start),
         )
 
@@ -106,7 +106,7 @@ class Collector:
         return local
 
 
-def _host(tensor: Tensor, order: Array | None) -> Array:
+def _host(tensor: Tensor, order: Array | None = None) -> Array:
     array = tensor.cpu().numpy()
     return array if order is None else array[order]
 
@@ -126,7 +126,7 @@ def _localise(offsets: Array, index: Array, operand: Array, geometry: Array, loc
             outside = False
             for j in range(low, high):
                 within = index[U(j)] - sample * size
-                outside |= U(within) >= U(size)
+                outside |= bool(U(within) >= U(size))
                 local[U(j)] = within
             if outside:
                 return 0

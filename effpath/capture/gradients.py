@@ -30,7 +30,7 @@ def clock() -> int:
 def _edge(tensor: Tensor) -> Edge:
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
-    return tuple(get_gradient_edge(tensor))[:2]
+    return get_gradient_edge(tensor).node, 0
 
 
 def _within_base(view: Tensor) -> Callable[[Tensor], Tensor]:

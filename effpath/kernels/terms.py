@@ -55,7 +55,8 @@ class Picked(NamedTuple):
     contribution: Tensor
 
 
-class Ask(NamedTuple):
+@dataclass(frozen=True)
+class Ask:
     """Neurons that one consumer found critical. No ``direction`` means that each takes its own sign."""
 
     index: Tensor

@@ -131,8 +131,8 @@ def _count_runs(offsets: Array, keys: Array) -> tuple[Array, Array, Array]:
     for g in range(len(offsets) - 1):
         previous, run = -1, 0
         for j in range(offsets[g], offsets[g + 1]):
-            key = np.int64(keys[U(j)])
-            new = np.int64(key != previous)
+            key = int(keys[U(j)])
+            new = int(key != previous)
             last += new
             run = run * (1 - new) + 1
             found[U(last)], counts[U(last)], previous = key, run, key
@@ -180,7 +180,7 @@ def merge(
     i = j = used = 0
     while i < len(a) and j < len(b):
         x, y = a[U(i)], b[U(j)]
-        left, right = np.int64(x <= y), np.int64(y <= x)
+        left, right = int(x <= y), int(y <= x)
         keys[U(used)] = min(x, y)
         counts[U(used)] = a_counts[U(i)] * left + b_counts[U(j)] * right
         if summing:

@@ -147,7 +147,8 @@ class Layers:
     def to_json(self) -> dict[str, Any]:
         def plain(layer: Layer) -> dict[str, Any]:
             rest = layer._asdict() | {"sources": [port._asdict() for port in layer.sources]}
-            return rest.pop("output")._asdict() | rest
+            del rest["output"]
+            return layer.output._asdict() | rest
 
         return {"layers": list(map(plain, self.all)), "aliases": dict(self.aliases)}
 

@@ -100,7 +100,7 @@ class Parts:
         self._batches += 1
         if self._out is not None:
             self._digest.update(content_digest(content))
-        before = self._resumed.meta["resume"] if self._resumed else {"batches": 0}
+        before: dict[str, Any] = self._resumed.meta["resume"] if self._resumed else {"batches": 0}
         done = self._batches <= before["batches"]
         found = extract() if self._batches == 1 or not done else []
         if self._batches == 1 and self._out is not None:

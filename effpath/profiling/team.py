@@ -30,7 +30,7 @@ class Team:
             dist.init_process_group("gloo")
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def wait(self) -> None:
         self.gather(None)

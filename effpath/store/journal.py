@@ -53,7 +53,7 @@ class Journalled:
         """Add datasets, and further names for datasets. Either all of them survive a crash, or none."""
         made = {name: self._dataset(array) for name, array in arrays.items()}
         entry = {"group": group, "data": {name: _locate(each) for name, each in made.items()}, "links": links}
-        _link(self._file, group, made, links, keep=(replaced := []))
+        replaced = _link(self._file, group, made, links)
         del made  # closing a dataset hands its last buffered bytes to the operating system
         line = json.dumps(entry).encode() + b"\n"
         if self._journal.write(line) != len(line):
@@ -103,18 +103,20 @@ def _locate(dataset: h5py.Dataset) -> dict[str, Any]:
 
 
 def _link(
-    file: h5py.File, name: str, made: Mapping[str, h5py.Dataset], links: Mapping[str, str], keep: list[Any]
-) -> None:
-    fresh = name not in file
+    file: h5py.File, name: str, made: Mapping[str, h5py.Dataset], links: Mapping[str, str]
+) -> list[h5py.Dataset]:
+    """Name datasets in a group, and give those that had the names before."""
+    fresh, replaced = name not in file, []
     group = file.require_group(name)
     for key in () if fresh else (*made, *links):
         if key in group:
-            keep.append(group[key])
+            replaced.append(group[key])
             del group[key]
     for key, dataset in made.items():
         h5py.h5o.link(dataset.id, group.id, key.encode())
     for key, target in links.items():
         group.id.links.create_hard(key.encode(), file.id, target.encode())
+    return replaced
 
 
 def rebuild(file: FilePath, out: FilePath | None, if_exists: str) -> Path:
@@ -139,7 +141,7 @@ def rebuild(file: FilePath, out: FilePath | None, if_exists: str) -> Path:
             for entry in _entries(folder):
                 if not entry["group"].startswith(unfinished):
                     made = {name: _copy(old, new, each) for name, each in entry["data"].items()}
-                    _link(new, entry["group"], made, entry["links"], [])
+                    _link(new, entry["group"], made, entry["links"])
     except (LookupError, ValueError, TypeError) as error:
         raise FileFormatError(f"{folder} is damaged: {error}") from error
     return destination

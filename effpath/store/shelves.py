@@ -17,12 +17,9 @@ from torch import Tensor
 from effpath.fingerprints import tensor_digest
 from effpath.store.journal import Journalled
 from effpath.store.reading import Reader
+from effpath.trace.codec import dtype_name
 
 Item = Tensor | np.ndarray
-_NUMPY_HAS = frozenset(
-    getattr(torch, name)
-    for name in "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
-)
 _BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 _parsed = lru_cache(64)(json.loads)
 
@@ -155,6 +152,6 @@ def _as_array(item: Item) -> np.ndarray:
     if not isinstance(item, Tensor):
         return item
     tensor = item.to_dense().cpu()
-    return (tensor if tensor.dtype in _NUMPY_HAS else tensor.view(_BITS[tensor.element_size()])).numpy(
-        force=True
-    )
+    if not hasattr(np, dtype_name(tensor.dtype)):
+        tensor = tensor.view(_BITS[tensor.element_size()])
+    return tensor.numpy(force=True)

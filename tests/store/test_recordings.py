@@ -66,7 +66,7 @@ def test_another_process_without_the_model_gets_the_live_result_while_we_read(re
 
 
 def test_forked_workers_read_the_right_samples(recorded):
-    model, x, file = recorded
+    _, x, file = recorded
     call = effpath.load(file)["stem.0"]
     call[0].output  # noqa: B018  (the parent has the file open when it forks)
     loader = DataLoader(

@@ -1,0 +1,66 @@
+"""The benchmarks, the class-path and ablation experiments, and the examples, at small settings."""
+
+import importlib
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos" / "any").mkdir(parents=True)
+    for name in ("china.jpg", "flower.jpg"):
+        Image.fromarray(load_sample_image(name)).save(tmp_path / "photos" / "any" / name)
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def script(name, *args):
+        example = name.startswith("example")
+        monkeypatch.setattr(
+            sys, "argv", [name, *map(str, args), *([] if example else ["--out", str(tmp_path)])]
+        )
+        if example:
+            runpy.run_module(f"experiments.{name}", run_name="__main__")
+        else:
+            importlib.import_module(f"experiments.{name}").main()
+        return capsys.readouterr().out
+
+    return script
+
+
+def test_class_paths_match_an_independent_trial(run):
+    """A separate implementation found a density of 16%, and Jaccard indices from 0.17 to 0.49."""
+    printed = run("class_paths", "--images", 20_000)
+    assert round(float(re.search(r"overall \| ([\d.]+)%", printed)[1])) == 16
+    assert "from 0.17 to 0.49" in printed
+
+
+def test_the_benchmarks_run(run):
+    assert re.search(r"LeNet \| 1000 .*\d× \| [\d.]+×", run("benchmark", "--rounds", 1))
+    assert "batches of 4" in run("benchmark_recording", "--batches", 1, "--rounds", 1, "--samples", 1000)
+
+
+def test_on_vit_the_path_matters_ten_times_as_much_as_random_neurons(run, photos):
+    printed = run("ablation", "--photos", photos, "--only", "ViT-B/16", "--images", 2)
+    path, random = map(float, re.search(r"neurons \| (\S+) .*?\| (\S+) ", printed).groups())
+    assert path >= 10 * abs(random)
+
+
+def test_the_examples_run_pretrained_models_unedited(run, photos):
+    before, after = re.search(
+        r"logit is (\S+), and (\S+)", run("example_vit", photos / "any" / "flower.jpg")
+    ).groups()
+    assert float(after) < float(before) / 2
+    printed = run("example_sentiment")
+    assert re.findall("POSITIVE|NEGATIVE", printed) == ["POSITIVE", "NEGATIVE"]
+    assert np.unique(re.findall(r"\[PAD\]:(\d+)%", printed)).tolist() == ["0"]
+    assert run("example_next_token").startswith("' States'")
