@@ -1,6 +1,7 @@
 """The ``effpath`` command. Commands import the library only when they run, so that help needs no torch."""
 
 import re
+import traceback
 import warnings
 from typing import Any
 
@@ -35,6 +36,7 @@ class _Commands(click.Group):
         except (EffpathError, ValueError, OSError, MemoryError, InputError) as error:
             if ctx.params["debug"]:
                 raise RuntimeError("The command failed for the reason above.") from error
+            traceback.clear_frames(error.__traceback__)  # ends progress bars, so the cause has its own line
             # An error from a DataLoader's worker comes with that worker's traceback before it.
             message = str(error).rpartition("InputError: ")[2] or type(error).__name__
             for keyword, option in _AS_OPTIONS.items():

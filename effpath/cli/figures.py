@@ -29,7 +29,7 @@ def show(figures: Mapping[str, Any], as_json: bool) -> None:
     ]
     click.echo(_aligned(lines))
     for key, rows in tables.items():
-        cells = [list(map(_title, rows[0])), *(list(map(_text, row.values())) for row in rows[:_ROWS_SHOWN])]
+        cells = [list(map(_title, rows[0])), *(list(map(_cell, row.items())) for row in rows[:_ROWS_SHOWN])]
         click.echo(f"\n{_title(key)}\n{_aligned(cells, indent='  ')}")
         if len(rows) > _ROWS_SHOWN:
             click.echo(f"  and {len(rows) - _ROWS_SHOWN:,} more, which --json lists")
@@ -51,7 +51,14 @@ def _title(key: str) -> str:
     return " ".join(_NAMES.get(word.lower(), word) for word in key.capitalize().split("_"))
 
 
+def _cell(item: tuple[str, Any]) -> str:
+    key, value = item
+    return _text(str(value) if key in ("id", "class") else value)  # as options take them, with no separator
+
+
 def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_text(each)}" for key, each in value.items())
     if isinstance(value, list):
         return ", ".join(map(_text, value))
     if isinstance(value, bool):

@@ -151,11 +151,39 @@ def test_an_unreadable_picture_costs_only_itself(task, workers):
     assert "leaving out 1/4.png" in invoke(f"extract MODEL --data d --workers {workers} -o p.h5").stderr
 
 
+@pytest.mark.parametrize("options", ["--batch-size 1", "--workers 1"])
+def test_an_error_in_mid_run_has_a_line_of_its_own(task, options):
+    Path("any.py").write_text(NET.replace("nn.ReLU()", "nn.AdaptiveAvgPool2d(4)"))
+    Path("d/0").mkdir(parents=True)
+    for side in (5, 6):
+        Image.fromarray(task[3][0, :side]).save(f"d/0/{side}.png")
+    result = invoke(f"profile --model any.py:build --weights net.pt --data d {options} -o c.h5")
+    assert re.fullmatch(r"Error: .*shape.*", result.stderr.split("\n")[-2])
+    assert "Traceback" not in result.stderr
+
+
 @pytest.mark.parametrize("command", ["record", "extract", "profile"])
 def test_accuracy_near_chance_gets_a_warning(task, command):
     np.savez("shuffled.npz", x=task[3], y=np.arange(120) // 40)
     assert "probably wrong" in invoke(f"{command} MODEL --data shuffled.npz -o a.h5").stderr
     assert "probably wrong" not in invoke(f"{command} MODEL --data data.npz -o b.h5").output
+
+
+def test_a_table_through_a_single_logit_with_normalisation_or_a_function():
+    Path("line.py").write_text(
+        "from torch import nn\ndef build(): return nn.Linear(2, 1)\ndef prepare(row): return (row - [10, "
+        "0]) / 2"
+    )
+    torch.save({"weight": torch.tensor([[1.0, -1.0]]), "bias": torch.zeros(1)}, "line.pt")
+    Path("t.csv").write_text("a;b;Outcome\n16;1;up\n9;2,5;down\n11;4;up\n")
+    for options in ["--mean 10,0 --std 2", "--preprocess line.py:prepare"]:
+        figures = run(
+            f"extract --model line.py:build --weights line.pt --data t.csv --labels outcome {options} "
+            "--label-map up=1 --label-map down=0 -o p.h5 --force"
+        )
+        paths = effpath.load("p.h5")
+        assert (paths.logits.tolist(), paths.class_names) == ([2.5, -1.75, -1.5], ("down", "up"))
+        assert figures["accuracy"] == pytest.approx(2 / 3)
 
 
 def test_compare_agrees_with_sets(task):

@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,7 +11,7 @@ from effpath.cli.figures import show
 @click.argument("files", type=options.FILE, nargs=-1, required=True)
 @options.out("The HDF5 file to write.")
 @options.as_json
-def merge(files: tuple[Path, ...], out: Path, if_exists: str, as_json: bool) -> None:
+def merge(files: tuple[Path, ...], out: Path, if_exists: Any, as_json: bool) -> None:
     """Add up class paths from separate jobs.
 
     The jobs must have had the same weights and settings.
@@ -19,13 +20,14 @@ def merge(files: tuple[Path, ...], out: Path, if_exists: str, as_json: bool) -> 
     Example:
       effpath merge shard-*.h5 --out classes.h5
     """
-    from effpath.cli.messages import InputError, note
+    from effpath.cli.merging import merge_into
+    from effpath.cli.messages import InputError
     from effpath.cli.stored import class_figures, opened
+    from effpath.store.files import checked_destination
 
     resolved = [file.resolve() for file in files]
     if twice := next((file for file in files if resolved.count(file.resolve()) > 1), None):
         raise InputError(f"{twice} is given twice, so its samples would count twice. Give it once.")
-    first, *others = (opened(file, "class_paths") for file in files)
-    note(f"Merging {len(files)} files.")
-    with first.merge(*others, out=out, if_exists=if_exists) as classes:
-        show(class_figures(classes) | {"file": out}, as_json)
+    checked_destination(out, if_exists)
+    merge_into(out, [opened(file, "class_paths") for file in files], if_exists)
+    show(class_figures(opened(out)) | {"file": out}, as_json)
