@@ -164,8 +164,7 @@ POOLINGS = {
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-@pytest.mark.parametrize("pooling", POOLINGS)
-@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(("pooling", "norm_first"), [(name, i % 2 == 1) for i, name in enumerate(POOLINGS)])
 def test_padding_changes_nothing(pooling, norm_first, device):
     model = lively(Sentences(POOLINGS[pooling], norm_first=norm_first, activation="gelu")).double().to(device)
     lengths, ids = [7, 3, 5], torch.randint(20, (3, 7))

@@ -171,17 +171,14 @@ MOVES = {
 }
 
 
-def check_origins(function, x, device, context=nullcontext, by_autograd=None):
-    model = Sandwich(function, x, context).to(device)
-    hidden = model.first(x.to(device)).detach()
-    by_autograd = by_autograd or function
-    jacobian = torch.autograd.functional.jacobian(
-        lambda h: by_autograd(h.clone()).reshape(len(x), -1), hidden, vectorize=False
-    )
+def check_origins(function, x, device, by_autograd=None):
+    model = Sandwich(function, x).to(device)
+    hidden = model.first(x.to(device))
+    moved = (by_autograd or function)(hidden.clone()).reshape(len(x), -1)
     paths = effpath.extract(model, x, theta=1)
     for i, path in enumerate(paths):
-        origins = jacobian[i, path.synapses("head").source, i].flatten(1).nonzero()[:, 1].unique()
-        assert path.neurons("first").tolist() == origins.tolist()
+        (uses,) = torch.autograd.grad(moved[i, path.synapses("head").source].sum(), hidden, retain_graph=True)
+        assert path.neurons("first").tolist() == uses[i].flatten().nonzero()[:, 0].tolist()
     assert any(len(path.neurons("first")) for path in paths)
     return model
 

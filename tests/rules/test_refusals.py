@@ -94,6 +94,7 @@ def test_mixed_single_logits_are_not_taken_for_the_classes_of_one_sample(shape):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no fused LSTM on this CPU")
+@pytest.mark.filterwarnings("ignore:TF32 acceleration")
 def test_an_lstm_needs_its_fused_kernel_turned_off():
     lstm = nn.LSTM(4, 6, batch_first=True)
     model = Lambda(lambda m, x: m.head(m.lstm(x)[0][:, -1]), lstm=lstm, head=nn.Linear(6, 3))

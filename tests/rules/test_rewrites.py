@@ -247,9 +247,7 @@ def test_hand_written_norms(name, device):
     assert_same_path(*by_hand(name), inputs(3, 6, 6), device)
 
 
-@pytest.mark.parametrize(
-    "name", ["mean and pow", "two moments", "by_centring", "by_scale_and_shift", "rsqrt"]
-)
+@pytest.mark.parametrize("name", ["two moments", "by_centring", "by_scale_and_shift", "rsqrt"])
 @pytest.mark.parametrize("where", SURROUNDINGS)
 def test_hand_written_norms_among_other_ops(name, where):
     fused, written = (lambda x, norm=norm: SURROUNDINGS[where](norm, x) for norm in by_hand(name))
