@@ -1,6 +1,6 @@
 """Short digests that tell whether two models, tensors or samples are the same."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,9 @@ def tensor_digest(tensor: Tensor) -> str:
 
 
 def model_fingerprint(model: nn.Module) -> str:
-    """A digest of all parameters and buffers, the same on every device."""
+    """A digest of what a checkpoint would hold, the same on every device. Passing caches do not count."""
     digest = xxhash.xxh3_128()
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in _saved_tensors(model):
         if tensor.is_cpu:
             digest.update(tensor_digest(tensor).encode())
             continue
@@ -36,6 +36,13 @@ def model_fingerprint(model: nn.Module) -> str:
             _on_device[tensor] = state, tensor_digest(tensor)
         digest.update(_on_device[tensor][1].encode())
     return digest.hexdigest()
+
+
+def _saved_tensors(model: nn.Module) -> Iterator[Tensor]:
+    for module in model.modules():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield tensor
 
 
 def sample_keys(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -> np.ndarray:

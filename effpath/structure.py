@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_LEAVES = frozenset({int, float, bool, str, type(None)})
+
 
 class Fields(dict[str, Any]):
     """A named tuple, dataclass or Hugging Face output, read from a file that does not hold its class.
@@ -45,13 +47,19 @@ def named_tensors(item: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple
     else:
         return
     for key, child in children:
-        if not isinstance(child, int | float | None):
+        if type(child) not in _LEAVES:
             yield from named_tensors(child, (*path, key))
 
 
 def tensors(item: Any) -> list[Tensor]:
     """The tensors in ``item``, in order."""
-    return [item] if isinstance(item, Tensor) else [tensor for _, tensor in named_tensors(item)]
+    if type(item) not in (tuple, list, dict):
+        return [item] if isinstance(item, Tensor) else [tensor for _, tensor in named_tensors(item)]
+    found = []  # the usual arguments of an op, by a faster way
+    for child in item.values() if type(item) is dict else item:
+        if type(child) not in _LEAVES:
+            found += tensors(child)
+    return found
 
 
 def map_tensors(function: Callable[[Tensor], Any], item: Any) -> Any:

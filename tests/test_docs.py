@@ -22,7 +22,7 @@ def code(page):
 
 
 @pytest.mark.filterwarnings("ignore:.*no correctly predicted")
-@pytest.mark.parametrize("page", filter(code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(USER_RULES.clear)

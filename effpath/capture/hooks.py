@@ -66,7 +66,7 @@ class ModelHooks:
             self._forward = self._caller = None
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch._C._current_graph_task_id() != -1 and self._forward is None:
+        if not self.paths or (torch._C._current_graph_task_id() != -1 and self._forward is None):
             return None  # checkpointing runs layers again during backward()
         if getattr(module, "_is_replica", False) or (
             self._forward and self._forward.thread != threading.get_ident()
@@ -80,7 +80,7 @@ class ModelHooks:
         if module is self.model and self._forward and not _on_stack(self._caller):
             self.abandon()  # Ctrl-C ended the last pass, and was caught inside the block
         if module not in self.paths:
-            return None  # a deep copy of the model carries its hooks along
+            return None  # a shallow copy shares its original's hooks
         if self._forward is None:
             if module is not self.model:
                 message = "was called outside a call of the model, so effpath passes over it. Call model(x)"
@@ -127,8 +127,9 @@ class ModelHooks:
                 observer.finish(forward, output)
         return output
 
-    def __deepcopy__(self, memo: Any) -> ModelHooks:
-        return self
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that is copied or pickled inside the block takes its hooks along. There they do nothing."""
+        return {"paths": {}, "_forward": None}
 
 
 def _on_stack(frame: FrameType | None) -> bool:

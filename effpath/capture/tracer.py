@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,11 +16,17 @@ from effpath.trace import Step, Trace, Value
 _LARGE_ARGUMENTS = frozenset({"attention", "max_pool", "mix", "where"})
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Hide effpath's own tensor work from every trace."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+class quiet:
+    """Hide effpath's own tensor work from every trace. It is a class because that is entered faster."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
 
 
 class Tracer:

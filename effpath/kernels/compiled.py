@@ -59,6 +59,29 @@ def _axes(axes: tuple[Axis, ...], width: int) -> Array:
     return np.array(rows[::-1], np.int64)
 
 
+def select_pair(first: Tensor, second: Tensor, direction: Tensor, cut: Cut) -> tuple[Tensor, ...]:
+    """The critical terms of sums of two: each one's row, its side (0 or 1) and its value."""
+    return tuple(map(torch.from_numpy, _select_pair(first.numpy(), second.numpy(), direction.numpy(), *cut)))
+
+
+@compiled
+def _select_pair(
+    first: Array, second: Array, direction: Array, theta: float, floor: float
+) -> tuple[Array, ...]:
+    room = 2 * len(first) + 1
+    row, side, term = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, first.dtype)
+    least = first.dtype.type(floor)
+    used = 0
+    for i in range(len(first)):  # without branches, since either side is as likely
+        a, b = np.float64(first[i]) * direction[i], np.float64(second[i]) * direction[i]
+        both = (theta >= 1) | (max(a, b) < theta * (a + b))
+        row[U(used)], side[U(used)], term[U(used)] = i, 0, first[i]
+        used += (a > least) & (both | (a >= b))
+        row[U(used)], side[U(used)], term[U(used)] = i, 1, second[i]
+        used += (b > least) & (both | (b > a))
+    return row[:used], side[:used], term[:used]
+
+
 def restride(index: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
     """Read row-major indices as coordinates in ``shape``, and give their offsets under ``strides``."""
     return torch.from_numpy(_restride(index.numpy(), _runs(tuple(shape), tuple(strides)), offset))

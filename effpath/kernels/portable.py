@@ -52,6 +52,13 @@ def _select(terms: Terms, neurons: Tensor, direction: Tensor, cut: Cut) -> Picke
     return Picked(neurons[which], source[which, place], row[which] * width + place, term[which, place])
 
 
+def select_pair(first: Tensor, second: Tensor, direction: Tensor, cut: Cut) -> tuple[Tensor, Tensor, Tensor]:
+    """The critical terms of sums of two: each one's row, its side (0 or 1) and its value."""
+    terms = torch.stack([first, second], 1)
+    row, side = critical_terms(terms * direction[:, None], cut).nonzero(as_tuple=True)
+    return row, side, terms[row, side]
+
+
 def critical_terms(u: Tensor, cut: Cut) -> Tensor:
     """The definition, on rows of terms that are already multiplied by their neuron's direction."""
     if cut.theta >= 1:

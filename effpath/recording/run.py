@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
@@ -16,9 +17,10 @@ from effpath.errors import NotRecordedError, unknown_layer
 from effpath.paths.batch import checked_annotations
 from effpath.paths.sample import SamplePaths
 from effpath.recording.calls import RecordedCall, tensor_name
+from effpath.rules import RULES
 from effpath.store.files import IfExists, json_array
 from effpath.store.journal import rebuild
-from effpath.store.reading import Reader
+from effpath.store.reading import Reader, check_fits, require
 from effpath.store.sample_paths import decode_annotations, decode_batch, encode_annotations
 from effpath.store.shelves import FileShelf, Shelf
 from effpath.trace import codec
@@ -41,7 +43,8 @@ class Batch:
     @property
     def samples(self) -> int:
         with self._shelf.checking():
-            return int(self._manifest["samples"])
+            check_fits(8 * (samples := int(self._manifest["samples"])), f"Batch {self.number}")
+            return samples
 
     @property
     def names(self) -> list[str]:
@@ -228,6 +231,9 @@ class Run:
             name = f"{batch._group}/forward/{tensor_name('', 'trace', number)}"
             return self._shelf.tensor(name, codec.dtype_named(plain["dtypes"][number]))
 
+        for step in plain["steps"]:
+            require(step["kind"] in (*RULES, "reshape"), f"a step has the unknown kind {step['kind']!r}")
+            check_fits(4 * math.prod(step["shape"]), f"Layer {step['name']!r}")
         tensor: Callable[[int], Tensor] = cache(read)
         tracer = Tracer(codec.from_json(plain, tensor))
         output = structure.from_json(plain["output"], read)

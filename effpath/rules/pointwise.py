@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from effpath import kernels
 from effpath.errors import UnsupportedError
 from effpath.rules.registry import Critical, Links, hand_on, rule
 from effpath.trace import Step
@@ -55,12 +56,14 @@ def activation(step: Step, critical: Critical) -> Links:
 def add(step: Step, critical: Critical) -> Links:
     """A sum of two terms."""
     sources = _sources(step, critical)
-    terms = [each.at(at) * factor for each, at, factor in zip(step.inputs, sources, step.args["factors"])]
-    picked = critical.select_among(torch.stack(terms, 1))
-    target = critical.index.index_select(0, picked.target)
-    same = _unbroadcast(step)
-    source = target if same else torch.stack(sources, 1).view(-1).index_select(0, picked.source)
-    return Links(target, source, picked.contribution, operand=picked.source & 1, distinct=same)
+    terms = [
+        (each.at(at) if factor == 1 else each.at(at) * factor).to(critical.value.dtype)
+        for each, at, factor in zip(step.inputs, sources, step.args["factors"])
+    ]
+    row, operand, term = kernels.backend(critical.index).select_pair(*terms, critical.direction, critical.cut)
+    target, same = critical.index.index_select(0, row), _unbroadcast(step)
+    source = target if same else torch.stack(sources, 1)[row, operand]
+    return Links(target, source, term, operand=operand, distinct=same)
 
 
 @rule("product")

@@ -11,7 +11,11 @@ from effpath import kernels
 
 def strides_of(shape: Sequence[int]) -> list[int]:
     """Row-major strides."""
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return strides[::-1]
 
 
 def restride(index: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:

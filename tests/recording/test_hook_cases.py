@@ -272,3 +272,22 @@ def test_a_model_in_training_mode_is_left_as_it_was():
         effpath.profile(model, [(x, expected.predicted)], progress=False)
     assert [m.training for m in model.modules()] == modes
     assert all(state[key].equal(value) for key, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_transformer_encoder_with_a_padding_mask(mode, tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    parts = {"encoder": nn.TransformerEncoder(layer, 2), "head": nn.Linear(8, 3)}
+    model = Lambda(lambda m, x, mask: m.head(m.encoder(x, src_key_padding_mask=mask)[:, 0]), **parts).eval()
+    x, mask = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [3], [2]])
+    with mode(), effpath.record(model, tmp_path / "run.h5", gradients=True, paths=True) as run:
+        if (out := model(x, mask)).requires_grad:
+            out.sum().backward()
+    assert run.paths == effpath.extract(model, (x, mask), theta=0.5) == effpath.extract(run)
+    assert all(
+        path.input_map().any() and not path.input_map()[mask[i]].any() for i, path in enumerate(run.paths)
+    )
+    if out.requires_grad:
+        attention = model.encoder.layers[0].self_attn
+        found = run["encoder.layers.0.self_attn"].grad_parameters
+        torch.testing.assert_close(found, {name: each.grad for name, each in attention.named_parameters()})

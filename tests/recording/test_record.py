@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -273,3 +274,12 @@ def test_interventions_on_functions_and_on_one_branchs_gradient():
         effpath.intervene(model, "fc", grad_input=torch.neg),
     ):
         model(x.detach())
+
+
+def test_a_copy_made_inside_the_block_is_not_recorded():
+    model, x = nn.Linear(3, 2), torch.randn(2, 3)
+    with effpath.record(model, paths=True) as run:
+        out = model(x)
+        copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        assert all(each(x).equal(out) for each in copies)
+    assert len(run.batches) == 1 and effpath.extract(copies[1], x) == run.paths

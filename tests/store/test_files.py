@@ -145,3 +145,14 @@ def test_indices_out_of_range_are_damage(kind, name, tmp_path):
         f[name][0] = -5
     with pytest.raises(effpath.FileFormatError, match="damaged"):
         use(file)
+
+
+def test_an_impossible_shape_in_a_trace_is_refused(tmp_path):
+    file = shutil.copy(FORMAT_1 / "run.h5", tmp_path)
+    with h5py.File(file, "r+") as f:
+        manifest = json.loads(f["batches/0/forward/manifest"][()])
+        manifest["trace"]["steps"][-2]["shape"] = [4, 1 << 50]
+        del f["batches/0/forward/manifest"]
+        f["batches/0/forward/manifest"] = np.bytes_(json.dumps(manifest))
+    with pytest.raises(effpath.FileFormatError, match="needs .* bytes, and this machine has"):
+        use(file)
