@@ -43,7 +43,6 @@ class Inputs:
 @contextmanager
 def opened(
     classes: ClassPaths | FilePath,
-    *,
     paths: PathsOrFile,
     runner_up: PathsOrFile,
     other: PathsOrFile,

@@ -56,15 +56,7 @@ def write_report(
         progress: Show a progress bar on a step that takes long.
     """
     file, folder = checked_destinations(out, if_exists)
-    with opened(
-        classes,
-        paths=paths,
-        runner_up=runner_up,
-        other=other,
-        other_runner_up=other_runner_up,
-        set_names=set_names,
-        detector=detector,
-    ) as inputs:
+    with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector) as inputs:
         findings = Findings(inputs, progress=progress)
         title = title or f"Effective paths of {findings.header.origin.model}"
         facts = about.facts(findings, data)

@@ -20,8 +20,8 @@ def path_graph(routes: Routes, target: str) -> go.Figure:
     kinds = [
         ("no class path to compare", GREY, np.isnan(edges.support)),
         ("in most of the class", BLUE, edges.support > 0.5),
-        ("in some of it", PALE_BLUE, (edges.support > 0) & (edges.support <= 0.5)),
-        ("not in the class", RED, edges.support == 0),
+        ("in some", PALE_BLUE, (edges.support > 0) & (edges.support <= 0.5)),
+        ("in none", RED, edges.support == 0),
     ]
     weight = np.searchsorted([least for least, _ in _WIDTHS], edges.flow, side="right") - 1
     traces: list[dict[str, Any]] = []
@@ -47,11 +47,12 @@ def path_graph(routes: Routes, target: str) -> go.Figure:
     logit = {"x": x[last][0] if last.any() else 0.5, "y": len(ticks) - 1, "yanchor": "top", "yshift": -5}
     logit |= {"text": f"<b>{style.labels([target])[0]}</b>", "showarrow": False, "bgcolor": "white"}
     step = 76 if len(ticks) <= 8 else 24 if len(ticks) <= 36 else 15
-    height = min(step * len(ticks), 1800) + 90
+    height = min(step * len(ticks), 1800) + 110
     return figure(
         traces,
         height=height,
         annotations=[logit],
+        margin={"t": 60},  # room for a legend of two lines, so that two paths' rows stay level
         legend={"y": 1, "x": 1, "xanchor": "right", "font": {"size": 12}},
         xaxis={"range": [-0.03, 1.03], "showticklabels": False, "showgrid": False, "showline": False}
         | {"title": {"text": "channels, first to last", "font": {"size": 12, "color": style.MUTED}}},

@@ -49,15 +49,7 @@ def report_figures(
     """
     if measure not in MEASURES:
         raise ValueError(f'measure must be "overlap" or "likelihood", not {measure!r}.')
-    with opened(
-        classes,
-        paths=paths,
-        runner_up=runner_up,
-        other=other,
-        other_runner_up=other_runner_up,
-        set_names=set_names,
-        detector=detector,
-    ) as inputs:
+    with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector) as inputs:
         findings = Findings(inputs)
         unit = unit or (findings.sample_units or findings.units)[0]
         _check_kept(checked_unit(unit), findings.units)
