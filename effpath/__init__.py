@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from effpath.paths.sample import SamplePaths as SamplePaths
     from effpath.profiling.profile import profile as profile
     from effpath.recording.interventions import intervene as intervene
-    from effpath.recording.recorder import record as record
+    from effpath.recording.record import record as record
     from effpath.recording.run import Run as Run
     from effpath.recording.run import recover as recover
     from effpath.report.figures.public import report_figures as report_figures
@@ -42,7 +42,7 @@ _EXPORTS = {
     "analysis.calibration": "calibrate",
     "analysis.support": "unsupported_ops",
     "recording.interventions": "intervene",
-    "recording.recorder": "record",
+    "recording.record": "record",
     "recording.run": "Run recover",
     "analysis.detector": "Detector",
     "errors": "EffpathError FileFormatError MismatchError NotRecordedError UnsupportedError",

@@ -106,7 +106,7 @@ def _labelled(item: Any) -> tuple[Inputs, Any]:
 
 def _report_empty(classes: ClassPaths) -> None:
     def listed(names: list[str]) -> str:
-        return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+        return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
     empty = [
         (name, seen)

@@ -1,5 +1,6 @@
 """Sharing a profile's batches among the processes of ``torchrun``."""
 
+import atexit
 import os
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -15,6 +16,12 @@ from effpath.fingerprints import content_digest
 _PATIENCE = timedelta(days=1)  # the others wait while the first process merges
 
 
+def _leave() -> None:
+    """A group that is still open when Python ends can abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class Team:
     """The processes that profile together. Outside ``torchrun``, it is this one alone."""
 
@@ -28,6 +35,7 @@ class Team:
             and int(os.environ["WORLD_SIZE"]) > 1
         ):
             dist.init_process_group("gloo")
+            atexit.register(_leave)
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
             self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)

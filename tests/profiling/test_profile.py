@@ -24,7 +24,7 @@ def test_class_paths_count_the_correctly_predicted_samples():
     x, labels = data[:]
     labels[0] = 0
     with pytest.warns(
-        UserWarning, match="all samples of class a.* were predicted wrongly; .* no sample of class"
+        UserWarning, match="all samples of class 'a'.* were predicted wrongly; .* no sample of class"
     ):
         classes = profile(model, DataLoader(data, 5), class_names=list("abcdefghij"))
     expected = effpath.ClassPaths.from_paths(effpath.extract(model, x[2:]))
