@@ -14,6 +14,7 @@ from effpath.analysis.detector import Detector
 from effpath.errors import MismatchError
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.recording.run import Run
 from effpath.store import load
 from effpath.store.files import FilePath
 
@@ -83,7 +84,7 @@ def _get(files: ExitStack, argument: str, given: Any, kind: type, maker: str) ->
     is_file = isinstance(given, str | os.PathLike)
     found = files.enter_context(load(given)) if is_file else given
     if kind is SamplePaths:
-        if hasattr(found, "traced_batches"):  # a recording
+        if isinstance(found, Run):
             found = found.paths
         elif isinstance(found, SamplePath | list | Iterator):
             found = SamplePaths.of(found)

@@ -43,6 +43,18 @@ def test_a_report_says_what_its_inputs_lack(case, tmp_path):
     assert "nan" not in parsed.text.lower().replace("%", " ").split()
 
 
+def test_a_recording_stands_for_its_paths(tmp_path):
+    x = digits().x[200:204]
+    with effpath.record(digits().model, tmp_path / "run.h5", paths=True):
+        digits().model(x)
+    recorded, extracted = (
+        effpath.report_figures(digits().classes, paths=paths)["similarity"].data[0].median
+        for paths in (tmp_path / "run.h5", digits().paths[:4])
+    )
+    assert len(recorded) == 3
+    assert recorded == extracted
+
+
 def test_limits_keep_the_largest_classes_and_say_so(tmp_path, monkeypatch):
     monkeypatch.setattr(findings, "MOST_CLASSES", 3)
     monkeypatch.setattr(findings, "MOST_LAYER_CELLS", 1)
