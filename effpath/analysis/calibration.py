@@ -38,7 +38,8 @@ def calibrate(
     cumulative = Cumulative(theta)
     with evaluating(model) as inner:
         request = Request(cumulative, scores=scores)
-        plan = request.plan(*traced(inner, Inputs.of(x)))
+        tracer, output = traced(inner, Inputs.of(x))
+        plan = request.plan(tracer, output)
         visits = [each for each in Collector(plan, 1, None, None).walk.back_to(0) if each.step.weighted]
         choices: dict[str, Selection] = {}
         if variant is Forward:
@@ -51,6 +52,7 @@ def calibrate(
             }
             for _ in Collector(plan, 1, None, None, _matching(wanted, choices)).walk.back_to(0):
                 pass
+    tracer.trace.release()
     return Hybrid(dict(reversed(choices.items())), default=cumulative)
 
 

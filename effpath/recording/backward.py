@@ -32,6 +32,11 @@ class Backward:
         self._gradients: dict[str, Tensor] = {}
         self._touched: set[str] = set()
 
+    def close(self) -> None:
+        """The batch is no longer the latest. Its gradients may still come, but its walk is over."""
+        self.taps.release_leaves()
+        self.collector, self.finish_walk = None, lambda: None
+
     def receiver(self, call: str, field: str, which: int) -> Receiver:
         """Shares of an input's gradient add up. For an output, the last to arrive is the whole."""
         return partial(self._receive, call, tensor_name(call, field, which), field == "grad_input")

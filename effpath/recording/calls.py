@@ -109,9 +109,9 @@ class RecordedCall:
     @property
     def live_output(self) -> Any:
         """The latest batch's output, still attached to the graph, so that a loss on it trains the model."""
-        recorder, latest = self._run._recorder, self._run.batches[-1]
+        latest = self._run.batches[-1]
         if (
-            recorder is None
+            self.name not in self._run._live
             or self._rows is not None
             or (self._batches and self._batches[0].number != latest.number)
         ):
@@ -122,7 +122,7 @@ class RecordedCall:
         recorded = latest[self.name]
         live = [
             each.get(lambda i=i: structure.tensors(recorded.output)[i])  # type: ignore[misc]
-            for i, each in enumerate(recorder.live[self.name])
+            for i, each in enumerate(self._run._live[self.name])
         ]
         return self._assemble(latest, "output", live)
 
@@ -222,10 +222,8 @@ class RecordedCall:
 
     def _assemble(self, batch: Batch, side: str, found: list[Any]) -> Any:
         """Put tensors into the call's structure: the very classes where this process has met them."""
-        plain, recorder = self._entry(batch)[side], self._run._recorder
-        known, template = (
-            recorder.templates.get((self.name, side), (None, None)) if recorder else (None, None)
-        )
+        plain = self._entry(batch)[side]
+        known, template = self._run._templates.get((self.name, side), (None, None))
         if template is None or known != plain:
             return structure.from_json(plain, found.__getitem__)
         remaining = iter(found)

@@ -74,17 +74,18 @@ def record(
     }
     journal = None if file is None else Journalled(file, if_exists, compression)
     shelf = MemoryShelf() if journal is None else FileShelf(journal)
-    recorder = None
+    run = None
     try:
         shelf.put("meta", {"provenance": json_array(provenance)})
         recorder = Recorder(model, shelf, choice, request, on_backward)
+        run = recorder.run
         with observing(model, recorder), recorder.running():
-            yield recorder.run
+            yield run
         if journal:
             journal.finish()
     except BaseException as error:
         if journal and journal.folder.exists():
-            journal.abandon(keep=(kept := bool(recorder and recorder.run._count)))
+            journal.abandon(keep=(kept := bool(run and run._count)))
             if kept:
                 error.add_note(f"effpath.recover({str(file)!r}) saves the batches that were finished.")
         raise

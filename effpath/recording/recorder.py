@@ -45,8 +45,6 @@ class Recorder(Observer):
         self.run._recorder = self
         self.open = False
         self.classes: int | None = None
-        self.live: dict[str, list[Live]] = {}
-        self.templates: dict[tuple[str, str], tuple[Any, Any]] = {}
         self._model, self._shelf, self._choice, self._request = model, shelf, choice, request
         settings = self.run.provenance
         self._gradients, self._paths, self._whole = (
@@ -69,16 +67,18 @@ class Recorder(Observer):
             yield
             self._backward.finish_walk()
         finally:
-            self.open = False
-            self._backward.taps.release_leaves()
+            self._backward.close()
             self._hooks.close()
-            self._entries, self._sources, self._parameters = {}, {}, (-1, {})
+            self.run._recorder = None
+            # The run keeps the last graph, whose hooks keep this object. It must not lead back to the run.
+            vars(self).clear()
+            self.open = False
 
     def prepare(self, call: Call) -> None:
         self._backward.finish_walk()
-        self._backward.taps.release_leaves()
+        self._backward.close()
         self._backward = Backward(self, self.run._count)
-        self._entries, self._sources, self.live = {}, {}, {}
+        self._entries, self._sources, self.run._live = {}, {}, {}
         # In training mode a forward pass changes batch norm's buffers, so the digest is taken first.
         self._fingerprint = model_fingerprint(self._model) if self._whole or self._paths else None
         if self._tapping and torch.is_grad_enabled():
@@ -127,7 +127,7 @@ class Recorder(Observer):
             return
         entry, outputs = self._entries[call], structure.tensors(call.output)
         entry.output, entry.last_step = Side.of(call.output, tracer, "output"), len(tracer.trace.steps)
-        self.live[call.name] = list(map(Live, outputs))
+        self.run._live[call.name] = list(map(Live, outputs))
         if sources is not None:
             backward, since = self._backward, entry.clock
             for i, output in enumerate(outputs):
@@ -149,7 +149,7 @@ class Recorder(Observer):
     def _drop(self, unwanted: Callable[[Call, Entry], bool]) -> None:
         for call in [call for call, entry in self._entries.items() if unwanted(call, entry)]:
             del self._entries[call]
-            self.live.pop(call.name, None)
+            self.run._live.pop(call.name, None)
 
     def ran(self, forward: ForwardPass, call: Call) -> None:
         for output in structure.tensors(call.output) if self._paths and call.layers else ():
@@ -174,7 +174,7 @@ class Recorder(Observer):
                 )
             for what, side in (("input", entry.input), ("output", entry.output)):
                 if side is not None and not isinstance(side.template, Tensor):
-                    self.templates[call.name, what] = side.plain(), side.template
+                    self.run._templates[call.name, what] = side.plain(), side.template
         samples, axis = manifest.samples_of(tracer, output, self._request.scores)
         items, constants = manifest.encode(tracer, entries, output, samples, axis, self._whole)
         keys = sample_keys(*self._inputs, samples, axis)
@@ -215,7 +215,7 @@ class Recorder(Observer):
 
     def finish_walk(self, batch: int) -> None:
         """Finish by replay a walk that no ``backward()`` has driven."""
-        if self.open and batch == self._backward.number:
+        if batch == self._backward.number:
             self._backward.finish_walk()
 
     def _keep_parameter(self, key: int, gradient: Tensor) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from effpath import structure
+from effpath.capture.gradients import Live
 from effpath.capture.tracer import Tracer
 from effpath.errors import NotRecordedError, unknown_layer
 from effpath.paths.batch import checked_annotations
@@ -113,6 +114,8 @@ class Run:
     def __init__(self, shelf: Shelf, batches: int = 0) -> None:
         self._shelf, self._count = shelf, batches
         self._recorder: Recorder | None = None
+        self._live: dict[str, list[Live]] = {}
+        self._templates: dict[tuple[str, str], tuple[Any, Any]] = {}
         self._index: dict[str, Any] = {"names": {}, "samples": []}
         self.provenance: dict[str, Any] = shelf.json("meta/provenance")
         """Versions, the model's name and fingerprint, and the recording's settings."""
@@ -199,7 +202,7 @@ class Run:
         class_names: Sequence[str] | None = None,
     ) -> None:
         """Give each sample of the latest batch a label, an id, a uint8 image or a list of tokens."""
-        if not self._recorder or not self._recorder.open:
+        if not self._recorder:
             raise NotRecordedError("A run can only be annotated inside its effpath.record block.")
         classes = self._recorder.classes
         if names := checked_annotations(0, classes, class_names=class_names).get("class_names"):  # noqa: SIM102
@@ -245,8 +248,7 @@ class Run:
     def close(self) -> None:
         """Close the file, and let go of the latest batch's autograd graph."""
         self._shelf.close()
-        if self._recorder and not self._recorder.open:
-            self._recorder = None
+        self._live = {}
 
     def __enter__(self) -> Run:
         return self
@@ -255,7 +257,7 @@ class Run:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recorder": None}
+        return vars(self) | {"_recorder": None, "_live": {}, "_templates": {}}
 
     def __repr__(self) -> str:
         head = f"Run of {self.model}: {self.samples:,} samples in {self._count:,} batch{'es' * (self._count != 1)}"

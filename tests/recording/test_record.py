@@ -283,3 +283,17 @@ def test_a_copy_made_inside_the_block_is_not_recorded():
         copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
         assert all(each(x).equal(out) for each in copies)
     assert len(run.batches) == 1 and effpath.extract(copies[1], x) == run.paths
+
+
+def test_a_finished_run_frees_its_graph_without_the_collector():
+    model, x, _ = golden("residual")
+    gc.disable()
+    try:
+        with effpath.record(model, gradients=True, paths=True) as run:
+            model(x).sum().backward()
+        storage, whole = weakref.ref(run["stem.0"].live_output.untyped_storage()), weakref.ref(run)
+        assert storage() is not None
+        del run
+        assert storage() is None and whole() is None
+    finally:
+        gc.enable()
