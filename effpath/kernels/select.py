@@ -11,7 +11,7 @@ import numpy as np
 from numba import njit, prange
 from numba.typed import List
 
-from effpath.kernels.simd import BLOCK, block_above, block_equal, block_max, lowest_bit, multiply_block
+from effpath.kernels.simd import BLOCK, block_above, block_equal, block_max, lowest_bit, multiply_row
 
 Array = np.ndarray
 compiled = njit(cache=True, nogil=True, error_model="numpy")
@@ -108,14 +108,8 @@ def _choose(job: Any, neurons: Array, direction: Array) -> tuple[Array, Array, A
             if places[i, 0] != start or places[i, 1] != window:
                 start, window = places[i, 0], places[i, 1]
                 _gather(patch, values, start, windows, window, reach)
-            row = places[i, 2]
-            total = 0.0
-            for b in range(blocks):
-                part, top = multiply_block(
-                    patch, b * BLOCK, weights, row * width + b * BLOCK, direction[i], u
-                )
-                total += part
-                tops[U(b)] = top
+            row, following = places[i, 2], places[U(order[U(min(done, len(order) - 1))]), 2]
+            total = multiply_row(patch, weights, row * width, following * width, direction[i], u, tops)
             if theta >= 1:
                 for b in range(blocks):
                     taken[U(b)] = block_above(u, b * BLOCK, floor)

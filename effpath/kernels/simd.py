@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 BLOCK = 32
@@ -34,11 +35,11 @@ def _splat(builder: Any, scalar: Any) -> Any:
     return _lanes(builder, one, [0] * BLOCK)
 
 
-def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    while (half := vector.type.count // 2) >= 1:
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any], lanes: int = 1) -> Any:
+    while (half := vector.type.count // 2) >= lanes:
         low, high = list(range(half)), list(range(half, 2 * half))
         vector = combine(_lanes(builder, vector, low), _lanes(builder, vector, high))
-    return builder.extract_element(vector, _INT(0))
+    return vector if lanes > 1 else builder.extract_element(vector, _INT(0))
 
 
 def _largest(builder: Any, vector: Any) -> Any:
@@ -46,18 +47,37 @@ def _largest(builder: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def multiply_block(_: Any, x: Any, at: Any, w: Any, w_at: Any, sign: Any, out: Any) -> Any:
-    """Set the block of ``out`` at ``at`` to ``x * w * sign``. Give its float64 sum and its maximum."""
+def multiply_row(_: Any, x: Any, weights: Any, at: Any, ahead: Any, sign: Any, out: Any, tops: Any) -> Any:
+    """Set ``out`` to ``x * weights[at:] * sign``, and ``tops`` to its blocks' maxima. Give its float64 sum.
+
+    Meanwhile the weights from ``ahead`` on are fetched into the cache.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        left, right = _load(context, builder, x, *args[:2]), _load(context, builder, w, *args[2:4])
-        product = builder.fmul(builder.fmul(left, right), _splat(builder, args[4]))
-        builder.store(product, _address(context, builder, out, args[5], args[1]), align=4)
-        wide = builder.fpext(product, ir.VectorType(ir.DoubleType(), BLOCK))
-        results = [_fold(builder, wide, builder.fadd), _largest(builder, product)]
-        return context.make_tuple(builder, signature.return_type, results)
+        x_, weights_, at_, ahead_, sign_, out_, tops_ = args
+        length = context.make_array(x)(context, builder, x_).nitems
+        maxima = context.make_array(tops)(context, builder, tops_).data
+        signs, sums = _splat(builder, sign_), ir.VectorType(ir.DoubleType(), 8)
+        total = cgutils.alloca_once_value(builder, ir.Constant(sums, None))
+        with cgutils.for_range(builder, builder.udiv(length, length.type(BLOCK))) as loop:
+            k = builder.mul(loop.index, length.type(BLOCK))
+            row = _load(context, builder, weights, weights_, builder.add(at_, k))
+            product = builder.fmul(builder.fmul(_load(context, builder, x, x_, k), row), signs)
+            builder.store(product, _address(context, builder, out, out_, k), align=4)
+            builder.store(_largest(builder, product), builder.gep(maxima, [loop.index]))
+            wide = builder.fpext(product, ir.VectorType(ir.DoubleType(), BLOCK))
+            builder.store(builder.fadd(builder.load(total), _fold(builder, wide, builder.fadd, 8)), total)
+            for half in (k, builder.add(k, k.type(BLOCK // 2))):
+                _prefetch(builder, _address(context, builder, weights, weights_, builder.add(ahead_, half)))
+        return _fold(builder, builder.load(total), builder.fadd)
 
-    return types.Tuple([types.float64, x.dtype])(x, types.intp, w, types.intp, x.dtype, out), generate
+    return types.float64(x, weights, types.intp, types.intp, x.dtype, out, tops), generate
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])
 
 
 @intrinsic
