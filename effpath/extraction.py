@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, nn
@@ -68,6 +69,20 @@ class Request:
         return [each.finish(model, fingerprint, keys, self.start).numbered_from(first) for each in collectors]
 
 
+@dataclass
+class _Fit:
+    """What a model's passes have shown of its batch axis, and of how many samples of a shape fit in memory."""
+
+    axis: int = 0
+    samples: dict[tuple[int, ...], int] = field(default_factory=dict)
+
+    def others(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[: self.axis], *shape[self.axis + 1 :])
+
+
+_fits: WeakKeyDictionary[nn.Module, dict[tuple[float, int | None], _Fit]] = WeakKeyDictionary()
+
+
 class Extractor:
     """Extracts from one model, batch after batch, in parts that fit ``memory``. Use it inside ``evaluating``."""
 
@@ -78,15 +93,15 @@ class Extractor:
             raise ValueError(f"memory is a number of bytes above 0, not {memory!r}.")
         self.model, self.request = model, request
         self.fingerprint = model_fingerprint(model)
-        self._batch_size, self._memory, self._axis = batch_size, memory, 0
+        self._batch_size, self._memory = batch_size, memory
         self._window = None if request.start is not None else request.select.depth
-        self._fits: dict[tuple[int, ...], int] = {}
+        self._fit = _fits.setdefault(model, {}).setdefault((memory, self._window), _Fit())
 
     def __call__(self, inputs: Inputs, first: int = 0) -> Iterator[list[PathBatch]]:
         """For each part of a batch, the paths of each rank."""
         shape = tensors(inputs)[0].shape or (1,)
-        samples, axis = shape[self._axis], self._axis
-        size = min(self._batch_size or samples, self._fits.get((*shape[:axis], *shape[axis + 1 :]), samples))
+        samples, axis = shape[self._fit.axis], self._fit.axis
+        size = min(self._batch_size or samples, self._fit.samples.get(self._fit.others(shape), samples))
         if size >= samples:
             yield from self._part(inputs, first, None)
             return
@@ -97,13 +112,13 @@ class Extractor:
 
     def _part(self, inputs: Inputs, first: int, expected: int | None) -> Iterator[list[PathBatch]]:
         request, shape = self.request, tensors(inputs)[0].shape or (1,)
-        alone = shape[self._axis] == 1 and expected is not None
+        alone = shape[self._fit.axis] == 1 and expected is not None
         tracer, output = traced(self.model, inputs, self._window, math.inf if alone else self._memory)
         if tracer.overflowed:  # the pass went on without keeping anything, and so measured a sample's cost
             value = scores_value(tracer, output, request.scores, request.start)
-            samples, self._axis, _ = find_batch(tracer.trace, value, request.start is not None)
+            samples, self._fit.axis, _ = find_batch(tracer.trace, value, request.start is not None)
             fit = int(0.9 * self._memory * samples / tracer.memory.bytes_held)
-            self._fits[(*shape[: self._axis], *shape[self._axis + 1 :])] = max(1, min(fit, samples - 1))
+            self._fit.samples[self._fit.others(shape)] = max(1, min(fit, samples - 1))
             if samples > 1:
                 yield from self(inputs, first)
                 return
@@ -115,7 +130,7 @@ class Extractor:
             yield from self._part(inputs, first, expected)
             return
         if expected is not None and (
-            plan.samples != expected or (expected > 1 and plan.batch_axis != self._axis)
+            plan.samples != expected or (expected > 1 and plan.batch_axis != self._fit.axis)
         ):
             raise ValueError(
                 "batch_size= splits the inputs' first axis, which is not this model's batch axis. "

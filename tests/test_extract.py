@@ -86,6 +86,7 @@ def test_a_batch_is_split_to_fit_memory(sequence_first, memory):
     found = effpath.extract(model, x, target=targets, memory=memory)
     assert_same_synapses(found, expected)
     assert found.ids == list(range(11)) and sum(sizes[1:]) == 11
+    assert effpath.extract(model, x, target=targets, memory=memory) == found and sum(sizes[1:]) == 22
     assert max(sizes[1:]) == 1 if memory == 1 else 1 < max(sizes[1:]) <= 40_000 // (2 * 7 * 200 * 4)
 
 

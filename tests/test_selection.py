@@ -88,3 +88,11 @@ def test_calibration_matches_a_thetas_density(variant, unit):
     for layer in wanted[0].weighted_layers:
         sizes = [sum(path.size(unit=unit, layer=layer) for path in paths) for paths in (found, wanted)]
         assert isinstance(select.at(layer), variant) and sizes[0] == pytest.approx(sizes[1], abs=2)
+
+
+def test_last_layers_count_only_their_own_memory():
+    model, x = nn.Sequential(*(nn.Linear(100, 100) for _ in range(30))), torch.randn(10, 100)
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    effpath.extract(model, x, select=effpath.LastLayers(2), memory=5 * x.nbytes)
+    assert len(passes) == 1

@@ -76,7 +76,7 @@ class Memory:
     def __init__(self) -> None:
         self._blocks: dict[int, Block] = {}
         self.bytes_held = 0
-        """The size of all storages of neurons that were ever held."""
+        """The size of the storages of neurons that are held."""
 
     def find(self, tensor: Tensor) -> Block | None:
         owner = _owner(tensor)

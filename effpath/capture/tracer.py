@@ -152,3 +152,5 @@ class Tracer:
             if step.kind in _LARGE_ARGUMENTS:
                 step.args = {}
         self.trace.complete_from = index
+        if not self.overflowed:
+            self.memory.bytes_held = sum(each.size * each.dtype.itemsize for each in self._last_use)
