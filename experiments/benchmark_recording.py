@@ -2,12 +2,11 @@
 
     python -m experiments.benchmark_recording
 
-Recording ResNet-18 takes turns with a forward pass plus plain h5py writing arrays of the same sizes. Both end
-with their file synced to disk. Peak memory is measured in fresh processes, at one and ten times the samples.
+Recording ResNet-18 takes turns with a forward pass plus plain h5py writing arrays of the same sizes. Both write a
+new file, and neither waits for the disk. Peak memory is measured in fresh processes, at one and ten times the samples.
 """
 
 import argparse
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -24,8 +23,13 @@ from experiments.results import Results
 BATCH = 8
 
 
+def clear(folder: Path) -> None:
+    for file in folder.iterdir():
+        file.unlink()
+
+
 def record(model: torch.nn.Module, batches: int, file: Path) -> None:
-    with effpath.record(model, file, if_exists="replace"), torch.no_grad():
+    with effpath.record(model, file), torch.no_grad():
         for _ in range(batches):
             model(torch.randn(BATCH, 3, 224, 224))
 
@@ -44,11 +48,9 @@ def speed(batches: int, rounds: int, folder: Path) -> dict[str, str]:
                 model(torch.randn(BATCH, 3, 224, 224))
                 for i in part:
                     file[str(i)] = content[: sizes[i]]
-            file.flush()
-            os.fsync(file.id.get_vfd_handle())
 
     jobs = {"plain": plain, "record": lambda: record(model, batches, folder / "run.h5")}
-    seconds = measuring.interleaved(jobs, rounds)
+    seconds = measuring.interleaved(jobs, rounds, before=lambda: clear(folder))
     return {
         "MB per image": f"{sum(sizes) / batches / BATCH / 1e6:.0f}",
         "forward + h5py": f"{seconds['plain']:.2f} s",
@@ -58,13 +60,15 @@ def speed(batches: int, rounds: int, folder: Path) -> dict[str, str]:
 
 def peak(batches: int, folder: Path) -> float:
     model = torchvision.models.resnet18().eval()
+    clear(folder)
     return measuring.peak_megabytes(lambda: record(model, batches, folder / "run.h5"))
 
 
 def write_rate(samples: int, batch: int, folder: Path) -> dict[str, str]:
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
     rates = []
-    with effpath.record(model, folder / "run.h5", if_exists="replace"), torch.no_grad():
+    clear(folder)
+    with effpath.record(model, folder / "run.h5"), torch.no_grad():
         for tenth in torch.randn(10, samples // 10, 32):
             start = time.perf_counter()
             for x in tenth.split(batch):

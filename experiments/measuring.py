@@ -19,9 +19,16 @@ def seconds(job: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(jobs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def interleaved(
+    jobs: Mapping[str, Callable[[], Any]], rounds: int, before: Callable[[], None] = lambda: None
+) -> dict[str, float]:
     """Each job's median time. The jobs take turns after one warm-up round, so that drift hits them alike."""
-    times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds + 1)][1:]
+
+    def turn(job: Callable[[], Any]) -> float:
+        before()
+        return seconds(job)
+
+    times = [{name: turn(job) for name, job in jobs.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(each[name] for each in times) for name in jobs}
 
 

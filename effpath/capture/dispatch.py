@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -74,21 +75,23 @@ class OpTrace(TorchDispatchMode):
         tracer = self.tracer
         changed = tensors([args[i] for i in schema.written]) if schema.written else []
         written = changed + tensors([kwargs[name] for name in schema.outs]) if schema.outs else changed
-        with quiet():
+        # This mode is off while it handles an op, so there is only something to hide from if another is on.
+        hidden = quiet if torch._C._len_torch_dispatch_stack() else nullcontext
+        with hidden():
             op = None if self.paused else self._prepare(function, schema, args, kwargs, changed)
         stand_ins = None
         if op and op.operands and schema.name in DECOMPOSITIONS:
             with self:
                 stand_ins = tensors(DECOMPOSITIONS[schema.name](op, *op.args, **op.kwargs))
-        with quiet():
-            for tensor in written:
+        for tensor in written:
+            with hidden():
                 tracer.memory.protect(tensor)
                 if self.loans.lent:
                     self.loans.forget(tensor)
         result = function(*args, **kwargs)
         if op is None:
             return result
-        with quiet():
+        with hidden():
             if stand_ins:
                 for output, stand_in in zip(tensors(result), stand_ins):
                     tracer.bind(output, tracer.value(stand_in), bool(written))

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from effpath.capture.dispatch import OpTrace
 from effpath.capture.lowering import FUNCTIONS, Op
-from effpath.capture.names import Names, children, joined
+from effpath.capture.names import Names, children, is_plain, joined
 from effpath.capture.tracer import Tracer, quiet
 from effpath.capture.user_rules import UserCall, rule_key
 from effpath.rules.custom import USER_RULES, op_name
@@ -49,6 +49,14 @@ class Call:
     layers: list[Step] = field(default_factory=list)
     """The steps that this function call made, or that the functions directly inside this module did."""
     user_rule: UserCall | None = None
+
+    @property
+    def is_detail(self) -> bool:
+        """Whether it only does a module's work, as ``F.conv2d`` does for ``nn.Conv2d``."""
+        owner = self.owner
+        return self.module is None and bool(
+            owner and owner.owner and owner.module is not None and is_plain(owner.module)
+        )
 
 
 class Observer:
@@ -203,7 +211,7 @@ class ForwardPass(TorchFunctionMode):
             self.names.take(stem)
             if owner and self._aside is None:
                 owner.layers += [step for step in call.layers if not tracer.patterns.is_mask(step.output)]
-        self._close(call, bool(outputs))
+        self._close(call, bool(outputs) and not call.is_detail)
         return call.output
 
     def _run(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], neurons: bool) -> Any:

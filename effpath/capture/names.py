@@ -21,11 +21,18 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """A module's children, unwrapped. Parametrizations make weights, and are no layers."""
+    if not module._modules:
+        return []
     return [
         (name, unwrap(child))
         for name, child in module.named_children()
         if not isinstance(next(child.children(), None), ParametrizationList)
     ]
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether it is one of torch's own layers, whose call of a function is no layer of its own."""
+    return type(module).__module__.startswith("torch.nn.") and not children(module)
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:

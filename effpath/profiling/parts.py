@@ -15,6 +15,7 @@ import xxhash
 
 from effpath.errors import MismatchError
 from effpath.fingerprints import content_digest
+from effpath.heap import Heap
 from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Counter, Counts, Merged
@@ -55,6 +56,7 @@ class Parts:
         )
         self._counter, self._since = Counter(units), time.monotonic()
         self._batches, self._digest = 0, xxhash.xxh3_128()
+        self._heap = Heap()
         self._written: list[Path] = []
         self._resumed: StoredCounts | None = None
         self._out = None if out is None else Path(out).resolve()
@@ -124,6 +126,7 @@ class Parts:
         overdue = time.monotonic() - self._since >= self._seconds
         if self._out is not None and (overdue or self._counter.nbytes > self._budget):
             self._write_part()
+        self._heap.tidy()
 
     def _write_part(self) -> None:
         self._folder.mkdir(exist_ok=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from effpath.capture.forward import Call
-from effpath.capture.names import children, unwrap
+from effpath.capture.names import unwrap
 from effpath.errors import unknown_layer
 from effpath.structure import tensors
 
@@ -59,8 +59,8 @@ class Choice:
         return [getattr(each, "__name__", each) for each in named]
 
     def __contains__(self, call: Call) -> bool:
-        if call.module is None and call.owner and call.owner.owner and _is_plain(call.owner.module):
-            return False  # nn.Conv2d's call of F.conv2d is no layer of its own
+        if call.is_detail:
+            return False
         if self._selectors is None:
             return bool(call.name) or next(call.module.parameters(recurse=False), None) is not None  # type: ignore[union-attr]
         self._met[call.name] = None
@@ -77,10 +77,6 @@ class Choice:
 
 def _is(module: nn.Module | None, selector: Any) -> bool:
     return isinstance(module, selector) if isinstance(selector, type) else module is unwrap(selector)
-
-
-def _is_plain(module: Any) -> bool:
-    return type(module).__module__.startswith("torch.nn.") and not children(module)
 
 
 def _matches(call: Call, selector: Any) -> bool:

@@ -19,6 +19,7 @@ from effpath.collect import Collector
 from effpath.errors import UnsupportedError
 from effpath.extraction import Request
 from effpath.fingerprints import model_fingerprint, sample_keys
+from effpath.heap import Heap
 from effpath.plan import DataReleasedError
 from effpath.recording import manifest
 from effpath.recording.backward import Backward
@@ -53,7 +54,7 @@ class Recorder(Observer):
             settings["layers"] is None,
         )
         self._tapping = self._gradients or on_backward is not None
-        self._backward = Backward(self, -1)
+        self._backward, self._heap = Backward(self, -1), Heap()
         self._entries: dict[Call, Entry] = {}
         self._sources: dict[Call, list[Source | None]] = {}
         self._inputs: tuple[Any, Any] = (), {}
@@ -187,6 +188,7 @@ class Recorder(Observer):
             self._start_walk(tracer, output, keys)
         else:
             tracer.trace.release()
+        self._heap.tidy()
 
     def _start_walk(self, tracer: Tracer, output: Any, keys: np.ndarray) -> None:
         backward, fingerprint = self._backward, str(self._fingerprint)

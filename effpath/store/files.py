@@ -44,6 +44,12 @@ def create(path: Path, kind: str) -> h5py.File:
     return file
 
 
+def sync(path: Path) -> None:
+    """Wait until a file is on the disk."""
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
+
+
 def publish(finished: Path, path: Path, if_exists: str) -> None:
     """Put a finished file in its place."""
     if if_exists == "error" and path.exists():
@@ -60,8 +66,7 @@ def writing(file: FilePath, kind: str, if_exists: str) -> Iterator[h5py.File]:
     try:
         yield handle
         handle.close()
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
+        sync(draft)
     except BaseException:
         with suppress(Exception):
             handle.close()

@@ -23,7 +23,7 @@ import h5py
 import numpy as np
 
 from effpath.errors import FileFormatError
-from effpath.store.files import FilePath, checked_destination, create, publish, writing
+from effpath.store.files import FilePath, checked_destination, create, publish, sync, writing
 from effpath.store.reading import Reader
 
 _GZIP = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
@@ -72,8 +72,8 @@ class Journalled:
     def finish(self) -> None:
         self._journal.close()
         self._file.close()
-        with (self.folder / "data.h5").open("rb+") as written:
-            os.fsync(written.fileno())
+        if self.path.exists():  # the older file must not give way to one that a power cut could still empty
+            sync(self.folder / "data.h5")
         publish(self.folder / "data.h5", self.path, self._if_exists)
         shutil.rmtree(self.folder)
         self.reader = Reader(self.path)

@@ -126,6 +126,8 @@ class Op:
             form = f" {reason}"
         for output in self.outputs:
             if id(output) not in self._made:
+                if not output.numel():  # such as the statistics of a batch norm in eval mode
+                    continue
                 self.emit_unsupported(output, form)
             self.tracer.bind(output, self._made[id(output)], writes)
 
