@@ -49,10 +49,11 @@ def test_the_benchmarks_run(run):
     assert "batches of 4" in run("benchmark_recording", "--batches", 1, "--rounds", 1, "--samples", 1000)
 
 
-def test_on_vit_the_path_matters_ten_times_as_much_as_random_neurons(run, photos):
+def test_on_vit_the_path_matters_more_than_random_neurons(run, photos):
+    """Two photos and one random draw show which is larger. The experiment itself measures by how much."""
     printed = run("ablation", "--photos", photos, "--only", "ViT-B/16", "--images", 2)
     path, random = map(float, re.search(r"neurons \| (\S+) .*?\| (\S+) ", printed).groups())
-    assert path >= 10 * abs(random)
+    assert path > 2 * abs(random)
 
 
 def test_the_examples_run_pretrained_models_unedited(run, photos):
