@@ -4,12 +4,13 @@
 
 Pretrained ResNet-18 profiles random crops of the photos. So that any folder gives any number of classes, the
 model is wrapped: sample i is labelled i modulo the number of classes, and that class's score is the logit which
-ResNet-18 predicts. Every sample therefore counts, with its own real path. Unlike images in one class overlap
-less than those of a real class, so the disk figures lean high.
+ResNet-18 predicts. Every sample therefore counts, with its own real path. The disk figures are rough: such a
+class mixes unlike images, which overlap less than a real class's, and repeats photos, which overlap more.
 """
 
 import argparse
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -43,7 +44,7 @@ class AlwaysRight(nn.Module):
         self.net = nn.Sequential(
             photos.Normalize(), photos.timm.create_model("resnet18.a1_in1k", pretrained=True)
         )
-        self.classes = classes
+        self.classes = max(classes, 2)  # a single logit would stand for two classes, told apart by its sign
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         best = self.net(images).amax(1, keepdim=True)
@@ -52,6 +53,7 @@ class AlwaysRight(nn.Module):
 
 def measure(folder: Path, samples: int, classes: int, units: tuple[str, ...], out: Path) -> dict[str, float]:
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", ".*the data has no sample of class")
     model, loader = AlwaysRight(classes), DataLoader(Crops(folder, samples, classes), 8)
     effpath.profile(model, [next(iter(loader))], progress=False)  # loads the kernels
     found = {}
@@ -60,7 +62,10 @@ def measure(folder: Path, samples: int, classes: int, units: tuple[str, ...], ou
         options = {"units": units, "out": out, "if_exists": "replace", "progress": False}
         found["seconds"] = measuring.seconds(lambda: effpath.profile(model, loader, **options))
 
-    return {"memory": measuring.peak_megabytes(job), "disk": out.stat().st_size / 1e6} | found
+    memory = measuring.peak_megabytes(job)
+    with effpath.load(out) as counted:
+        assert counted.samples.sum() == samples
+    return {"memory": memory, "disk": out.stat().st_size / 1e6} | found
 
 
 def main() -> None:
