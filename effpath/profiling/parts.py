@@ -143,6 +143,7 @@ class Parts:
             raise self._refusal("data, of which there was more")
         if self._out is None:
             counters = [each for each in self._team.gather(self._counter) if each.started]
+            _require_batches(counters)
             merged = _of_every_class(counters)
             if len(counters) > 1:
                 return ClassPaths(Counter.holding(merged))
@@ -151,8 +152,7 @@ class Parts:
         if self._counter.started:
             self._write_part()
         files = [file for written in self._team.gather(self._written) for file in written]
-        if not files:
-            _of_every_class([])
+        _require_batches(files)
         if self._team.rank == 0:
             self._publish(files, self._out)
         self._team.wait()
@@ -179,10 +179,13 @@ class Parts:
         shutil.rmtree(self._folder)
 
 
+def _require_batches(counted: list[Any]) -> None:
+    if not counted:
+        raise ValueError("The loader is empty: it yielded no batch.")
+
+
 def _of_every_class(sources: list[Any]) -> Counts:
     """The sources added up, with an empty path for each class that none of them met."""
-    if not sources:
-        raise ValueError("The loader is empty: it yielded no batch.")
     merged = Merged(sources)
     nothing: dict[Any, int] = dict.fromkeys(range(merged.header.origin.classes), 0)
     merged.header = merged.header.plus(replace(merged.header, samples=nothing, seen=nothing))

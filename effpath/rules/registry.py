@@ -29,7 +29,8 @@ class Critical:
     def select_among(self, terms: Tensor) -> Picked:
         """The same for listed terms, a row for each neuron. Targets and sources count rows and cells."""
         rows, width = terms.shape
-        listed = Terms(terms.flatten(), terms.new_ones(1, width), whole_window(terms), [Axis(rows, width)])
+        window = torch.zeros(1, 1, dtype=torch.int64, device=terms.device)
+        listed = Terms(terms.flatten(), terms.new_ones(1, width), window, [Axis(rows, width)])
         every = torch.arange(rows, device=terms.device)
         return kernels.backend(every).select(listed, every, self.direction, self.cut)
 
@@ -87,11 +88,6 @@ def hand_on(
         source = target if same else source.index_select(0, kept)
         operand = None if operand is None else operand.index_select(0, kept)
     return Links(target, source, contribution, direction, operand, distinct=distinct)
-
-
-def whole_window(like: Tensor) -> Tensor:
-    """The window table of a sum that runs over channels only."""
-    return torch.zeros(1, 1, dtype=torch.int64, device=like.device)
 
 
 def as_computed(operand: Value | Tensor, step: Step) -> Tensor:

@@ -1,5 +1,6 @@
 """Writing a file so that it appears whole or not at all, and never damages the one that was there."""
 
+import glob
 import json
 import os
 import secrets
@@ -30,6 +31,11 @@ def checked_destination(file: FilePath, if_exists: str) -> Path:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in.")
     return path
+
+
+def interrupted(path: Path) -> list[Path]:
+    """The folders that unfinished recordings to ``path`` have left."""
+    return list(path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
 
 
 def create(path: Path, kind: str) -> h5py.File:

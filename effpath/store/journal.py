@@ -8,7 +8,6 @@ new file without opening the old one as HDF5.
 
 from __future__ import annotations
 
-import glob
 import json
 import math
 import os
@@ -23,7 +22,7 @@ import h5py
 import numpy as np
 
 from effpath.errors import FileFormatError
-from effpath.store.files import FilePath, checked_destination, create, publish, sync, writing
+from effpath.store.files import FilePath, checked_destination, create, interrupted, publish, sync, writing
 from effpath.store.reading import Reader
 
 _GZIP = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
@@ -122,9 +121,7 @@ def _link(
 def rebuild(file: FilePath, out: FilePath | None, if_exists: str) -> Path:
     """Write the finished batches of the latest interrupted recording to ``file``, or to ``out``."""
     path = Path(file).resolve()
-    found = (
-        [path] if path.suffix == ".partial" else list(path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
-    )
+    found = [path] if path.suffix == ".partial" else interrupted(path)
     journals = [
         each / "journal.jsonl"
         for each in found

@@ -1,6 +1,5 @@
 """Reading a file that may be damaged or foreign, from any process."""
 
-import glob
 import json
 import math
 import os
@@ -15,7 +14,7 @@ import psutil
 from h5py import h5l, h5z
 
 from effpath.errors import EffpathError, FileFormatError
-from effpath.store.files import FORMAT_VERSION, FilePath
+from effpath.store.files import FORMAT_VERSION, FilePath, interrupted
 
 _FILTERS = frozenset({h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32})
 _BEST_DEFLATE_RATIO = 1100
@@ -29,7 +28,7 @@ class Reader:
         self._file, self._process = handle, os.getpid()
         self._identity: tuple[int, int] | None = None
         if handle is None and not self.path.is_file():
-            unfinished = any(self.path.parent.glob(f"{glob.escape(self.path.name)}.*.partial"))
+            unfinished = bool(interrupted(self.path))
             hint = (
                 " A recording to it was interrupted: effpath.recover gets its finished batches." * unfinished
             )
