@@ -19,7 +19,10 @@ import torch
 from torch import Tensor, nn
 
 import effpath
-from effpath import collect, extraction, kernels, rules
+from effpath import kernels
+from effpath.extraction import live
+from effpath.walk import collect, rules
+from effpath.walk.request import Request
 from experiments import fashion, measuring, photos
 from experiments.results import Results
 
@@ -32,9 +35,9 @@ WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ViT-B/16": ("google/vit-base-patch16-224", 4, {}),
 }
 PHASES = {
-    "fingerprint": (extraction, "model_fingerprint"),
-    "traced forward": (extraction, "traced"),
-    "plan": (extraction.Request, "plan"),
+    "fingerprint": (live, "model_fingerprint"),
+    "traced forward": (live, "traced"),
+    "plan": (Request, "plan"),
     "selection": (rules.Critical, "select"),
     "per-sample arrays": (collect.Collector, "_by_sample"),
 }

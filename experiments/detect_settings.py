@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import effpath
 from effpath import Absolute, Cumulative, Forward, Hybrid, LastLayers
-from effpath.selection import Selection
+from effpath.core.selection import Selection
 from experiments.attacks import CORE_ATTACKS
 from experiments.layers import weighted
 from experiments.protocol import CLEAN, Contest, Trial, fashion_parser, fashion_trial

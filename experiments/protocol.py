@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 import effpath
-from effpath.selection import Selection
+from effpath.core.selection import Selection
 from experiments import fashion
 from experiments.attacks import ATTACKS, Examples, batches, correct, successful
 from experiments.baselines import Baselines

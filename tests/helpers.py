@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.golden.networks import NETWORKS
+from experiments.golden import networks
 
 
 def golden(name):
     """A trained network in eval mode, its 16 inputs, and the file of expected synapses."""
-    data = np.load(Path(__file__).parent / "golden" / f"{name}.npz")
-    model = NETWORKS[name]()
+    data = np.load(Path(networks.__file__).with_name(f"{name}.npz"))
+    model = networks.NETWORKS[name]()
     model.load_state_dict({k[6:]: torch.from_numpy(data[k]) for k in data if k.startswith("state/")})
     return model.eval(), torch.from_numpy(data["inputs"]), data
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import effpath
-from effpath.rules import RULES
-from effpath.rules.custom import USER_RULES
+from effpath.walk.rules import RULES
+from effpath.walk.rules.custom import USER_RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.hooks import observing
 from effpath.capture.lowering.sums import stored_order
+from effpath.capture.running import ModelInputs, evaluating, traced
 from effpath.capture.tracer import quiet
-from effpath.errors import MismatchError
-from effpath.extraction import Request
+from effpath.core.errors import MismatchError
+from effpath.core.selection import Cumulative
+from effpath.core.structure import map_tensors, tensors
 from effpath.paths.base import Path
 from effpath.paths.layers import Layers, check_match
-from effpath.plan import Plan
-from effpath.running import Inputs, evaluating, traced
-from effpath.scores import default_scores
-from effpath.selection import Cumulative
-from effpath.structure import map_tensors, tensors
 from effpath.trace import Step
+from effpath.walk.plan import Plan
+from effpath.walk.request import Request
+from effpath.walk.scores import default_scores
 
 Units = Path | Mapping[str, Any]
 
@@ -49,7 +49,7 @@ def ablate(
     """
     if unit not in ("neuron", "weight"):
         raise ValueError(f'unit must be "neuron" or "weight", not {unit!r}.')
-    inputs, editor = Inputs.of(x), _Editor(unit, keep)
+    inputs, editor = ModelInputs.of(x), _Editor(unit, keep)
     with evaluating(model) as inner, observing(inner, editor):
         tracer, output = traced(inner, inputs)
         plan = Request(Cumulative(), scores=scores).plan(tracer, output)
@@ -80,9 +80,9 @@ def _enterable(layers: Layers) -> list[str]:
 def _indices(path: Units, model: Layers, unit: str, names: Sequence[str] | None) -> dict[str, Tensor]:
     if isinstance(path, Path):
         if names is None:
-            names = _enterable(path._layers)[: -1 if unit == "neuron" else None]
-        names = [path._layers[path._layers.index(name, alias=True)].name for name in names]
-        check_match(path._layers, model, unit == "neuron", tuple(names))
+            names = _enterable(path.layer_table)[: -1 if unit == "neuron" else None]
+        names = [path.layer_table[path.layer_table.index(name, alias=True)].name for name in names]
+        check_match(path.layer_table, model, unit == "neuron", tuple(names))
         path = {name: path.neurons(name) if unit == "neuron" else path.weights(name) for name in names}
     found = {name: torch.as_tensor(path[name]).long() for name in (path if names is None else names)}
     for name, index in found.items():

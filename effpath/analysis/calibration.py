@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from effpath.collect import Collector
-from effpath.extraction import Request
+from effpath.capture.running import ModelInputs, evaluating, traced
+from effpath.core.selection import Absolute, Cumulative, Forward, Hybrid, Selection
 from effpath.kernels.terms import Cut
-from effpath.rules import Critical, Links
-from effpath.running import Inputs, evaluating, traced
-from effpath.selection import Absolute, Cumulative, Forward, Hybrid, Selection
 from effpath.trace import Step
-from effpath.walk import Walk
+from effpath.walk.collect import Collector
+from effpath.walk.request import Request
+from effpath.walk.rules import Critical, Links
+from effpath.walk.walk import Walk
 
 
 def calibrate(
@@ -38,7 +38,7 @@ def calibrate(
     cumulative = Cumulative(theta)
     with evaluating(model) as inner:
         request = Request(cumulative, scores=scores)
-        tracer, output = traced(inner, Inputs.of(x))
+        tracer, output = traced(inner, ModelInputs.of(x))
         plan = request.plan(tracer, output)
         visits = [each for each in Collector(plan, 1, None, None).walk.back_to(0) if each.step.weighted]
         choices: dict[str, Selection] = {}

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from effpath.analysis.detector_features import Features
 from effpath.analysis.detector_inputs import path_batches
 from effpath.analysis.detector_scorers import Forest, Gaussian, Linear, Scaling, Scorer
-from effpath.errors import MismatchError, NotRecordedError
-from effpath.extraction import Request
+from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.paths.classes import ClassPaths
+from effpath.walk.request import Request
 
 if TYPE_CHECKING:
     from effpath.store.files import IfExists
@@ -51,7 +51,7 @@ class Detector:
 
     Args:
         model: The model that ``classes`` came from, or ``None`` to work on stored paths only.
-        classes: Its class paths. Inputs are extracted with their settings.
+        classes: Its class paths. ModelInputs are extracted with their settings.
         measure: ``"counts"`` for likelihoods, rarity and size, or ``"overlap"`` for the paper's similarity.
         unit: What is compared. Only weights compare across input shapes.
         classifier: What ``fit`` uses when it has adversarial samples: logistic regression or a random forest.
@@ -86,7 +86,7 @@ class Detector:
         self.runner_up, self.seed = bool(runner_up), int(seed)
         self.threshold: float | None = None
         """The suspicion above which ``flag`` raises an alarm. ``calibrate`` sets it."""
-        self._features = Features(classes._counts, measure, unit, (1, 2) if runner_up else (1,))
+        self._features = Features(classes.counts, measure, unit, (1, 2) if runner_up else (1,))
         self._fitted: tuple[Scaling, Scorer] | None = None
 
     @property
@@ -104,7 +104,7 @@ class Detector:
                     f"This one is {list(x.shape)}. Pass the model's input as a tensor."
                 )
             return x
-        origin, parts = self.classes._header.origin, [np.empty((0, width))]
+        origin, parts = self.classes.header.origin, [np.empty((0, width))]
         request = Request(
             origin.select, self._features.ranks, None, origin.direction, self.scores, origin.start
         )
@@ -144,7 +144,7 @@ class Detector:
 
     def explain(self, x: Any) -> Explanation:
         """Each sample's suspicion, split exactly among the weighted layers."""
-        scaling, scorer = self._require_fit()
+        scaling, scorer = self.fitted_parts()
         features, layers = self.features(x), list(self._features.layers)
         terms = scorer.terms(scaling(self._features.evidence(features)))
         by_layer = terms.reshape(len(terms), len(layers), terms.shape[1] // len(layers)).sum(2)
@@ -183,7 +183,7 @@ class Detector:
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the fitted detector and its class paths to HDF5. The model and ``scores`` stay out."""
-        from effpath.store.detectors import save_detector
+        from effpath.analysis.detector_files import save_detector
 
         save_detector(self, file, if_exists)
 
@@ -203,7 +203,7 @@ class Detector:
         layers = len(self._features.layers)
         return f"<Detector: {self.unit} {self.measure} in {layers} layers, {state}{threshold}>"
 
-    def _require_fit(self) -> tuple[Scaling, Scorer]:
+    def fitted_parts(self) -> tuple[Scaling, Scorer]:
         if self._fitted is None:
             raise ValueError("This detector is not fitted. Call fit(clean, adversarial) or fit(clean).")
         return self._fitted

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from effpath.plan import ancestors
-from effpath.running import Inputs, evaluating, traced
-from effpath.scores import scores_value
-from effpath.structure import tensors
+from effpath.capture.running import ModelInputs, evaluating, traced
+from effpath.core.structure import tensors
+from effpath.trace.graph import ancestors
+from effpath.walk.scores import scores_value
 
 
 class UnsupportedOp(NamedTuple):
@@ -28,7 +28,7 @@ def unsupported_ops(
     ``scores``, every floating-point output counts.
     """
     with evaluating(model) as inner:
-        tracer, output = traced(inner, Inputs.of(x), window=0)
+        tracer, output = traced(inner, ModelInputs.of(x), window=0)
         if scores is None:
             ends = [
                 value

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from effpath.capture.loans import Loans
 from effpath.capture.lowering import DECOMPOSITIONS, OPS, Op
+from effpath.capture.numpy_sharing import SharedWithNumpy
 from effpath.capture.tracer import Tracer, quiet
-from effpath.structure import tensors
+from effpath.core.structure import tensors
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EMPTY = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
@@ -55,7 +55,7 @@ class OpTrace(TorchDispatchMode):
         super().__init__()
         self.tracer = tracer
         self.paused = False
-        self.loans = Loans(tracer)
+        self.numpy_shared = SharedWithNumpy(tracer)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -86,8 +86,8 @@ class OpTrace(TorchDispatchMode):
         for tensor in written:
             with hidden():
                 tracer.memory.protect(tensor)
-                if self.loans.lent:
-                    self.loans.forget(tensor)
+                if self.numpy_shared.tensors:
+                    self.numpy_shared.forget(tensor)
         result = function(*args, **kwargs)
         if op is None:
             return result

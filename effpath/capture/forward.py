@@ -20,11 +20,10 @@ from torch.overrides import TorchFunctionMode
 
 from effpath.capture.dispatch import OpTrace
 from effpath.capture.lowering import FUNCTIONS, Op
-from effpath.capture.names import Names, children, is_plain, joined
+from effpath.capture.names import Names, children, is_plain, joined, op_name
 from effpath.capture.tracer import Tracer, quiet
-from effpath.capture.user_rules import UserCall, rule_key
-from effpath.rules.custom import USER_RULES, op_name
-from effpath.structure import tensors
+from effpath.capture.user_rules import USER_RULES, UserCall, rule_key
+from effpath.core.structure import tensors
 from effpath.trace import Step
 from effpath.trace.graph import MOVES
 
@@ -178,10 +177,10 @@ class ForwardPass(TorchFunctionMode):
             with self:
                 return _opened(func)(*args, **kwargs)
         with quiet():
-            if self._ops.loans.lent:
-                self._ops.loans.check(tensors((args, kwargs)))
+            if self._ops.numpy_shared.tensors:
+                self._ops.numpy_shared.check(tensors((args, kwargs)))
             if name in _EXPORTS and name != "tolist":
-                self._ops.loans.lend(args[0])
+                self._ops.numpy_shared.share(args[0])
             operands = [value for tensor in tensors((args, kwargs)) if (value := tracer.value(tensor))]
         signal = [value for value in operands if not tracer.patterns.is_mask(value)]
         if signal and name in _EXPORTS:

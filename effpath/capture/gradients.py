@@ -61,7 +61,7 @@ class Source(NamedTuple):
         return Source(_edge(tensor), _edge(tensor._base), _within_base(tensor))
 
 
-class Taps:
+class GradientHooks:
     """The hooks of one forward pass. ``reached`` hears the number of each hooked node before it runs."""
 
     def __init__(self, reached: Callable[[int], bool]) -> None:

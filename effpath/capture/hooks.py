@@ -17,7 +17,7 @@ from torch import nn
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.tracer import Tracer, quiet
-from effpath.errors import UnsupportedError
+from effpath.core.errors import UnsupportedError
 
 _hooked: dict[nn.Module, ModelHooks] = {}
 

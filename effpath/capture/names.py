@@ -2,13 +2,32 @@
 
 import sys
 from collections import Counter
+from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from effpath.errors import UnsupportedError
+from effpath.core.errors import UnsupportedError
 from effpath.trace import Step, Value
 from effpath.trace.graph import MOVES
+
+_SPELLINGS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+_OPERATORS = ("add", "sub", "mul", "truediv", "div", "matmul", "pow")
+
+
+def op_name(function: Any) -> str:
+    """One name for all spellings of an op: ``x + y``, ``x += y``, ``x.add_(y)`` and ``torch.add(x, y)``."""
+    name = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
+    if name == "__get__":  # a property, such as x.T
+        name = getattr(function.__self__, "__name__", "property")
+    if name.startswith(("__i", "__r")) and name[3:-2] in _OPERATORS:
+        name = name[3:]
+    name = name.split(".")[0].strip("_")
+    return _SPELLINGS.get(name, name)
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def unwrap(model: nn.Module) -> nn.Module:

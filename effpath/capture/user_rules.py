@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from effpath.capture.lowering.registry import leading_axes
+from effpath.capture.names import class_name
 from effpath.capture.tracer import Tracer
-from effpath.errors import UnsupportedError
-from effpath.rules.custom import USER_RULES, class_name
-from effpath.structure import map_tensors, tensors
+from effpath.core.errors import UnsupportedError
+from effpath.core.structure import map_tensors, tensors
 from effpath.trace import Step
 
 if TYPE_CHECKING:
     from effpath.capture.forward import Call
+
+USER_RULES: dict[str, Callable[..., Any]] = {}
+"""What ``register_rule`` was given, by the name of an op or a module class."""
 
 
 def rule_key(module: nn.Module) -> str | None:

@@ -35,7 +35,7 @@ class Accuracy:
         self.correct += sum(a == b for a, b in zip(predicted, labels or ()))
 
     def add_paths(self, paths: SamplePaths) -> None:
-        self.classes = paths._batches[0].origin.classes
+        self.classes = paths.batches[0].origin.classes
         self.add(paths.predicted.tolist(), paths.labels.tolist())
 
     def checked(self) -> dict[str, Any]:

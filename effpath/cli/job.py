@@ -10,13 +10,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from effpath.capture.running import Inputs, evaluating
 from effpath.cli.accuracy import Accuracy
 from effpath.cli.data import Data, load_data
 from effpath.cli.data.samples import Batch, Samples
 from effpath.cli.messages import InputError, warn
 from effpath.cli.models import Classifier, load_classifier
 from effpath.cli.stored import is_stored, of_rank, opened
-from effpath.extraction import DEFAULT_MEMORY, Extractor, Request, from_recording
+from effpath.core.selection import Selection, chosen
+from effpath.extraction.live import DEFAULT_MEMORY, Extractor
+from effpath.extraction.recorded import from_recording
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import checked_units
 from effpath.paths.layers import UNITS, Unit
@@ -24,9 +27,8 @@ from effpath.paths.sample import SamplePaths
 from effpath.profiling.parts import Parts
 from effpath.profiling.profile import profile
 from effpath.profiling.team import Team
-from effpath.running import Inputs, evaluating
-from effpath.selection import Selection, chosen
 from effpath.store.files import IfExists
+from effpath.walk.request import Request
 
 
 class Job:
@@ -147,7 +149,7 @@ def _first(stored: Any) -> dict[str, Any]:
 
 def _counted(paths: SamplePaths, units: Sequence[Unit], out: Path, if_exists: IfExists) -> ClassPaths:
     """What ``profile`` would give for the samples of stored paths."""
-    batches = [batch for batch in paths._batches if batch.origin.rank == 1]
+    batches = [batch for batch in paths.batches if batch.origin.rank == 1]
     if not batches:
         raise InputError("Class paths count paths of rank 1, and the file has none. Extract with --rank 1.")
     parts = Parts(checked_units(units), out, if_exists, Team(shard=False), math.inf, DEFAULT_MEMORY)

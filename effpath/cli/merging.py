@@ -18,7 +18,7 @@ def merge_into(out: Path, parts: Sequence[ClassPaths], if_exists: IfExists) -> N
             bar.update()
             return tally
 
-    merged = Watched([part._counts for part in parts])
+    merged = Watched([part.counts for part in parts])
     total = len(merged.header.samples) * len(stored_units(merged.header.units))
     with tqdm(desc="merge", total=total, unit="part") as bar:
         ClassPaths(merged).save(out, if_exists=if_exists)

@@ -109,7 +109,7 @@ method = _together(
 
 def selection(theta: float | None, last_layers: int | None) -> Any:
     """The library's ``select=``, or None if neither option was given."""
-    from effpath.selection import LastLayers, chosen
+    from effpath.core.selection import LastLayers, chosen
 
     if theta is None and last_layers is None:
         return None

@@ -9,8 +9,8 @@ from effpath.cli.data import Data
 from effpath.cli.data.labels import UnknownLabels
 from effpath.cli.job import Job
 from effpath.cli.messages import InputError, note
+from effpath.core.selection import Selection
 from effpath.paths.sample import SamplePaths
-from effpath.selection import Selection
 
 _MOST_SAMPLES, _MOST_BYTES = 5000, 2 * 2**30
 
@@ -69,10 +69,6 @@ def _fitting(job: Job, data: Data, select: Selection | None) -> int:
     few = replace(data, samples=data.samples.drawn(16))
     found = [paths for ranks in job.paths(few, select, (1, 2), quiet=True) for paths in ranks]
     size = sum(
-        array.nbytes
-        for paths in found
-        for batch in paths._batches
-        for layer in batch.found
-        for array in layer
+        array.nbytes for paths in found for batch in paths.batches for layer in batch.found for array in layer
     )
     return max(1, min(_MOST_SAMPLES, int(_MOST_BYTES * sum(map(len, found)) / 2 / max(size, 1))))

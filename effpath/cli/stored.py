@@ -8,10 +8,10 @@ import click
 import numpy as np
 
 from effpath.cli.messages import InputError
+from effpath.loading import load
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit
 from effpath.paths.sample import SamplePaths
-from effpath.store import load
 from effpath.store.reading import Reader
 
 _KINDS = {
@@ -48,11 +48,11 @@ def opened(file: Path, *kinds: str) -> Any:
 
 def of_rank(paths: SamplePaths, rank: int) -> SamplePaths:
     """One file can hold several ranks. Paths to a named class count as the first."""
-    return SamplePaths(batch for batch in paths._batches if (batch.origin.rank or 1) == rank)
+    return SamplePaths(batch for batch in paths.batches if (batch.origin.rank or 1) == rank)
 
 
 def ranks_of(paths: SamplePaths) -> list[int]:
-    return sorted({batch.origin.rank or 1 for batch in paths._batches})
+    return sorted({batch.origin.rank or 1 for batch in paths.batches})
 
 
 def finest(units: Sequence[Unit]) -> Unit:
@@ -63,8 +63,8 @@ def class_figures(classes: ClassPaths) -> dict[str, Any]:
     """Classes of which there was no sample are left out of the table."""
     unit, seen = finest(classes.units), int(classes.seen.sum())
     return {
-        "model": classes._header.origin.model,
-        "fingerprint": classes._header.origin.fingerprint,
+        "model": classes.header.origin.model,
+        "fingerprint": classes.header.origin.fingerprint,
         "selection": classes.select,
         "units": classes.units,
         "weighted_layers": len(classes.weighted_layers),

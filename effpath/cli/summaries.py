@@ -14,7 +14,7 @@ from effpath.recording.run import Run
 def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
     if not len(paths):
         return {"samples": 0}
-    origin, first = paths._batches[0].origin, of_rank(paths, ranks_of(paths)[0])
+    origin, first = paths.batches[0].origin, of_rank(paths, ranks_of(paths)[0])
     labelled = first.labels >= 0
     return {
         "model": origin.model,
@@ -40,7 +40,7 @@ def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
 def _recording(run: Run) -> dict[str, Any]:
     first = run.batches[0] if run.batches else None
     columns = ("call", "type", "input", "output", "gradients")
-    calls = [dict(zip(columns, first[name]._summary())) for name in first.names] if first else []
+    calls = [dict(zip(columns, first[name].summary())) for name in first.names] if first else []
     return run.provenance | {
         "samples": run.samples,
         "batches": len(run.batches),
@@ -52,7 +52,7 @@ def _detector(detector: Detector) -> dict[str, Any]:
     settings = {name: getattr(detector, name) for name in ("measure", "unit", "runner_up", "threshold")}
     return (
         settings
-        | {"scorer": type(detector._require_fit()[1]).__name__.lower()}
+        | {"scorer": type(detector.fitted_parts()[1]).__name__.lower()}
         | class_figures(detector.classes)
     )
 

@@ -45,7 +45,7 @@ class Synapses:
 class Path(ABC):
     """A set of units in each layer of a model. Indices are flat, row-major, and within one sample."""
 
-    _layers: Layers
+    layer_table: Layers
 
     @abstractmethod
     def _keys(self, unit: str, layer: int) -> Array:
@@ -66,35 +66,35 @@ class Path(ABC):
     @property
     def layers(self) -> list[str]:
         """The layers' names, in forward order."""
-        return list(self._layers.numbers)
+        return list(self.layer_table.numbers)
 
     @property
     def weighted_layers(self) -> list[str]:
         """The linear layers and convolutions, which overall measures run over."""
-        return list(self._layers.weighted)
+        return list(self.layer_table.weighted)
 
     def shape(self, layer: str) -> tuple[int, ...]:
         """The shape of one sample's output of a layer, which ``neurons`` indexes."""
-        return self._layers[self._layers.index(layer, alias=True)].output.shape
+        return self.layer_table[self.layer_table.index(layer, alias=True)].output.shape
 
     def neurons(self, layer: str) -> Array:
         """The sorted indices of a layer's critical outputs."""
-        return self._keys("neuron", self._layers.index(layer, alias=True)).astype(np.int64)
+        return self._keys("neuron", self.layer_table.index(layer, alias=True)).astype(np.int64)
 
     def channels(self, layer: str) -> Array:
         """The sorted channels of a layer's output that hold a critical neuron."""
-        return self._keys("channel", self._layers.index(layer, alias=True)).astype(np.int64)
+        return self._keys("channel", self.layer_table.index(layer, alias=True)).astype(np.int64)
 
     def weights(self, layer: str) -> Array:
         """The sorted indices, into a weighted layer's weight tensor, of the weights that serve its synapses."""
-        if not self._layers.named(layer).weighted:
+        if not self.layer_table.named(layer).weighted:
             raise ValueError(f"Layer {layer!r} is not a linear layer or a convolution, so it has no weights.")
-        return self._keys("weight", self._layers.index(layer)).astype(np.int64)
+        return self._keys("weight", self.layer_table.index(layer)).astype(np.int64)
 
     def synapses(self, layer: str) -> Synapses:
         """A layer's critical synapses."""
-        info = self._layers.named(layer)
-        keys, values = self._edges("neuron", self._layers.index(layer))
+        info = self.layer_table.named(layer)
+        keys, values = self._edges("neuron", self.layer_table.index(layer))
         target, source = np.divmod(keys, max(info.source_size, 1))
         operand, source = info.by_operand(source)
         return Synapses(source, target, operand, **{name: each.copy() for name, each in values.items()})
@@ -103,7 +103,7 @@ class Path(ABC):
         """A layer's synapses as an array [target, source] of contributions or, for a class path, counts."""
         from scipy import sparse
 
-        info, found = self._layers.named(layer), self.synapses(layer)
+        info, found = self.layer_table.named(layer), self.synapses(layer)
         if not 0 <= operand < len(info.sources):
             raise ValueError(f"Layer {layer!r} has {len(info.sources)} inputs, so no operand {operand}.")
         mine, values = (
@@ -116,20 +116,20 @@ class Path(ABC):
 
     def size(self, *, unit: Unit = "synapse", layer: str | None = None) -> int:
         """How many units are on the path: in one layer, or in all weighted layers."""
-        names = self._layers.weighted if layer is None else (layer,)
-        return sum(len(self._keys(checked_unit(unit), self._layers.index(name))) for name in names)
+        names = self.layer_table.weighted if layer is None else (layer,)
+        return sum(len(self._keys(checked_unit(unit), self.layer_table.index(name))) for name in names)
 
     def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> float:
         """Units on the path over all units: in one layer, or in all weighted layers."""
-        names = self._layers.weighted if layer is None else (layer,)
-        total = sum(self._layers.named(name).total(checked_unit(unit)) for name in names)
+        names = self.layer_table.weighted if layer is None else (layer,)
+        total = sum(self.layer_table.named(name).total(checked_unit(unit)) for name in names)
         return self.size(unit=unit, layer=layer) / total if total else math.nan
 
     def jaccard(self, other: Path, *, unit: Unit = "synapse", layer: str | None = None) -> float:
         """Units of both paths over units of either: in one layer, or in all weighted layers. NaN for none."""
         both = either = 0
-        for name in compared(self._layers, other._layers, unit, layer):
-            mine, theirs = (path._keys(unit, path._layers.index(name)) for path in (self, other))
+        for name in compared(self.layer_table, other.layer_table, unit, layer):
+            mine, theirs = (path._keys(unit, path.layer_table.index(name)) for path in (self, other))
             shared = len(np.intersect1d(mine, theirs, assume_unique=True))
             both, either = both + shared, either + len(mine) + len(theirs) - shared
         return both / either if either else math.nan
@@ -172,7 +172,9 @@ class Path(ABC):
     def _repr_html_(self) -> str:
         """In a notebook: the size of the path in each weighted layer."""
         units = self._shown_units()
-        sizes = {name: [self.size(unit=unit, layer=name) for unit in units] for name in self._layers.weighted}
+        sizes = {
+            name: [self.size(unit=unit, layer=name) for unit in units] for name in self.layer_table.weighted
+        }
         largest = max((row[-1] for row in sizes.values()), default=0) or 1
         rows = "".join(
             f'<tr><td style="text-align:left">{escape(name)}</td>{"".join(f"<td>{n:,}</td>" for n in row)}'

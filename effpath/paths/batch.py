@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from effpath import selection
+from effpath.core import selection
+from effpath.core.class_indices import class_indices
+from effpath.core.selection import Selection
 from effpath.kernels.select import Array
 from effpath.paths import keys
-from effpath.paths.layers import Layer, Layers, Port
-from effpath.scores import class_indices
-from effpath.selection import Selection
+from effpath.paths.layers import Layer, LayerOutput, Layers
 
 
 class LayerPaths(NamedTuple):
@@ -80,7 +80,7 @@ class LayerPaths(NamedTuple):
         return keys.distinct_rows(self.synapse_offsets, found, layer.space(unit))
 
 
-def _channels(index: Array, ports: Sequence[Port]) -> Array:
+def _channels(index: Array, ports: Sequence[LayerOutput]) -> Array:
     table = np.array([(port.size, port.channels, port.channel_stride) for port in ports], np.int64)
     return keys.channels_of(index, table.reshape(-1, 3))
 
@@ -103,12 +103,35 @@ class Samples(NamedTuple):
     id: Array
     thumbnail: Array
     tokens: Array
+    against: Array
+    """The other class of a contrast between two, and else -1."""
+    position: Array
+    """The token that the path explains, and -1 where the sample as a whole is explained."""
+    score: Array
+    """The number explained: a contrast's value, and else the logit."""
+    number: Array
+    """The sample's place in the input. A sample has several paths if it has several labels or positions."""
 
     @staticmethod
-    def new(target: Array, predicted: Array, logit: Array, key: Array) -> Samples:
-        nothing = np.full(len(target), None)
-        ids = np.arange(len(target)).astype(object)
-        return Samples(target, predicted, logit, key, np.full(len(target), -1), ids, nothing, nothing)
+    def new(target: Array, predicted: Array, logit: Array, key: Array, **known: Array) -> Samples:
+        """Samples with the ``known`` columns, and the others at their defaults."""
+        number = known.get("number", np.arange(len(target)))
+        nothing, none = np.full(len(target), None), np.full(len(target), -1)
+        defaults = Samples(
+            target,
+            predicted,
+            logit,
+            key,
+            none,
+            number.astype(object),
+            nothing,
+            nothing,
+            none,
+            none,
+            logit,
+            number,
+        )
+        return defaults._replace(**known)
 
 
 def checked_annotations(samples: int, classes: int | None, **given: Any) -> dict[str, Any]:
@@ -158,9 +181,23 @@ class Origin:
     direction: int | None = None
     start: str | None = None
     class_names: tuple[str, ...] | None = None
+    against: int | str | None = None
+    """The contrast: a class, ``"rest"``, ``"runner-up"``, or ``"chosen"`` for a class given for each sample."""
+    task: str = "classification"
 
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
+
+    @property
+    def question(self) -> str:
+        """For a ``repr``: how the paths' start differs from the paper's, as in ``", against the rest"``."""
+        words = {"rest": "the rest", "runner-up": "the runner-up", "chosen": "a class chosen for each"}
+        parts = [] if self.task == "classification" else [self.task]
+        if isinstance(self.against, str):
+            parts.append(f"against {words[self.against]}")
+        elif self.against is not None:
+            parts.append(f"against class {self.class_name(self.against)}")
+        return "".join(f", {part}" for part in parts)
 
     def differences(self, other: Origin) -> list[str]:
         """What would keep counts of the two from being added."""
@@ -169,6 +206,8 @@ class Origin:
             "select": "selection",
             "direction": "direction",
             "start": "start",
+            "against": "contrast",
+            "task": "task",
         }
         pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
         return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]
@@ -205,9 +244,9 @@ class PathBatch:
         return replace(self, found=tuple(each.take(rows) for each in self.found), samples=samples)
 
     def numbered_from(self, first: int) -> PathBatch:
-        return replace(
-            self, samples=self.samples._replace(id=np.arange(first, first + len(self)).astype(object))
-        )
+        """For a batch whose samples count from 0, and which ``first`` samples came before."""
+        number = self.samples.number + first
+        return replace(self, samples=self.samples._replace(number=number, id=number.astype(object)))
 
     def annotated(self, annotations: Mapping[str, Any]) -> PathBatch:
         """With ``labels``, ``ids``, ``thumbnails``, ``tokens`` or ``class_names``."""

@@ -11,24 +11,26 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from effpath.errors import NotRecordedError
-from effpath.fingerprints import content_digest
+from effpath.core.errors import NotRecordedError
+from effpath.core.fingerprints import content_digest
+from effpath.core.selection import Selection
 from effpath.kernels.select import Array
 from effpath.paths import similarity
 from effpath.paths.base import Path
+from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.counts import Counter, Counts, Group, Header, Merged, group_keys, stored_units
 from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.sample import EDGE_UNIT, SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.paths.tally import ACTIVATION_SCALE, Sum, Tally, local
-from effpath.selection import Selection
+from effpath.store.files import IfExists
+from effpath.store.reading import Reader
 
 if TYPE_CHECKING:
     from effpath.paths.graphs import Level
-    from effpath.store.files import IfExists
 
 
-def _check_kept(unit: str, units: Sequence[str]) -> None:
+def check_kept(unit: str, units: Sequence[str]) -> None:
     if unit not in stored_units(units):
         missing = unit if unit in UNITS else "channel"
         raise NotRecordedError(
@@ -46,15 +48,15 @@ class ClassPath(Path):
         self.samples = samples
         """How many paths were counted."""
         self.units = units
-        self._layers, self._read = layers, cache(read)
+        self.layer_table, self._read = layers, cache(read)
 
     def counts(self, layer: str, *, unit: Unit = "synapse") -> Array:
         """How many samples have each unit, in the order of ``synapses``, ``weights``, ``neurons`` or ``channels``."""
-        index = self._layers.index(layer, alias=checked_unit(unit) in ("neuron", "channel"))
+        index = self.layer_table.index(layer, alias=checked_unit(unit) in ("neuron", "channel"))
         return self._tally(unit, index).counts.astype(np.int64)
 
     def _tally(self, unit: str, layer: int) -> Tally:
-        _check_kept(unit, self.units)
+        check_kept(unit, self.units)
         return self._read(unit).of_layer(layer)
 
     def _keys(self, unit: str, layer: int) -> Array:
@@ -72,7 +74,7 @@ class ClassPath(Path):
             tally = self._tally(level, layer)
             nodes, attributes = local(tally), {"count": tally.counts}
         if "neuron" in self.units:
-            neurons, port = self._tally("neuron", layer), self._layers[layer].output
+            neurons, port = self._tally("neuron", layer), self.layer_table[layer].output
             node = (
                 local(neurons)
                 if level == "neuron"
@@ -91,7 +93,7 @@ class ClassPath(Path):
 
     def _combined(self, other: ClassPath, how: str) -> ClassPath:
         units = tuple(unit for unit in self.units if unit in other.units)
-        check_match(self._layers, other._layers, not POSITIONAL.isdisjoint(units))
+        check_match(self.layer_table, other.layer_table, not POSITIONAL.isdisjoint(units))
         sign, samples = {
             "union": ("|", self.samples + other.samples),
             "intersection": ("&", min(self.samples, other.samples)),
@@ -99,7 +101,7 @@ class ClassPath(Path):
         }[how]
         tallies = {unit: getattr(self._read(unit), how)(other._read(unit)) for unit in stored_units(units)}
         return ClassPath(
-            f"{self.name} {sign} {other.name}"[:200], samples, self._layers, units, tallies.__getitem__
+            f"{self.name} {sign} {other.name}"[:200], samples, self.layer_table, units, tallies.__getitem__
         )
 
     def _shown_units(self) -> tuple[Unit, ...]:
@@ -121,8 +123,8 @@ class ClassPaths(Mapping[Group, ClassPath]):
     """A mapping from each class, or group, to its ``ClassPath``. From a file, each is read when it is used."""
 
     def __init__(self, counts: Counts) -> None:
-        self._counts = counts
-        self._header: Header = counts.header
+        self.counts = counts
+        self.header: Header = counts.header
 
     @staticmethod
     def from_paths(
@@ -141,57 +143,66 @@ class ClassPaths(Mapping[Group, ClassPath]):
         if not len(paths):
             raise ValueError("There are no paths to count.")
         counter = Counter(units)
-        mixture = "mixed " + content_digest([batch.origin.fingerprint for batch in paths._batches]).hex()
-        for batch, span in paths._spans():
+        mixture = "mixed " + content_digest([batch.origin.fingerprint for batch in paths.batches]).hex()
+        for batch, span in paths.spans():
             if mixed_weights:
                 batch = replace(batch, origin=replace(batch.origin, fingerprint=mixture))
             counter.add(batch, keys[span])
         return ClassPaths(counter)
 
     def __getitem__(self, group: Any) -> ClassPath:
-        header = self._header
+        header = self.header
         key = header.key(group)
-        read = self._counts.read
+        read = self.counts.read
         return ClassPath(
             header.name(key), header.samples[key], header.layers, header.units, lambda unit: read(key, unit)
         )
 
     def __iter__(self) -> Iterator[Group]:
-        return iter(self._header.samples)
+        return iter(self.header.samples)
 
     def __len__(self) -> int:
-        return len(self._header.samples)
+        return len(self.header.samples)
 
     @property
     def names(self) -> list[str]:
         """Each class's name, in the order of the rows of every measure."""
-        return [self._header.name(key) for key in self]
+        return [self.header.name(key) for key in self]
 
     @property
     def samples(self) -> Array:
         """How many paths each class counted."""
-        return np.array(list(self._header.samples.values()))
+        return np.array(list(self.header.samples.values()))
 
     @property
     def seen(self) -> Array:
         """How many samples of each class ``profile`` met, wrongly predicted ones included."""
-        return np.array([self._header.seen[key] for key in self])
+        return np.array([self.header.seen[key] for key in self])
 
     @property
     def layers(self) -> list[str]:
-        return list(self._header.layers.numbers)
+        return list(self.header.layers.numbers)
 
     @property
     def weighted_layers(self) -> list[str]:
-        return list(self._header.layers.weighted)
+        return list(self.header.layers.weighted)
 
     @property
     def units(self) -> tuple[Unit, ...]:
-        return self._header.units
+        return self.header.units
 
     @property
     def select(self) -> Selection:
-        return self._header.origin.select
+        return self.header.origin.select
+
+    @property
+    def against(self) -> int | str | None:
+        """The contrast that the paths explain, or ``None`` for plain logits."""
+        return self.header.origin.against
+
+    @property
+    def task(self) -> str:
+        return self.header.origin.task
 
     def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> Array:
         """Each class's density: in one layer, or over all weighted layers."""
@@ -199,7 +210,7 @@ class ClassPaths(Mapping[Group, ClassPath]):
 
     def union(self) -> ClassPath:
         """The path of all classes together."""
-        header, read = self._header, self._counts.read
+        header, read = self.header, self.counts.read
         return ClassPath(
             "all classes",
             int(self.samples.sum()),
@@ -217,8 +228,8 @@ class ClassPaths(Mapping[Group, ClassPath]):
         """
         other = self if other is None else other
         for each in (self, other):
-            _check_kept(checked_unit(unit), each.units)
-        return similarity.jaccard(self._counts, other._counts, unit, layer)
+            check_kept(checked_unit(unit), each.units)
+        return similarity.jaccard(self.counts, other.counts, unit, layer)
 
     def similarity(
         self,
@@ -234,37 +245,33 @@ class ClassPaths(Mapping[Group, ClassPath]):
         mean of log((count + 0.1) / samples in the class) over them. ``against`` is a class, or one for each
         path, and by default each path's target. A sample that the class counted is scored without itself.
         """
-        _check_kept(checked_unit(unit), self.units)
+        check_kept(checked_unit(unit), self.units)
         paths = SamplePaths.of(paths)
         if against is not None and np.ndim(against) == 0:
             against = [against] * len(paths)
         keys = [
-            self._header.key(each)
+            self.header.key(each)
             for each in group_keys(paths.targets if against is None else against, len(paths))
         ]
-        return similarity.score(self._counts, paths, keys, unit, measure)
+        return similarity.score(self.counts, paths, keys, unit, measure)
 
     def merge(
         self, *others: ClassPaths, out: str | os.PathLike[str] | None = None, if_exists: IfExists = "error"
     ) -> ClassPaths:
         """Add the counts of other jobs with the same model and settings. With ``out``, class by class on disk."""
-        merged = ClassPaths(Merged([self._counts, *(each._counts for each in others)]))
+        merged = ClassPaths(Merged([self.counts, *(each.counts for each in others)]))
         if out is None:
-            return ClassPaths(Counter.holding(merged._counts))
-        from effpath.store import load
-
+            return ClassPaths(Counter.holding(merged.counts))
         merged.save(out, if_exists=if_exists)
-        return load(out)
+        return ClassPaths(StoredCounts(Reader(out)))
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
-        from effpath.store.class_paths import save_counts
-
-        save_counts(self._counts, file, if_exists)
+        save_counts(self.counts, file, if_exists)
 
     def close(self) -> None:
         """Close the file that the paths are read from, if there is one."""
-        self._counts.close()
+        self.counts.close()
 
     def __enter__(self) -> ClassPaths:
         return self
@@ -275,12 +282,12 @@ class ClassPaths(Mapping[Group, ClassPath]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ClassPaths):
             return NotImplemented
-        mine, theirs = ((each.select, each._header.seen) for each in (self, other))
+        mine, theirs = ((each.select, each.against, each.task, each.header.seen) for each in (self, other))
         return mine == theirs and all(self[key] == other[key] for key in self)
 
     def _repr_html_(self) -> str:
         """In a notebook: the first classes that have a path. Only those are read."""
-        unit, filled = self.units[0], [key for key, samples in self._header.samples.items() if samples]
+        unit, filled = self.units[0], [key for key, samples in self.header.samples.items() if samples]
         rows = "".join(
             f'<tr><td style="text-align:left">{escape(path.name)}</td><td>{path.samples:,}</td>'
             f"<td>{path.size(unit=unit):,}</td><td>{100 * path.density(unit=unit):.3g}%</td></tr>"
@@ -295,5 +302,5 @@ class ClassPaths(Mapping[Group, ClassPath]):
     def __repr__(self) -> str:
         return (
             f"<ClassPaths: {len(self):,} classes, {self.samples.sum():,} samples, "
-            f"{len(self.weighted_layers)} weighted layers, {self.select}>"
+            f"{len(self.weighted_layers)} weighted layers, {self.select}{self.header.origin.question}>"
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from effpath.errors import MismatchError
+from effpath.core.errors import MismatchError
 from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.layers import EDGE_UNITS, POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.tally import EMPTY, MEMBERS, Sum, Tally, tally_batch

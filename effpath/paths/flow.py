@@ -9,7 +9,7 @@ from effpath.trace.graph import ENDS
 
 
 def input_map(path: SamplePath, name: str | None) -> Array:
-    layers, flows = path._layers, _flows(path)
+    layers, flows = path.layer_table, neuron_flows(path)
     if name is not None:
         ends = [layers[layers.index(name, alias=True)]]
     else:
@@ -23,10 +23,10 @@ def input_map(path: SamplePath, name: str | None) -> Array:
     return np.sum([_over_positions(path, layer, flows[layer.name]) for layer in ends], axis=0)
 
 
-def _flows(path: SamplePath) -> dict[str, Array]:
+def neuron_flows(path: SamplePath) -> dict[str, Array]:
     """What arrives at each critical neuron, when one unit leaves the logit."""
-    layers = path._layers
-    found = {layer.name: path._found(i) for i, layer in enumerate(layers)}
+    layers = path.layer_table
+    found = {layer.name: path.found_in(i) for i, layer in enumerate(layers)}
     flows = {name: np.zeros(len(each.neuron)) for name, each in found.items()}
     flows[layers[-1].name] += 1
     for layer in reversed(layers.all):

@@ -28,7 +28,7 @@ def build(path: Path, level: Level, threshold: float, max_edges: int) -> nx.DiGr
         raise ValueError(f'level must be "neuron", "channel" or "layer", not {level!r}.')
     nodes, edges = _reaching_logit(path, level, threshold, max_edges)
     graph = nx.DiGraph(level=level)
-    for number, layer in enumerate(path._layers):
+    for number, layer in enumerate(path.layer_table):
         if len(index := nodes.get(layer.name, np.empty(0))):
             graph.add_nodes_from(zip(_ids(level, layer.name, index), _attributes(path, level, number, index)))
     for each in reversed(edges):
@@ -47,7 +47,7 @@ def _reaching_logit(
     path: Path, level: Level, threshold: float, limit: int
 ) -> tuple[dict[str, Array], list[_Edges]]:
     """From the logit back, the nodes and edges that are strong enough and lead to it."""
-    layers = path._layers
+    layers = path.layer_table
     nodes: dict[str, Array] = {}
     edges: list[_Edges] = []
     total = 0
@@ -91,7 +91,7 @@ def _ids(level: Level, layer: str, index: Array) -> list[str]:
 
 
 def _attributes(path: Path, level: Level, number: int, index: Array) -> list[dict[str, object]]:
-    layer = path._layers[number]
+    layer = path.layer_table[number]
     port = layer.output
     common: dict[str, object] = {"layer": layer.name, "kind": layer.kind, "depth": number}
     if level == "neuron":

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from effpath.errors import MismatchError, UnsupportedError, unknown_layer
+from effpath.core.errors import MismatchError, UnsupportedError, unknown_layer
 
 Unit = Literal["synapse", "weight", "neuron", "channel"]
 UNITS: tuple[Unit, ...] = ("synapse", "weight", "neuron", "channel")
@@ -25,7 +25,7 @@ def checked_unit(unit: str) -> str:
     return unit
 
 
-class Port(NamedTuple):
+class LayerOutput(NamedTuple):
     """One sample's share of a layer's output."""
 
     name: str
@@ -44,9 +44,9 @@ class Port(NamedTuple):
 class Layer(NamedTuple):
     """One layer call. Sources are counted through its operands in turn."""
 
-    output: Port
+    output: LayerOutput
     kind: str
-    sources: tuple[Port, ...]
+    sources: tuple[LayerOutput, ...]
     weight_shape: tuple[int, ...] | None = None
     connections: int = 0
     """How many synapses a weighted layer has."""
@@ -154,10 +154,12 @@ class Layers:
 
     @staticmethod
     def from_json(plain: Mapping[str, Any]) -> Layers:
-        def port(entry: Mapping[str, Any]) -> Port:
+        def port(entry: Mapping[str, Any]) -> LayerOutput:
             if min(entry["channels"], entry["channel_stride"]) < 1 or min(entry["shape"], default=0) < 0:
                 raise ValueError(f"layer {entry['name']!r} has an impossible shape")
-            return Port(entry["name"], tuple(entry["shape"]), entry["channels"], entry["channel_stride"])
+            return LayerOutput(
+                entry["name"], tuple(entry["shape"]), entry["channels"], entry["channel_stride"]
+            )
 
         def layer(entry: Mapping[str, Any]) -> Layer:
             weights = None if entry["weight_shape"] is None else tuple(entry["weight_shape"])

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from effpath.core.selection import Selection
 from effpath.kernels.select import Array
 from effpath.paths.base import Path
 from effpath.paths.batch import LayerPaths, PathBatch, checked_annotations
-from effpath.selection import Selection
 
 if TYPE_CHECKING:
     from effpath.paths.classes import ClassPath
@@ -27,48 +27,48 @@ class SamplePath(Path):
     """The neurons, synapses and weights that carry one logit of one sample."""
 
     def __init__(self, batch: PathBatch, row: int) -> None:
-        self._batch, self._row, self._layers = batch, row, batch.layers
+        self.batch, self.row, self.layer_table = batch, row, batch.layers
 
     @property
     def target(self) -> int:
         """The class that the path explains."""
-        return int(self._batch.samples.target[self._row])
+        return int(self.batch.samples.target[self.row])
 
     @property
     def predicted(self) -> int:
-        return int(self._batch.samples.predicted[self._row])
+        return int(self.batch.samples.predicted[self.row])
 
     @property
     def logit(self) -> float:
         """The value of the neuron that the walk started at."""
-        return float(self._batch.samples.logit[self._row])
+        return float(self.batch.samples.logit[self.row])
 
     @property
     def label(self) -> int | None:
-        label = int(self._batch.samples.label[self._row])
+        label = int(self.batch.samples.label[self.row])
         return None if label < 0 else label
 
     @property
     def id(self) -> int | str:
         """The id that the sample was annotated with, or else its position in the input."""
-        return self._batch.samples.id[self._row]
+        return self.batch.samples.id[self.row]
 
     @property
     def thumbnail(self) -> Array | None:
-        return self._batch.samples.thumbnail[self._row]
+        return self.batch.samples.thumbnail[self.row]
 
     @property
     def tokens(self) -> list[str] | None:
-        return self._batch.samples.tokens[self._row]
+        return self.batch.samples.tokens[self.row]
 
     @property
     def select(self) -> Selection:
         """The variant of the method that chose the path."""
-        return self._batch.origin.select
+        return self.batch.origin.select
 
     def activations(self, layer: str) -> Array:
         """The value of each of ``neurons(layer)``."""
-        return self._found(self._layers.index(layer, alias=True)).activation.copy()
+        return self.found_in(self.layer_table.index(layer, alias=True)).activation.copy()
 
     def input_map(self, *, layer: str | None = None) -> Array:
         """The share of the path that ends at each pixel, token or feature.
@@ -85,14 +85,14 @@ class SamplePath(Path):
         """Write the path to HDF5. ``effpath.load`` gives a sequence of one."""
         SamplePaths.of([self]).save(file, if_exists=if_exists)
 
-    def _found(self, layer: int) -> LayerPaths:
-        return self._batch.found[layer].row(self._row)
+    def found_in(self, layer: int) -> LayerPaths:
+        return self.batch.found[layer].row(self.row)
 
     def _keys(self, unit: str, layer: int) -> Array:
-        return self._found(layer).units(self._layers[layer], unit)[1]
+        return self.found_in(layer).units(self.layer_table[layer], unit)[1]
 
     def _edges(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
-        found, info = self._found(layer), self._layers[layer]
+        found, info = self.found_in(layer), self.layer_table[layer]
         keys = found.term_keys(info, EDGE_UNIT[level]).astype(np.int64, copy=False)
         if level == "neuron" and not info.repeats:
             return keys, {"contribution": found.contribution}
@@ -101,10 +101,10 @@ class SamplePath(Path):
         return keys, {"contribution": contribution} | ({} if level == "neuron" else {"synapses": terms})
 
     def _nodes(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
-        found = self._found(layer)
+        found = self.found_in(layer)
         if level == "neuron":
             return found.neuron, {"activation": found.activation}
-        node = self._layers[layer].output.channel_of(found.neuron) * (level == "channel")
+        node = self.layer_table[layer].output.channel_of(found.neuron) * (level == "channel")
         nodes, inverse, neurons = np.unique(node, return_inverse=True, return_counts=True)
         return nodes, {
             "activation": np.bincount(inverse, found.activation, len(nodes)) / neurons,
@@ -117,12 +117,12 @@ class SamplePath(Path):
         return ClassPaths.from_paths([self], [f"sample {self.id}"])[f"sample {self.id}"]
 
     def _facts(self) -> tuple[Any, ...]:
-        return self.target, self.predicted, self.label, self.id, self.select, self._layers
+        return self.target, self.predicted, self.label, self.id, self.select, self.layer_table
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SamplePath):
             return NotImplemented
-        layers = ((self._found(i), other._found(i)) for i in range(len(self._layers)))
+        layers = ((self.found_in(i), other.found_in(i)) for i in range(len(self.layer_table)))
         return self._facts() == other._facts() and all(all(map(np.array_equal, *pair)) for pair in layers)
 
     def __hash__(self) -> int:
@@ -130,8 +130,8 @@ class SamplePath(Path):
 
     def __repr__(self) -> str:
         return (
-            f"<SamplePath {self.id!r} to class {self._batch.origin.class_name(self.target)}: "
-            f"{self.size():,} synapses in {len(self._layers.weighted)} weighted layers>"
+            f"<SamplePath {self.id!r} to class {self.batch.origin.class_name(self.target)}: "
+            f"{self.size():,} synapses in {len(self.layer_table.weighted)} weighted layers>"
         )
 
 
@@ -139,8 +139,8 @@ class SamplePaths(Sequence[SamplePath]):
     """Sample paths in order. Index it with a number, a slice, a list of numbers or a mask; join with ``+``."""
 
     def __init__(self, batches: Iterable[PathBatch] = ()) -> None:
-        self._batches = [batch for batch in batches if len(batch)]
-        self._starts = [0, *itertools.accumulate(map(len, self._batches))]
+        self.batches = [batch for batch in batches if len(batch)]
+        self.starts = [0, *itertools.accumulate(map(len, self.batches))]
 
     @staticmethod
     def of(paths: SamplePath | Iterable[SamplePath]) -> SamplePaths:
@@ -150,14 +150,14 @@ class SamplePaths(Sequence[SamplePath]):
         listed = [paths] if isinstance(paths, SamplePath) else list(paths)
         if wrong := [each for each in listed if not isinstance(each, SamplePath)]:
             raise TypeError(f"Expected sample paths, not {type(wrong[0]).__name__}.")
-        runs = itertools.groupby(listed, lambda path: path._batch)
-        return SamplePaths(batch.take(np.array([path._row for path in run])) for batch, run in runs)
+        runs = itertools.groupby(listed, lambda path: path.batch)
+        return SamplePaths(batch.take(np.array([path.row for path in run])) for batch, run in runs)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self.starts[-1]
 
     def __iter__(self) -> Iterator[SamplePath]:
-        return (SamplePath(batch, row) for batch in self._batches for row in range(len(batch)))
+        return (SamplePath(batch, row) for batch in self.batches for row in range(len(batch)))
 
     @overload
     def __getitem__(self, index: int) -> SamplePath: ...
@@ -170,11 +170,11 @@ class SamplePaths(Sequence[SamplePath]):
         if not -len(self) <= index < len(self):
             raise IndexError(f"There is no path {index} among {len(self)}.")
         position = int(index) % len(self)
-        number = bisect.bisect(self._starts, position) - 1
-        return SamplePath(self._batches[number], position - self._starts[number])
+        number = bisect.bisect(self.starts, position) - 1
+        return SamplePath(self.batches[number], position - self.starts[number])
 
     def __add__(self, other: Iterable[SamplePath]) -> SamplePaths:
-        return SamplePaths(self._batches + SamplePaths.of(other)._batches)
+        return SamplePaths(self.batches + SamplePaths.of(other).batches)
 
     def __radd__(self, other: Iterable[SamplePath]) -> SamplePaths:
         return SamplePaths.of(other) + self
@@ -184,39 +184,39 @@ class SamplePaths(Sequence[SamplePath]):
             return NotImplemented
         return len(self) == len(other) and all(a == b for a, b in zip(self, other))
 
-    def _column(self, name: str) -> Array:
+    def column(self, name: str) -> Array:
         return np.concatenate(
-            [getattr(batch.samples, name) for batch in self._batches] or [np.empty(0, np.int64)]
+            [getattr(batch.samples, name) for batch in self.batches] or [np.empty(0, np.int64)]
         )
 
-    def _spans(self) -> Iterator[tuple[PathBatch, slice]]:
+    def spans(self) -> Iterator[tuple[PathBatch, slice]]:
         """Each batch, with its samples' place in the sequence."""
-        return zip(self._batches, map(slice, self._starts, self._starts[1:]))
+        return zip(self.batches, map(slice, self.starts, self.starts[1:]))
 
     @property
     def targets(self) -> Array:
-        return self._column("target")
+        return self.column("target")
 
     @property
     def predicted(self) -> Array:
-        return self._column("predicted")
+        return self.column("predicted")
 
     @property
     def labels(self) -> Array:
         """-1 where a sample has none."""
-        return self._column("label")
+        return self.column("label")
 
     @property
     def logits(self) -> Array:
-        return self._column("logit")
+        return self.column("logit")
 
     @property
     def ids(self) -> list[int | str]:
-        return self._column("id").tolist()
+        return self.column("id").tolist()
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
-        return next(filter(None, (batch.origin.class_names for batch in self._batches)), None)
+        return next(filter(None, (batch.origin.class_names for batch in self.batches)), None)
 
     def annotate(
         self,
@@ -235,12 +235,12 @@ class SamplePaths(Sequence[SamplePath]):
             batch.annotated(
                 {name: items[span] for name, items in given.items()} | {"class_names": class_names}
             )
-            for batch, span in self._spans()
+            for batch, span in self.spans()
         )
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the paths to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
-        from effpath.store.sample_paths import save_paths
+        from effpath.paths.sample_files import save_paths
 
         save_paths([self], file, if_exists)
 
@@ -254,5 +254,5 @@ class SamplePaths(Sequence[SamplePath]):
         self.close()
 
     def __repr__(self) -> str:
-        how = f", {self._batches[0].origin.select}" if self._batches else ""
+        how = f", {self.batches[0].origin.select}" if self.batches else ""
         return f"<SamplePaths: {len(self):,} samples{how}>"

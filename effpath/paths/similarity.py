@@ -80,7 +80,7 @@ def score(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str, me
     layers = header.layers.weighted
     values, sizes = np.empty((len(paths), len(layers))), np.empty((len(paths), len(layers)), np.int64)
     logs = np.log(np.arange(max(header.samples.values()) + 1) + SMOOTHING)
-    for batch, span in paths._spans():
+    for batch, span in paths.spans():
         compared(header.layers, batch.layers, unit, None)
         rows = rows_by_group(groups[span])
         own = members(counts, batch, rows)

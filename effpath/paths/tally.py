@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effpath.errors import UnsupportedError
+from effpath.core.errors import UnsupportedError
 from effpath.kernels.select import Array
 from effpath.paths import keys
 from effpath.paths.batch import PathBatch, Samples
@@ -92,8 +92,10 @@ class Sum:
 
 
 def member_keys(samples: Samples) -> Array:
-    """A key for each pair of an input and the class that its path explains."""
-    mixed = samples.key + samples.target.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    """A key for each pair of an input and what its path explains: class, other class and position."""
+    explained = (samples.target, samples.against + 1, samples.position + 1)
+    odd = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9)
+    mixed = samples.key + sum(each.astype(np.uint64) * np.uint64(k) for each, k in zip(explained, odd))
     return (mixed >> np.uint64(64 - LAYER_SHIFT)).astype(np.int64)
 
 

@@ -13,17 +13,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from effpath.errors import MismatchError
-from effpath.fingerprints import content_digest
-from effpath.heap import Heap
+from effpath.core.errors import MismatchError
+from effpath.core.fingerprints import content_digest
+from effpath.core.heap import Heap
+from effpath.core.selection import Selection
 from effpath.paths.batch import PathBatch
+from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Counter, Counts, Merged
 from effpath.paths.layers import Unit
 from effpath.profiling.team import Team
-from effpath.selection import Selection
-from effpath.store import load
-from effpath.store.class_paths import StoredCounts, save_counts
 from effpath.store.files import FilePath, checked_destination, publish
 from effpath.store.reading import Reader
 
@@ -156,7 +155,7 @@ class Parts:
         if self._team.rank == 0:
             self._publish(files, self._out)
         self._team.wait()
-        return load(self._out)
+        return ClassPaths(StoredCounts(Reader(self._out)))
 
     def _publish(self, files: list[Path], out: Path) -> None:
         if missing := [file for file in files if not file.exists()]:

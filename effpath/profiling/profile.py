@@ -6,14 +6,17 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from effpath.errors import NotRecordedError
-from effpath.extraction import DEFAULT_MEMORY, Extractor, Request, from_recording
+from effpath.capture.running import ModelInputs, evaluating
+from effpath.core.errors import NotRecordedError
+from effpath.core.selection import Selection, chosen
+from effpath.extraction.live import DEFAULT_MEMORY, Extractor
+from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import checked_units
@@ -21,12 +24,9 @@ from effpath.paths.layers import UNITS, Unit
 from effpath.paths.sample import SamplePaths
 from effpath.profiling.parts import Parts
 from effpath.profiling.team import Team
-from effpath.running import Inputs, evaluating
-from effpath.selection import Selection, chosen
+from effpath.recording.run import Run
 from effpath.store.files import IfExists
-
-if TYPE_CHECKING:
-    from effpath.recording.run import Run
+from effpath.walk.request import Request
 
 
 def profile(
@@ -51,7 +51,7 @@ def profile(
         model: An unedited model or, with no ``loader``, a recording that has labels.
         loader: Yields ``(x, labels)``, or a mapping of keywords that has ``"labels"``.
         theta, select, scores: As for ``extract``.
-        units: Which units to count. Inputs of varying shape allow only ``("weight", "channel")``.
+        units: Which units to count. ModelInputs of varying shape allow only ``("weight", "channel")``.
         class_names: One name for each of the model's classes.
         out: The file to write. Finished parts gather in ``OUT.parts``, so that memory stays flat and the
             same call resumes after a kill.
@@ -61,7 +61,7 @@ def profile(
         progress: Show a progress bar.
     """
     request = Request(chosen(theta, select), scores=scores)
-    recorded = hasattr(model, "_traced_batches")
+    recorded = isinstance(model, Run)
     if recorded != (loader is None):
         raise TypeError("profile takes a model and a loader of (x, labels), or a recording on its own.")
     team = Team(shard and not recorded)
@@ -88,20 +88,20 @@ def profile(
     return classes
 
 
-def _extract(extractor: Extractor, inputs: Inputs, labels: Any, class_names: Any) -> list[PathBatch]:
+def _extract(extractor: Extractor, inputs: ModelInputs, labels: Any, class_names: Any) -> list[PathBatch]:
     paths = SamplePaths(batch for (batch,) in extractor(inputs))
-    return paths.annotate(labels=labels, class_names=class_names)._batches
+    return paths.annotate(labels=labels, class_names=class_names).batches
 
 
-def _labelled(item: Any) -> tuple[Inputs, Any]:
+def _labelled(item: Any) -> tuple[ModelInputs, Any]:
     if isinstance(item, Mapping) and (key := next((k for k in ("labels", "label") if k in item), None)):
-        return Inputs.of({name: value for name, value in item.items() if name != key}), item[key]
+        return ModelInputs.of({name: value for name, value in item.items() if name != key}), item[key]
     if not isinstance(item, tuple | list) or len(item) != 2 or item[1] is None:
         found = f"{len(item)} items" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
         raise ValueError(
             f"The loader must yield (x, labels), and yielded {found}. Put several inputs in a tuple."
         )
-    return Inputs.of(item[0]), item[1]
+    return ModelInputs.of(item[0]), item[1]
 
 
 def _report_empty(classes: ClassPaths) -> None:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 import xxhash
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from effpath.errors import MismatchError
-from effpath.fingerprints import content_digest
+from effpath.core.errors import MismatchError
+from effpath.core.fingerprints import content_digest
 
 _PATIENCE = timedelta(days=1)  # the others wait while the first process merges
 

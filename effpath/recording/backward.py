@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from effpath.capture.gradients import Receiver, Taps
-from effpath.collect import Collector
+from effpath.capture.gradients import GradientHooks, Receiver
 from effpath.recording.calls import RecordedCall, tensor_name
+from effpath.walk.collect import Collector
 
 if TYPE_CHECKING:
     from effpath.recording.recorder import Recorder
@@ -22,7 +22,7 @@ class Backward:
 
     def __init__(self, recorder: Recorder, number: int) -> None:
         self._recorder, self.number = recorder, number
-        self.taps = Taps(self._reached)
+        self.hooks = GradientHooks(self._reached)
         self.calls: list[tuple[int, str, dict[str, int]]] = []
         """In forward order: the last autograd node that each call waits for, its name, and its parameters' ids."""
         self.collector: Collector | None = None
@@ -34,7 +34,7 @@ class Backward:
 
     def close(self) -> None:
         """The batch is no longer the latest. Its gradients may still come, but its walk is over."""
-        self.taps.release_leaves()
+        self.hooks.release_leaves()
         self.collector, self.finish_walk = None, lambda: None
 
     def receiver(self, call: str, field: str, which: int) -> Receiver:

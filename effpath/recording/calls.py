@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from effpath import structure
-from effpath.errors import NotRecordedError
+from effpath.core import structure
+from effpath.core.errors import NotRecordedError
 from effpath.trace.codec import dtype_named
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class RecordedCall:
         if self._rows is not None:
             raise NotRecordedError("Autograd gives parameter gradients for whole batches, not for samples.")
         totals: dict[str, Tensor] = {}
-        shelf, passes = self._run._shelf, set()
+        store, passes = self._run._store, set()
         for batch, _ in self._pieces():
             parameters, found = self._entry(batch)["parameters"], {}
             for name, (dtype, trained) in parameters.items():
@@ -97,7 +97,7 @@ class RecordedCall:
             number = (
                 0
                 if self._arriving is not None or not found
-                else int(shelf.array(f"{batch._group}/gradients/backward"))
+                else int(store.array(f"{batch._group}/gradients/backward"))
             )
             if number not in passes:  # batches under one backward() share its totals
                 totals |= {
@@ -155,7 +155,7 @@ class RecordedCall:
 
     def _read(self, field: str) -> Any:
         side, pieces = field.removeprefix("grad_"), self._pieces()
-        with self._run._shelf.checking():
+        with self._run._store.checking():
             described = [self._entry(batch)[f"{side}s"] for batch, _ in pieces]
             parts = [
                 [self._tensor(batch, field, i, each, rows) for i, each in enumerate(mine)]
@@ -185,7 +185,7 @@ class RecordedCall:
         if field.startswith("grad_"):
             return self._gradient(batch, field, i, described["dtype"], index)
         name = f"{batch._group}/forward/{tensor_name(self.name, field, i)}"
-        return self._run._shelf.tensor(name, dtype_named(described["dtype"]), index)
+        return self._run._store.tensor(name, dtype_named(described["dtype"]), index)
 
     def _gradient(
         self, batch: Batch, field: str, which: int | str, dtype: str, index: tuple[slice, ...]
@@ -193,8 +193,8 @@ class RecordedCall:
         name = tensor_name(self.name, field, which)
         if self._arriving is not None:
             return self._arriving[name][index].clone() if name in self._arriving else None
-        shelf, path = self._run._shelf, f"{batch._group}/gradients/{name}"
-        return shelf.tensor(path, dtype_named(dtype), index) if shelf.has(path) else None
+        store, path = self._run._store, f"{batch._group}/gradients/{name}"
+        return store.tensor(path, dtype_named(dtype), index) if store.has(path) else None
 
     def _missing(self, batch: Batch, field: str, reason: str | None) -> NotRecordedError:
         if self._arriving is None and not self._run.provenance["gradients"]:
@@ -229,7 +229,7 @@ class RecordedCall:
         remaining = iter(found)
         return structure.map_tensors(lambda _: next(remaining), template)
 
-    def _summary(self) -> tuple[str, ...]:
+    def summary(self) -> tuple[str, ...]:
         batch = self._pieces()[0][0]
         entry, group = self._entry(batch), f"{batch._group}/gradients"
         sides = (
@@ -241,14 +241,14 @@ class RecordedCall:
             "output": range(len(entry["outputs"])),
             "parameters": entry["parameters"],
         }
-        shelf = self._run._shelf
+        store = self._run._store
         present = (
             k
             for k, some in names.items()
-            if any(shelf.has(f"{group}/{tensor_name(self.name, f'grad_{k}', i)}") for i in some)
+            if any(store.has(f"{group}/{tensor_name(self.name, f'grad_{k}', i)}") for i in some)
         )
         return self.name or "(model)", entry["type"], *sides, ", ".join(present)
 
     def __repr__(self) -> str:
-        name, kind, inputs, outputs, _ = self._summary()
+        name, kind, inputs, outputs, _ = self.summary()
         return f"<Call {name} ({kind}): {inputs} -> {outputs}>"

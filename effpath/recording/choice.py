@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from effpath.capture.forward import Call
 from effpath.capture.names import unwrap
-from effpath.errors import unknown_layer
-from effpath.structure import tensors
+from effpath.core.errors import unknown_layer
+from effpath.core.structure import tensors
 
 Selector = str | type[nn.Module] | nn.Module
 Selectors = Selector | Iterable[Selector]

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.hooks import observing
 from effpath.capture.tracer import quiet
+from effpath.core.structure import map_once, tensors
 from effpath.recording.choice import Choice, Selectors, input_of
-from effpath.structure import map_once, tensors
 
 Replacement = Tensor | Callable[[Any], Any] | None
 

@@ -11,22 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from effpath import structure
 from effpath.capture.tracer import Tracer
-from effpath.errors import UnsupportedError
-from effpath.plan import find_batch
+from effpath.core import structure
+from effpath.core.errors import UnsupportedError
+from effpath.recording.array_stores import Item
 from effpath.recording.calls import tensor_name
-from effpath.scores import scores_value
 from effpath.store.files import json_array
-from effpath.store.shelves import Item
 from effpath.trace import Value, codec
-from effpath.trace.layout import Digit, axis_digit, axis_holding, batch_digits
+from effpath.trace.layout import Coordinate, axis_coordinate, axis_holding, sample_coordinates
+from effpath.walk.samples import find_batch
+from effpath.walk.scores import scores_value
 
 _PLACEHOLDER = torch.empty(0)
 
 
 @dataclass
-class Side:
+class CallTensors:
     """A call's input or output at the moment that it was seen."""
 
     template: Any
@@ -35,7 +35,7 @@ class Side:
     no_gradient: str | None
 
     @staticmethod
-    def of(item: Any, tracer: Tracer, what: str) -> Side:
+    def of(item: Any, tracer: Tracer, what: str) -> CallTensors:
         found = structure.tensors(item)
         reason = None
         if not torch.is_grad_enabled():
@@ -45,7 +45,9 @@ class Side:
         elif not any(each.requires_grad for each in found):
             reason = f"its {what} depends on nothing that requires a gradient"
         template = structure.map_tensors(lambda _: _PLACEHOLDER, item)
-        return Side(template, list(map(tracer.memory.hold, found)), list(map(tracer.value, found)), reason)
+        return CallTensors(
+            template, list(map(tracer.memory.hold, found)), list(map(tracer.value, found)), reason
+        )
 
     def plain(self) -> Any:
         numbers = itertools.count()
@@ -58,8 +60,8 @@ class Entry:
 
     type: str
     listed: bool
-    input: Side
-    output: Side | None = None
+    input: CallTensors
+    output: CallTensors | None = None
     parameters: dict[str, torch.nn.Parameter] = field(default_factory=dict)
     last_step: int = 0
     clock: int = 1 << 62
@@ -79,7 +81,7 @@ def encode(
     tracer: Tracer, entries: dict[str, Entry], output: Any, samples: int, axis: int, with_trace: bool
 ) -> tuple[dict[str, Item], set[str]]:
     """The datasets of a forward pass, and the names of those that may recur in the next."""
-    digits = batch_digits(tracer.trace.steps, samples, axis)
+    coordinates = sample_coordinates(tracer.trace.steps, samples, axis)
     items: dict[str, Item] = {}
     constants = {"manifest"}
     calls = {}
@@ -91,7 +93,7 @@ def encode(
         for what, side in (("input", entry.input), ("output", entry.output)):
             assert side is not None
             described = [
-                _describe(t, digits.get(v) if v else None, samples, axis)
+                _describe(t, coordinates.get(v) if v else None, samples, axis)
                 for t, v in zip(side.held, side.values)
             ]
             call |= {what: side.plain(), f"{what}s": described, f"no_grad_{what}": side.no_gradient}
@@ -129,13 +131,13 @@ def _encode_trace(tracer: Tracer, output: Any) -> tuple[dict[str, Any], list[Ten
     return plain | {"dtypes": [codec.dtype_name(each.dtype) for each in tensors]}, tensors
 
 
-def _describe(tensor: Tensor, digit: Digit | None, samples: int, usual: int) -> dict[str, Any]:
+def _describe(tensor: Tensor, coordinate: Coordinate | None, samples: int, usual: int) -> dict[str, Any]:
     shape = tuple(tensor.shape)
     axis, interleaved = None, False
-    if digit and samples > 1 and (axis := axis_holding(shape, digit)) is not None:
-        stride, size = axis_digit(shape, axis)
-        interleaved = digit.stride * samples != stride * size
-    elif digit and shape:
+    if coordinate and samples > 1 and (axis := axis_holding(shape, coordinate)) is not None:
+        stride, size = axis_coordinate(shape, axis)
+        interleaved = coordinate.stride * samples != stride * size
+    elif coordinate and shape:
         axis = next((a for a in (usual, 0, 1) if shape[a : a + 1] == (1,)), 0)
     elif shape[:1] == (samples,):
         axis = 0

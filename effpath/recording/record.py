@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from effpath import __version__
 from effpath.capture.hooks import observing
 from effpath.capture.names import module_names, unwrap
-from effpath.extraction import Request
-from effpath.fingerprints import model_fingerprint
+from effpath.core.fingerprints import model_fingerprint
+from effpath.core.selection import Selection, chosen
+from effpath.recording.array_stores import FileStore, MemoryStore
 from effpath.recording.calls import RecordedCall
 from effpath.recording.choice import Choice, Selectors
 from effpath.recording.recorder import Recorder
 from effpath.recording.run import Run
-from effpath.selection import Selection, chosen
 from effpath.store.files import IfExists, json_array
 from effpath.store.journal import Journalled
-from effpath.store.shelves import FileShelf, MemoryShelf
+from effpath.walk.request import Request
 
 
 @contextmanager
@@ -73,11 +73,11 @@ def record(
         "compression": compression,
     }
     journal = None if file is None else Journalled(file, if_exists, compression)
-    shelf = MemoryShelf() if journal is None else FileShelf(journal)
+    store = MemoryStore() if journal is None else FileStore(journal)
     run = None
     try:
-        shelf.put("meta", {"provenance": json_array(provenance)})
-        recorder = Recorder(model, shelf, choice, request, on_backward)
+        store.put("meta", {"provenance": json_array(provenance)})
+        recorder = Recorder(model, store, choice, request, on_backward)
         run = recorder.run
         with observing(model, recorder), recorder.running():
             yield run
@@ -90,6 +90,6 @@ def record(
                 error.add_note(f"effpath.recover({str(file)!r}) saves the batches that were finished.")
         raise
     finally:
-        if journal and isinstance(shelf, FileShelf):
-            shelf.source = journal.reader
+        if journal and isinstance(store, FileStore):
+            store.source = journal.reader
     choice.warn_of_unmet()

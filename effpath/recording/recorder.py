@@ -11,42 +11,42 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from effpath import structure
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.gradients import Live, Source, clock
 from effpath.capture.tracer import Tracer
-from effpath.collect import Collector
-from effpath.errors import UnsupportedError
-from effpath.extraction import Request
-from effpath.fingerprints import model_fingerprint, sample_keys
-from effpath.heap import Heap
-from effpath.plan import DataReleasedError
+from effpath.core import structure
+from effpath.core.errors import UnsupportedError
+from effpath.core.fingerprints import model_fingerprint, sample_keys
+from effpath.core.heap import Heap
+from effpath.paths.sample_files import encode_batch
 from effpath.recording import manifest
+from effpath.recording.array_stores import ArrayStore
 from effpath.recording.backward import Backward
 from effpath.recording.choice import Choice, input_of
-from effpath.recording.manifest import Entry, Side
+from effpath.recording.manifest import CallTensors, Entry
 from effpath.recording.run import Run
 from effpath.store.files import json_array
-from effpath.store.sample_paths import encode_batch
-from effpath.store.shelves import Shelf
+from effpath.walk.collect import Collector
+from effpath.walk.plan import DataReleasedError
+from effpath.walk.request import Request
 
 
 class Recorder(Observer):
-    """Follows a model's forward passes, and puts each on the shelf when it returns."""
+    """Follows a model's forward passes, and puts each on the store when it returns."""
 
     def __init__(
         self,
         model: nn.Module,
-        shelf: Shelf,
+        store: ArrayStore,
         choice: Choice,
         request: Request,
         on_backward: Callable[..., Any] | None,
     ) -> None:
-        self.run, self.on_backward = Run(shelf), on_backward
+        self.run, self.on_backward = Run(store), on_backward
         self.run._recorder = self
         self.open = False
         self.classes: int | None = None
-        self._model, self._shelf, self._choice, self._request = model, shelf, choice, request
+        self._model, self._store, self._choice, self._request = model, store, choice, request
         settings = self.run.provenance
         self._gradients, self._paths, self._whole = (
             settings["gradients"],
@@ -106,7 +106,9 @@ class Recorder(Observer):
             if not (self._whole or call in self._choice):
                 return
         kind = call.name.partition("#")[0].rpartition(".")[2] if module is None else type(module).__name__
-        entry = Entry(kind, call.owner is not None or call in self._choice, Side.of(item, tracer, "input"))
+        entry = Entry(
+            kind, call.owner is not None or call in self._choice, CallTensors.of(item, tracer, "input")
+        )
         entry.parameters = {} if module is None else _own_parameters(module)
         self._entries[call] = entry
         if self._tapping and torch.is_grad_enabled():
@@ -127,13 +129,13 @@ class Recorder(Observer):
             del self._entries[call]  # a reshape, or work on a mask
             return
         entry, outputs = self._entries[call], structure.tensors(call.output)
-        entry.output, entry.last_step = Side.of(call.output, tracer, "output"), len(tracer.trace.steps)
+        entry.output, entry.last_step = CallTensors.of(call.output, tracer, "output"), len(tracer.trace.steps)
         self.run._live[call.name] = list(map(Live, outputs))
         if sources is not None:
             backward, since = self._backward, entry.clock
             for i, output in enumerate(outputs):
                 if output.requires_grad:
-                    last = backward.taps.output(output, backward.receiver(call.name, "grad_output", i))
+                    last = backward.hooks.output(output, backward.receiver(call.name, "grad_output", i))
                     entry.clock = min(entry.clock, last)
             receivers = [
                 (s, backward.receiver(call.name, "grad_input", i)) for i, s in enumerate(sources) if s
@@ -141,7 +143,7 @@ class Recorder(Observer):
             changed = [
                 each for each in structure.tensors((call.args, call.kwargs)) if _made_since(each, since)
             ]
-            backward.taps.inputs(receivers, outputs + changed, since)
+            backward.hooks.inputs(receivers, outputs + changed, since)
         if self._whole and tracer.trace.complete_from:
             self._drop(
                 lambda _, each: each.output is not None and each.last_step <= tracer.trace.complete_from
@@ -156,7 +158,7 @@ class Recorder(Observer):
         for output in structure.tensors(call.output) if self._paths and call.layers else ():
             if output.grad_fn is not None:
                 edge = output.grad_fn, output.output_nr
-                self._backward.taps.before(edge, partial(self._backward.walk_to, call.first_step))
+                self._backward.hooks.before(edge, partial(self._backward.walk_to, call.first_step))
 
     def finish(self, forward: ForwardPass, output: Any) -> None:
         tracer, backward = forward.tracer, self._backward
@@ -180,7 +182,7 @@ class Recorder(Observer):
         items, constants = manifest.encode(tracer, entries, output, samples, axis, self._whole)
         keys = sample_keys(*self._inputs, samples, axis)
         items |= {"fingerprint": json_array(self._fingerprint), "sample_keys": keys}
-        self._shelf.put(f"batches/{backward.number}/forward", items, constants, remember=True)
+        self._store.put(f"batches/{backward.number}/forward", items, constants, remember=True)
         self.run._count += 1
         self._entries, self._inputs = {}, ((), {})
         del items, entries
@@ -206,7 +208,7 @@ class Recorder(Observer):
             collector, backward.collector, backward.finish_walk = backward.collector, None, lambda: None
             assert collector is not None
             found = collector.finish(self.run.model, fingerprint, keys, None)
-            self._shelf.put(f"batches/{backward.number}/paths", encode_batch(found))
+            self._store.put(f"batches/{backward.number}/paths", encode_batch(found))
             tracer.trace.release()
 
         backward.finish_walk = finish
@@ -231,7 +233,7 @@ class Recorder(Observer):
 
     def keep_gradients(self, batch: int, gradients: dict[str, Tensor], task: int) -> None:
         if self._gradients and gradients:
-            self._shelf.put(
+            self._store.put(
                 f"batches/{batch}/gradients", {**gradients, "backward": np.array(task)}, gradients
             )
 

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from effpath import structure
 from effpath.capture.gradients import Live
 from effpath.capture.tracer import Tracer
-from effpath.errors import NotRecordedError, unknown_layer
+from effpath.core import structure
+from effpath.core.errors import NotRecordedError, unknown_layer
 from effpath.paths.batch import checked_annotations
 from effpath.paths.sample import SamplePaths
+from effpath.paths.sample_files import decode_annotations, decode_batch, encode_annotations
+from effpath.recording.array_stores import ArrayStore, FileStore
 from effpath.recording.calls import RecordedCall, tensor_name
-from effpath.rules import RULES
 from effpath.store.files import IfExists, json_array
 from effpath.store.journal import rebuild
 from effpath.store.reading import Reader, check_fits, require
-from effpath.store.sample_paths import decode_annotations, decode_batch, encode_annotations
-from effpath.store.shelves import FileShelf, Shelf
 from effpath.trace import codec
+from effpath.walk.rules import RULES
 
 if TYPE_CHECKING:
     from effpath.recording.recorder import Recorder
@@ -34,27 +34,27 @@ class Batch:
     """One call of the model. ``batch[name]`` is one layer call."""
 
     def __init__(self, run: Run, number: int) -> None:
-        self._run, self._shelf, self.number = run, run._shelf, number
+        self._run, self._store, self.number = run, run._store, number
         self._group = f"batches/{number}"
 
     @cached_property
     def _manifest(self) -> dict[str, Any]:
-        return self._shelf.described(f"{self._group}/forward/manifest")
+        return self._store.described(f"{self._group}/forward/manifest")
 
     @property
     def samples(self) -> int:
-        with self._shelf.checking():
+        with self._store.checking():
             check_fits(8 * (samples := int(self._manifest["samples"])), f"Batch {self.number}")
             return samples
 
     @property
     def names(self) -> list[str]:
         """The recorded calls, in the order in which they began."""
-        with self._shelf.checking():
+        with self._store.checking():
             return [name for name, call in self._manifest["calls"].items() if call["listed"]]
 
     def __contains__(self, name: str) -> bool:
-        with self._shelf.checking():
+        with self._store.checking():
             return name in self._manifest["calls"]
 
     def __iter__(self) -> Iterator[str]:
@@ -66,30 +66,30 @@ class Batch:
     @property
     def fingerprint(self) -> str | None:
         """A digest of the model's weights when this batch ran, if the recording holds a trace or paths."""
-        return self._shelf.json(f"{self._group}/forward/fingerprint")
+        return self._store.json(f"{self._group}/forward/fingerprint")
 
     @property
-    def _keys(self) -> np.ndarray:
-        return self._shelf.array(f"{self._group}/forward/sample_keys")
+    def sample_keys(self) -> np.ndarray:
+        return self._store.array(f"{self._group}/forward/sample_keys")
 
     @property
     def annotations(self) -> dict[str, Any]:
         """What ``annotate`` was given for this batch."""
         group = f"{self._group}/annotations"
-        with self._shelf.checking():
-            given = decode_annotations(self._shelf, group) if self._shelf.has(group) else {}
+        with self._store.checking():
+            given = decode_annotations(self._store, group) if self._store.has(group) else {}
         return given | ({"class_names": names} if (names := self._run.class_names) else {})
 
     @property
     def paths(self) -> SamplePaths:
         if self._run._recorder:
             self._run._recorder.finish_walk(self.number)
-        if not self._shelf.has(f"{self._group}/paths"):
+        if not self._store.has(f"{self._group}/paths"):
             raise NotRecordedError(
                 f"Batch {self.number} has no paths. Record with paths=True, or call effpath.extract on the run."
             )
-        with self._shelf.checking():
-            found = decode_batch(self._shelf, f"{self._group}/paths")
+        with self._store.checking():
+            found = decode_batch(self._store, f"{self._group}/paths")
         return SamplePaths([found.annotated(self.annotations)])
 
     def __repr__(self) -> str:
@@ -111,13 +111,13 @@ class _Batches(Sequence[Batch]):
 class Run:
     """What ``record`` yields and ``load`` gives back. ``run[name]`` is one layer call, over all batches."""
 
-    def __init__(self, shelf: Shelf, batches: int = 0) -> None:
-        self._shelf, self._count = shelf, batches
+    def __init__(self, store: ArrayStore, batches: int = 0) -> None:
+        self._store, self._count = store, batches
         self._recorder: Recorder | None = None
         self._live: dict[str, list[Live]] = {}
         self._templates: dict[tuple[str, str], tuple[Any, Any]] = {}
         self._index: dict[str, Any] = {"names": {}, "samples": []}
-        self.provenance: dict[str, Any] = shelf.json("meta/provenance")
+        self.provenance: dict[str, Any] = store.json("meta/provenance")
         """Versions, the model's name and fingerprint, and the recording's settings."""
         self.model: str = self.provenance["model"]
 
@@ -168,14 +168,14 @@ class Run:
         """The paths that the backward hooks selected, over all batches."""
         found, first = [], 0
         for batch in self.batches:
-            (paths,) = batch.paths._batches
+            (paths,) = batch.paths.batches
             found.append(paths if "ids" in batch.annotations else paths.numbered_from(first))
             first += len(paths)
         return SamplePaths(found)
 
     @property
     def class_names(self) -> list[str] | None:
-        return self._shelf.json("meta/class_names") if self._shelf.has("meta/class_names") else None
+        return self._store.json("meta/class_names") if self._store.has("meta/class_names") else None
 
     @property
     def labels(self) -> np.ndarray:
@@ -207,7 +207,7 @@ class Run:
         classes = self._recorder.classes
         if names := checked_annotations(0, classes, class_names=class_names).get("class_names"):  # noqa: SIM102
             if names != self.class_names:
-                self._shelf.put("meta", {"class_names": json_array(names)})
+                self._store.put("meta", {"class_names": json_array(names)})
         given = {"labels": labels, "ids": ids, "thumbnails": thumbnails, "tokens": tokens}
         if any(each is not None for each in given.values()):
             if not self._count:
@@ -215,12 +215,12 @@ class Run:
             batch = self.batches[-1]
             merged = batch.annotations | checked_annotations(batch.samples, classes, **given)
             merged.pop("class_names", None)
-            self._shelf.put(f"{batch._group}/annotations", encode_annotations(merged))
+            self._store.put(f"{batch._group}/annotations", encode_annotations(merged))
 
-    def _traced_batches(self) -> Iterator[tuple[Batch, Tracer, Any]]:
+    def traced_batches(self) -> Iterator[tuple[Batch, Tracer, Any]]:
         """Each batch with its trace and the model's output, as if it had just run."""
         for batch in self.batches:
-            with self._shelf.checking():
+            with self._store.checking():
                 if batch._manifest["trace"] is None:
                     raise NotRecordedError(
                         f"This recording holds only layers={self.provenance['layers']}. It lacks the op graph, the "
@@ -232,7 +232,7 @@ class Run:
     def _replay(self, batch: Batch, plain: dict[str, Any]) -> tuple[Tracer, Any]:
         def read(number: int) -> Tensor:
             name = f"{batch._group}/forward/{tensor_name('', 'trace', number)}"
-            return self._shelf.tensor(name, codec.dtype_named(plain["dtypes"][number]))
+            return self._store.tensor(name, codec.dtype_named(plain["dtypes"][number]))
 
         for step in plain["steps"]:
             require(step["kind"] in (*RULES, "reshape"), f"a step has the unknown kind {step['kind']!r}")
@@ -247,7 +247,7 @@ class Run:
 
     def close(self) -> None:
         """Close the file, and let go of the latest batch's autograd graph."""
-        self._shelf.close()
+        self._store.close()
         self._live = {}
 
     def __enter__(self) -> Run:
@@ -266,7 +266,7 @@ class Run:
         first = self.batches[0]
         rows = [
             ("call", "type", "input", "output", "gradients"),
-            *(first[name]._summary() for name in first.names),
+            *(first[name].summary() for name in first.names),
         ]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -274,7 +274,7 @@ class Run:
 
 
 def load_run(reader: Reader) -> Run:
-    return Run(FileShelf(reader), len(reader.file["batches"]) if reader.has("batches") else 0)
+    return Run(FileStore(reader), len(reader.file["batches"]) if reader.has("batches") else 0)
 
 
 def recover(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from effpath import __version__
+from effpath.core.selection import Cumulative
 from effpath.paths.layers import UNITS
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import has_path
-from effpath.selection import Cumulative
 
 
 def counted(number: int, thing: str) -> str:
@@ -41,7 +41,7 @@ def _set_facts(findings: Findings, side: int) -> str:
     fact = f"{name}: {len(paths):,}" if len(findings.sets) > 1 else f"{len(paths):,}"
     if (labelled := paths.labels >= 0).any():
         fact += f", {np.mean((paths.predicted == paths.labels)[labelled]):.1%} predicted as labelled"
-    origins = [batch.origin for batch in paths._batches]
+    origins = [batch.origin for batch in paths.batches]
     if differences := {each for origin in origins for each in origin.differences(findings.header.origin)}:
         fact += f" (they differ from the class paths in {' and '.join(sorted(differences))})"
     return fact

@@ -10,13 +10,13 @@ from functools import cached_property, partial
 import numpy as np
 from tqdm import tqdm
 
-from effpath.errors import MismatchError
+from effpath.core.errors import MismatchError
 from effpath.kernels.select import Array
 from effpath.paths.counts import Group
 from effpath.paths.layers import Unit, compared
 from effpath.paths.similarity import Similarity
 from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
-from effpath.report.inputs import Inputs
+from effpath.report.inputs import ReportInputs
 from effpath.report.sample_measures import MEASURES, Measure, Roc, layer_mean, own_classes, roc, similarity
 
 MOST_CLASSES = 1000
@@ -28,16 +28,16 @@ MOST_LAYER_CELLS = 400_000
 class Findings:
     """The measures of a report's inputs. ``side`` is 0 for the first set of samples, 1 for the other."""
 
-    def __init__(self, inputs: Inputs, *, progress: bool = False) -> None:
+    def __init__(self, inputs: ReportInputs, *, progress: bool = False) -> None:
         self.bar = partial(tqdm, disable=not progress, delay=2, leave=False)
         self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
-        self.header, self.units = self.classes._header, self.classes.units
+        self.header, self.units = self.classes.header, self.classes.units
         self.layers = self.classes.weighted_layers
         self.populated = [group for group, samples in self.header.samples.items() if samples]
         """The classes that have a path."""
         self.groups = [self.populated[row] for row in self._largest(self.populated, MOST_CLASSES)]
         """The classes that are the rows of every class measure."""
-        self.counts = SomeClasses(self.classes._counts, self.groups)
+        self.counts = SomeClasses(self.classes.counts, self.groups)
         pairs = MOST_LAYER_CELLS // (len(self.layers) * len(self.units))
         self.by_layer = self._largest(self.groups, max(2, math.isqrt(2 * pairs)))
         """The rows of the classes that have a matrix for each layer."""
@@ -73,7 +73,7 @@ class Findings:
         return self._of_classes[unit]
 
     def _comparable_units(self) -> tuple[Unit, ...]:
-        shapes = [b.layers for each in self.sets for paths in each.ranks.values() for b in paths._batches]
+        shapes = [b.layers for each in self.sets for paths in each.ranks.values() for b in paths.batches]
         units = []
         for unit in self.units:
             try:

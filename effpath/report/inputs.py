@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from effpath.analysis.detector import Detector
-from effpath.errors import MismatchError
+from effpath.core.errors import MismatchError
+from effpath.loading import load
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.recording.run import Run
-from effpath.store import load
 from effpath.store.files import FilePath
 
 PathsOrFile = Iterable[SamplePath] | FilePath | None
@@ -35,7 +35,7 @@ class SampleSet:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ReportInputs:
     classes: ClassPaths
     sets: list[SampleSet]
     detector: Detector | None
@@ -50,7 +50,7 @@ def opened(
     other_runner_up: PathsOrFile,
     set_names: Sequence[str],
     detector: Detector | FilePath | None,
-) -> Iterator[Inputs]:
+) -> Iterator[ReportInputs]:
     """Check the arguments against each other. Files that are opened here are closed afterwards."""
     if isinstance(set_names, str) or len(set_names) != 2 or str(set_names[0]) == str(set_names[1]):
         raise ValueError(f'set_names must be two different names, as ("clean", "other"), not {set_names!r}.')
@@ -77,7 +77,7 @@ def opened(
             )
             if any(each is not None for each in given.values())
         ]
-        yield Inputs(class_paths, sets, _get(files, "detector", detector, Detector, "effpath.Detector"))
+        yield ReportInputs(class_paths, sets, _get(files, "detector", detector, Detector, "effpath.Detector"))
 
 
 def _get(files: ExitStack, argument: str, given: Any, kind: type, maker: str) -> Any:
@@ -115,7 +115,7 @@ def _sample_set(files: ExitStack, name: str, given: dict[str, PathsOrFile]) -> S
     paths, runner_up = (_get(files, *each, SamplePaths, "effpath.extract") for each in given.items())
     if not len(paths):
         raise ValueError(f"{first} holds no samples. Pass some, or leave it out.")
-    if runner_up is not None and not np.array_equal(paths._column("key"), runner_up._column("key")):
+    if runner_up is not None and not np.array_equal(paths.column("key"), runner_up.column("key")):
         raise MismatchError(
             f"{first} and {second} are of different samples, or in different orders. "
             "Take both from one extract(..., rank=(1, 2))."

@@ -40,7 +40,7 @@ def thumbnail(path: SamplePath) -> str | None:
 
 def input_map(path: SamplePath) -> dict[str, Any] | None:
     """The map as shaded ``tokens``, an ``image`` or the strongest ``features``. None if it has no end."""
-    if not any(layer.kind in ENDS for layer in path._layers):
+    if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
     shares = path.input_map()
     if not shares.any():

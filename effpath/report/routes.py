@@ -12,7 +12,7 @@ from effpath.kernels.select import Array
 from effpath.paths import similarity
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Group
-from effpath.paths.flow import _flows
+from effpath.paths.flow import neuron_flows
 from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
 
@@ -53,12 +53,12 @@ class Routes:
 
 def routes(paths: Sequence[SamplePath], classes: ClassPaths) -> list[Routes]:
     """The routes of some paths of one sample. They get the same rows, so that they can stand side by side."""
-    layers, by_layer = paths[0]._layers, [list(_channel_edges(path, classes)) for path in paths]
+    layers, by_layer = paths[0].layer_table, [list(_channel_edges(path, classes)) for path in paths]
     rows: list[Layer] = []
     row_of: dict[str, int] = {}
     parts = [[each[0].where(np.arange(0))] for each in by_layer]
     for number, (layer, *found) in enumerate(zip(layers, *by_layer)):
-        if not any(len(path._found(number).neuron) for path in paths):
+        if not any(len(path.found_in(number).neuron) for path in paths):
             continue
         if all(_hands_on(layer, each) for each in found) and layer.sources[0].name in row_of:
             row_of[layer.name] = row_of[layer.sources[0].name]
@@ -79,8 +79,8 @@ def routes(paths: Sequence[SamplePath], classes: ClassPaths) -> list[Routes]:
 
 def _channel_edges(path: SamplePath, classes: ClassPaths) -> Iterator[Edges]:
     """Each layer's edges, before there are rows: ``source_row`` is the operand, and ``target_row`` 0."""
-    flows, of_class = _flows(path), _ClassEdges(path, classes)
-    for number, layer in enumerate(path._layers):
+    flows, of_class = neuron_flows(path), _ClassEdges(path, classes)
+    for number, layer in enumerate(path.layer_table):
         keys, flow = _edge_flows(path, number, flows[layer.name])
         target, joined = np.divmod(keys, max(layer.source_channels, 1))
         operand, source = layer.by_operand(joined, channels=True)
@@ -94,7 +94,7 @@ def _hands_on(layer: Layer, edges: Edges) -> bool:
 
 def _edge_flows(path: SamplePath, number: int, arriving: Array) -> tuple[Array, Array]:
     """The keys of the channel edges into one layer, and the flow of their synapses added up."""
-    found = path._found(number)
+    found = path.found_in(number)
     if not len(found.source):
         return np.empty(0, np.int64), np.empty(0)
     target, strength = (
@@ -102,7 +102,7 @@ def _edge_flows(path: SamplePath, number: int, arriving: Array) -> tuple[Array, 
         np.abs(found.contribution, dtype=float) + 1e-300,
     )
     shares = arriving[target] * (strength / np.bincount(target, strength)[target])
-    keys, edge = np.unique(found.term_keys(path._layers[number], "channel_edge"), return_inverse=True)
+    keys, edge = np.unique(found.term_keys(path.layer_table[number], "channel_edge"), return_inverse=True)
     return keys.astype(np.int64), np.bincount(edge, shares)
 
 
@@ -110,21 +110,21 @@ class _ClassEdges:
     """The channel edges of the class that a path explains, without the path's own sample."""
 
     def __init__(self, path: SamplePath, classes: ClassPaths) -> None:
-        self._counts, header = classes._counts, classes._header
+        self.counts, header = classes.counts, classes.header
         self._rows: dict[Group, Array] = {path.target: np.array([0])}
         self._own = self._others = 0
         if "channel" in header.units and header.samples.get(path.target):
-            mine = similarity.members(self._counts, path._batch, {path.target: np.array([path._row])})
-            self._own = int(mine[path._row])
+            mine = similarity.members(self.counts, path.batch, {path.target: np.array([path.row])})
+            self._own = int(mine[path.row])
             self._others = header.samples[path.target] - self._own
 
     def support(self, layer: Layer, keys: Array) -> Array:
-        layers = self._counts.header.layers
+        layers = self.counts.header.layers
         known = self._others and len(keys) and layer.name in layers.numbers
         if not known or layers.named(layer.name).source_channels != layer.source_channels:
             return np.full(len(keys), np.nan)
         offsets = np.array([0, len(keys)])
-        counts = similarity.unit_counts(self._counts, layer.name, "channel_edge", offsets, keys, self._rows)
+        counts = similarity.unit_counts(self.counts, layer.name, "channel_edge", offsets, keys, self._rows)
         return (counts - self._own).clip(min=0) / self._others
 
 

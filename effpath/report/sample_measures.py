@@ -20,7 +20,7 @@ MEASURES: tuple[Measure, ...] = ("overlap", "likelihood")
 
 def has_path(classes: ClassPaths, groups: Array) -> Array:
     """Which of some class indices have a class path."""
-    samples = classes._header.samples
+    samples = classes.header.samples
     return np.array([samples.get(group, 0) > 0 for group in groups.tolist()], bool)
 
 

@@ -71,7 +71,7 @@ def _class_pairs_by_layer(findings: Findings) -> Iterable[_Part]:
         yield {"layer": layer, "class_a": names[a], "class_b": names[b]} | values
 
 
-def _layers(findings: Findings) -> Iterable[_Part]:
+def layer_table(findings: Findings) -> Iterable[_Part]:
     for unit in findings.units:
         measures = findings.of_classes(unit)
         yield {
@@ -132,7 +132,7 @@ TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "classes": _classes,
     "class_pairs": _class_pairs,
     "class_pairs_by_layer": _class_pairs_by_layer,
-    "layers": _layers,
+    "layers": layer_table,
     "saturation": _saturation,
     "samples": _samples,
     "samples_by_layer": _samples_by_layer,

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from effpath.analysis.detector import Detector
+from effpath.core.spreadsheets import write_csv
 from effpath.paths.classes import ClassPaths
 from effpath.report import about, page
 from effpath.report.findings import Findings
 from effpath.report.inputs import PathsOrFile, opened
 from effpath.report.tables import TABLES, Table, tables
-from effpath.spreadsheets import write_csv
 from effpath.store.files import FilePath, IfExists, checked_destination, publish
 
 _JSON = "numbers.json"

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from effpath.errors import FileFormatError
+from effpath.core.errors import FileFormatError
 from effpath.store.files import FilePath, checked_destination, create, interrupted, publish, sync, writing
 from effpath.store.reading import Reader
 

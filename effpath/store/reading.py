@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 from h5py import h5l, h5z
 
-from effpath.errors import EffpathError, FileFormatError
+from effpath.core.errors import EffpathError, FileFormatError
 from effpath.store.files import FORMAT_VERSION, FilePath, interrupted
 
 _FILTERS = frozenset({h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32})

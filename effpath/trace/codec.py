@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from effpath import structure
+from effpath.core import structure
 from effpath.trace.graph import Step, Trace, Value
 
 

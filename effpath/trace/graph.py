@@ -7,6 +7,7 @@ Step kinds are effpath's own vocabulary. Capture lowers torch's ops to it, files
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,3 +141,13 @@ class Trace:
         """Free the tensors now. Steps and values refer to each other, and would wait for the collector."""
         for step in self.steps:
             step.output.data, step.args = None, {}
+
+
+def ancestors(steps: list[Step], values: Iterable[Value], followed_only: bool = True) -> list[Step]:
+    """The steps that lead to ``values``, in forward order."""
+    needed, found = set(values), []
+    for step in reversed(steps):
+        if step.output in needed:
+            needed.update(step.followed if followed_only else step.inputs)
+            found.append(step)
+    return found[::-1]

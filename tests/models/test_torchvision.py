@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.helpers import lively
-from tests.rules.sandwich import assert_same_alone
+from tests.walk.rules.sandwich import assert_same_alone
 
 models = pytest.importorskip("torchvision.models")
 

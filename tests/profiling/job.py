@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import effpath
+from effpath.paths import class_files
 from effpath.profiling import parts
-from effpath.store import class_paths
 from tests.helpers import golden
 
 
@@ -26,7 +26,7 @@ def example():
 def die_at(function, calls):
     owner = {
         "add": parts.Counter,
-        "json_array": class_paths,
+        "json_array": class_files,
         "publish": parts,
         "unlink": pathlib.Path,
         "rmtree": shutil,

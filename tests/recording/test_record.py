@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import effpath
-from effpath.collect import Collector
+from effpath.walk.collect import Collector
 from tests.helpers import Lambda, assert_same_synapses, golden, lively
 
 

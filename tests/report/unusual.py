@@ -1,4 +1,4 @@
-"""Inputs that lack something, each with words that its report must say."""
+"""ModelInputs that lack something, each with words that its report must say."""
 
 import numpy as np
 import torch

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import effpath
-from effpath.store import sample_paths
+from effpath.paths import sample_files
 from effpath.store.reading import Reader
 from tests.helpers import golden, pairs
 from tests.store.format_1 import make
@@ -66,7 +66,7 @@ def test_a_write_never_damages_a_file(paths, tmp_path, monkeypatch):
     with pytest.raises(FileExistsError, match="if_exists"):
         paths.save(file)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(sample_paths, "encode_batch", lambda _: 1 / 0)
+        patch.setattr(sample_files, "encode_batch", lambda _: 1 / 0)
         paths.save(file, if_exists="replace")
     assert file.read_bytes() == before and list(tmp_path.iterdir()) == [file]
     paths.save(file, if_exists="replace")

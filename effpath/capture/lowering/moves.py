@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from effpath.capture.lowering.registry import NoRule, Op, leading_axes, lowers, lowers_function
-from effpath.structure import tensors
+from effpath.core.structure import tensors
 from effpath.trace import Value
 from effpath.trace.indexing import strides_of
 

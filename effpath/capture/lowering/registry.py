@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from effpath.capture.tracer import Tracer
-from effpath.structure import tensors
+from effpath.core.structure import tensors
 from effpath.trace import Value
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])

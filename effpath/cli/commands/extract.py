@@ -47,8 +47,8 @@ def extract(
     from effpath.cli.job import Job
     from effpath.cli.messages import InputError
     from effpath.paths.sample import SamplePaths
+    from effpath.paths.sample_files import save_paths
     from effpath.store.files import checked_destination
-    from effpath.store.sample_paths import save_paths
 
     checked_destination(out, if_exists)
     if ranks and target is not None:

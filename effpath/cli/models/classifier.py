@@ -8,7 +8,7 @@ from torch import nn
 
 from effpath.cli.messages import InputError, cause
 from effpath.cli.models.preprocessing import Inputs, Preprocessing
-from effpath.scores import default_scores
+from effpath.walk.scores import default_scores
 
 
 @dataclass(frozen=True)

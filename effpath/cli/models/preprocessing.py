@@ -13,7 +13,7 @@ from effpath.cli.messages import InputError, cause
 
 #: A sample as a reader gives it. Text is a tuple, since some models take a pair of sentences.
 Raw = Image.Image | np.ndarray | tuple[str, ...]
-Inputs = torch.Tensor | dict[str, torch.Tensor]
+Preprocessed = torch.Tensor | dict[str, torch.Tensor]
 
 THUMBNAIL_SIDE = 96
 
@@ -54,7 +54,7 @@ class Preprocessing:
             steps.append(f"mean {list(self.mean)}, std {list(self.std)}")
         return self.description or ", ".join(steps) or "none (8-bit pixels are scaled to [0, 1])"
 
-    def __call__(self, raw: Raw) -> Inputs:
+    def __call__(self, raw: Raw) -> Preprocessed:
         if isinstance(raw, Image.Image) and self.channels in (1, 3):
             raw = raw.convert("L" if self.channels == 1 else "RGB")
         if self.function is not None:
@@ -65,20 +65,20 @@ class Preprocessing:
             raise InputError("The model reads text. Give --data a CSV or JSON Lines file with a text column.")
         return self._picture(raw) if isinstance(raw, Image.Image) else self._numbers(raw)
 
-    def stack(self, samples: Sequence[Any]) -> Inputs:
+    def stack(self, samples: Sequence[Any]) -> Preprocessed:
         if self.tokenizer is not None:
             return dict(self.tokenizer.pad(list(samples), return_tensors="pt"))
         if isinstance(samples[0], torch.Tensor):
             return torch.stack(list(samples))
         return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
-    def tokens(self, x: Inputs) -> list[list[str]] | None:
+    def tokens(self, x: Preprocessed) -> list[list[str]] | None:
         """The text of each position of each sample in a batch, padding included."""
         if self.tokenizer is None or isinstance(x, torch.Tensor):
             return None
         return [self.tokenizer.convert_ids_to_tokens(row) for row in x["input_ids"].tolist()]
 
-    def thumbnails(self, x: Inputs) -> np.ndarray | None:
+    def thumbnails(self, x: Preprocessed) -> np.ndarray | None:
         """What the model sees, as uint8 [sample, height, width, 3], so that a map over the input fits it."""
         if not isinstance(x, torch.Tensor) or x.ndim != 4 or x.shape[1] not in (1, 3):
             return None
@@ -119,7 +119,7 @@ class Preprocessing:
         x = x.to(self.dtype)
         return (x - _per_channel(self.mean, x, "--mean")) / _per_channel(self.std, x, "--std")
 
-    def _text(self, texts: tuple[str, ...]) -> Inputs:
+    def _text(self, texts: tuple[str, ...]) -> Preprocessed:
         if self.tokenizer is None:
             raise InputError(
                 "The data is text, and the model has no tokenizer. "
@@ -127,7 +127,7 @@ class Preprocessing:
             )
         return {key: torch.tensor(ids) for key, ids in self.tokenizer(*texts, truncation=True).items()}
 
-    def _apply(self, function: Callable[..., Any], raw: Raw) -> Inputs:
+    def _apply(self, function: Callable[..., Any], raw: Raw) -> Preprocessed:
         try:
             result = function(*raw) if isinstance(raw, tuple) else function(raw)
             if isinstance(result, Mapping):

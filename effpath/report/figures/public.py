@@ -8,8 +8,8 @@ from typing import Literal
 import plotly.graph_objects as go
 
 from effpath.analysis.detector import Detector
-from effpath.errors import unknown_layer
-from effpath.paths.classes import ClassPaths, _check_kept
+from effpath.core.errors import unknown_layer
+from effpath.paths.classes import ClassPaths, check_kept
 from effpath.paths.layers import Unit, checked_unit
 from effpath.report.figures import depth, sets
 from effpath.report.figures.matrix import Clustering, class_matrix
@@ -52,7 +52,7 @@ def report_figures(
     with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector) as inputs:
         findings = Findings(inputs)
         unit = unit or (findings.sample_units or findings.units)[0]
-        _check_kept(checked_unit(unit), findings.units)
+        check_kept(checked_unit(unit), findings.units)
         return _of_classes(findings, unit, layer) | _of_samples(findings, unit, measure, sample)
 
 

@@ -1,0 +1,1 @@
+"""``extract``: paths from a running model or from a recording."""

@@ -1,0 +1,121 @@
+"""Files of class paths: for each unit, the tallies of all classes end to end, and a table of where each lies."""
+
+import os
+from collections import OrderedDict
+from typing import Any
+
+import h5py
+import numpy as np
+
+from effpath.paths.batch import Origin
+from effpath.paths.counts import Counts, Group, Header, checked_units, stored_units
+from effpath.paths.layers import Layers
+from effpath.paths.tally import EMPTY, LAYER_SHIFT, Tally
+from effpath.store.files import FilePath, json_array, writing
+from effpath.store.reading import Reader, check_fits, require
+
+_CACHE_BYTES = 1 << 28
+_DTYPES = {"keys": np.int64, "counts": np.int32, "totals": np.int64}
+
+
+def _columns(unit: str) -> tuple[str, ...]:
+    return Tally._fields if unit == "neuron" else Tally._fields[:2]
+
+
+def write_counts(root: h5py.Group, counts: Counts, extra: dict[str, Any] | None = None) -> None:
+    """Write class paths into a group, holding one unit of one class at a time."""
+    header = counts.header
+    meta = header.layers.to_json() | {"origin": header.origin.to_json(), "units": header.units}
+    meta |= {"classes": list(header.samples), "samples": list(header.samples.values())}
+    root["meta"] = json_array(meta | {"seen": [header.seen[key] for key in header.samples]} | (extra or {}))
+    bounds = np.arange(len(header.layers) + 1) << LAYER_SHIFT
+    chunk = (min(64 * (1 + sum(header.samples.values())), 1 << 14),)
+    for unit in stored_units(header.units):
+        group = root.create_group(f"units/{unit}")
+        datasets = [
+            group.create_dataset(c, (0,), _DTYPES[c], maxshape=(None,), chunks=chunk) for c in _columns(unit)
+        ]
+        offsets, end = np.empty((len(header.samples), len(bounds)), np.int64), 0
+        for row, key in enumerate(header.samples):
+            tally = counts.read(key, unit)
+            offsets[row] = end + tally.keys.searchsorted(bounds)
+            for dataset, column in zip(datasets if len(tally.keys) else (), tally):
+                dataset.resize((end + len(column),))
+                dataset[end:] = column
+            end += len(tally.keys)
+        group["offsets"] = offsets
+
+
+def save_counts(counts: Counts, file: FilePath, if_exists: str, extra: dict[str, Any] | None = None) -> None:
+    with writing(file, "class_paths", if_exists) as out:
+        write_counts(out, counts, extra)
+
+
+class StoredCounts(Counts):
+    """Counts that are read from a file as they are needed. The layers read last stay in memory."""
+
+    def __init__(self, reader: Reader, root: str = "") -> None:
+        self._reader, self._root = reader, root
+        self.meta = meta = reader.json(f"{root}/meta")
+        samples, seen = (dict(zip(meta["classes"], meta[name], strict=True)) for name in ("samples", "seen"))
+        require(all(0 <= count < 1 << 31 for count in samples.values()), "a class has an impossible size")
+        self.header = Header(
+            Layers.from_json(meta),
+            Origin.from_json(meta["origin"]),
+            checked_units(meta["units"]),
+            samples,
+            seen,
+        )
+        self._rows = {key: row for row, key in enumerate(samples)}
+        self._open: dict[tuple[int, str], list[h5py.Dataset]] = {}
+        self._recent: OrderedDict[tuple[Group, str, int], Tally] = OrderedDict()
+        self._recent_bytes = 0
+
+    def read(self, group: Group, unit: str) -> Tally:
+        return self._layers(group, unit, 0, len(self.header.layers))
+
+    def read_layer(self, group: Group, unit: str, layer: int) -> Tally:
+        key = group, unit, layer
+        if key not in self._recent:
+            self._recent[key] = self._layers(group, unit, layer, layer + 1)
+            self._recent_bytes += self._recent[key].nbytes
+        self._recent.move_to_end(key)
+        while self._recent_bytes > _CACHE_BYTES and len(self._recent) > 1:
+            self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
+        return self._recent[key]
+
+    def _layers(self, group: Group, unit: str, first: int, stop: int) -> Tally:
+        if not self.header.samples.get(group):
+            return EMPTY
+        reader, name = self._reader, f"{self._root}/units/{unit}"
+        with reader.checking():
+            if (
+                os.getpid(),
+                unit,
+            ) not in self._open:  # checking a dataset takes time in proportion to its size
+                self._open[os.getpid(), unit] = [
+                    reader.dataset(f"{name}/{c}") for c in ("offsets", *_columns(unit))
+                ]
+            offsets, *columns = self._open[os.getpid(), unit]
+            low, high = map(int, reader.array(offsets, self._rows[group])[[first, stop]])
+            check_fits((high - low) * 12, f"{reader.path}: class {group!r}")
+            tally = Tally(
+                *(
+                    reader.array(each, slice(low, high)).astype(_DTYPES[c], copy=False)
+                    for each, c in zip(columns, _DTYPES)
+                )
+            )
+            keys = tally.keys
+            require(
+                all(each.shape == (high - low,) for each in tally[: len(columns)]), f"{name} is too short"
+            )
+            inside = not len(keys) or first << LAYER_SHIFT <= keys[0] <= keys[-1] < stop << LAYER_SHIFT
+            require(inside and (keys[1:] > keys[:-1]).all(), f"the keys of {name} are out of order")
+            return tally
+
+    def close(self) -> None:
+        self._open.clear()
+        self._reader.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": {}, "_recent": OrderedDict(), "_recent_bytes": 0}

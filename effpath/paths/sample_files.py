@@ -1,0 +1,133 @@
+"""Files of sample paths: one group for each batch."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths.batch import LayerPaths, Origin, PathBatch, Samples, objects
+from effpath.paths.layers import Layers
+from effpath.paths.sample import SamplePaths
+from effpath.store.files import FilePath, json_array, writing
+from effpath.store.reading import Reader, require
+
+_COLUMNS = ("target", "predicted", "logit", "key", "label")
+_LATER_COLUMNS = ("against", "position", "score", "number")  # format version 1 has none of these
+
+
+class Arrays(Protocol):
+    """A file, or a recording in memory."""
+
+    def has(self, name: str) -> bool: ...
+    def array(self, name: str) -> Array: ...
+    def json(self, name: str) -> Any: ...
+
+
+def encode_annotations(given: dict[str, Any]) -> dict[str, Array]:
+    """Datasets for per-sample lists. Thumbnails may differ in size, so their pixels lie end to end."""
+    plain, arrays = dict(given), {}
+    if any(each is not None for each in plain.get("thumbnails", ())):
+        images = plain["thumbnails"]
+        plain["thumbnails"] = [None if each is None else each.shape for each in images]
+        arrays["thumbnails"] = np.concatenate([each.ravel() for each in images if each is not None])
+    return arrays | {"annotations": json_array(plain)}
+
+
+def decode_annotations(reader: Arrays, group: str) -> dict[str, Any]:
+    plain = reader.json(f"{group}/annotations")
+    if reader.has(f"{group}/thumbnails"):
+        shapes = plain["thumbnails"]
+        ends = np.cumsum([np.prod(shape or 0) for shape in shapes])
+        pixels = np.split(reader.array(f"{group}/thumbnails"), ends[:-1])
+        plain["thumbnails"] = [each.reshape(shape) if shape else None for each, shape in zip(pixels, shapes)]
+    return plain
+
+
+def encode_batch(batch: PathBatch) -> dict[str, Array]:
+    """A batch's datasets. Each column holds all layers in turn, and within a layer all samples."""
+    samples = batch.samples
+    arrays = {f"sample_{name}": getattr(samples, name) for name in (*_COLUMNS, *_LATER_COLUMNS)}
+    lists = {
+        "ids": samples.id.tolist(),
+        "tokens": samples.tokens.tolist(),
+        "thumbnails": samples.thumbnail.tolist(),
+    }
+    arrays |= encode_annotations(lists)
+    arrays |= {"layers": json_array(batch.layers.to_json()), "origin": json_array(batch.origin.to_json())}
+    for name, columns in zip(LayerPaths._fields, zip(*batch.found)):
+        if name.endswith("offsets"):
+            table = np.stack(columns)
+            arrays[name] = table + (table[:, -1].cumsum() - table[:, -1])[:, None]
+        else:
+            arrays[name] = np.concatenate(columns)
+    return arrays
+
+
+def decode_batch(reader: Arrays, group: str) -> PathBatch:
+    layers, origin = (
+        Layers.from_json(reader.json(f"{group}/layers")),
+        Origin.from_json(reader.json(f"{group}/origin")),
+    )
+    lists = decode_annotations(reader, group)
+    present = (*_COLUMNS, *(name for name in _LATER_COLUMNS if reader.has(f"{group}/sample_{name}")))
+    samples = Samples.new(
+        **{name: reader.array(f"{group}/sample_{name}") for name in present},
+        id=objects(lists["ids"]),
+        thumbnail=objects(lists["thumbnails"]),
+        tokens=objects(lists["tokens"]),
+    )
+    count = len(samples.target)
+    require(all(column.shape == (count,) for column in samples), "its samples' columns differ in length")
+    whole = LayerPaths(*(reader.array(f"{group}/{name}") for name in LayerPaths._fields))
+    for offsets, columns in ((whole.neuron_offsets, whole[1:3]), (whole.synapse_offsets, whole[4:7])):
+        fits = offsets.shape == (len(layers), count + 1) and all(
+            c.shape == (offsets[-1, -1],) for c in columns
+        )
+        require(
+            fits and (np.diff(offsets.ravel(), prepend=0) >= 0).all(), "its offsets do not match its arrays"
+        )
+    found, weights = [], 0
+    for layer, offsets, spans in zip(layers, whole.neuron_offsets, whole.synapse_offsets):
+        neurons, terms = slice(offsets[0], offsets[-1]), slice(spans[0], spans[-1])
+        length = (spans[-1] - spans[0]) * layer.weighted
+        part = LayerPaths(
+            offsets - offsets[0],
+            whole.neuron[neurons],
+            whole.activation[neurons],
+            spans - spans[0],
+            whole.source[terms],
+            whole.target[terms],
+            whole.contribution[terms],
+            whole.weight[weights : weights + length],
+        )
+        weights += length
+        limits = layer.output.size, layer.source_size, layer.output.size, layer.space("weight")
+        for index, limit in zip((part.neuron, part.source, part.target, part.weight), limits):
+            inside = index.dtype == np.int32 and (not len(index) or 0 <= index.min() <= index.max() < limit)
+            require(inside and len(part.weight) == length, f"an index lies outside layer {layer.name!r}")
+        found.append(part)
+    return PathBatch(layers, tuple(found), samples, origin)
+
+
+def save_paths(parts: Iterable[SamplePaths], file: FilePath, if_exists: str) -> None:
+    """Write paths as they come, so that a long run need not hold them."""
+    with writing(file, "sample_paths", if_exists) as out:
+        shared: dict[bytes, Any] = {}
+        batches = 0
+        for batch in (batch for part in parts for batch in part.batches):
+            group = out.create_group(f"batches/{batches}")
+            batches += 1
+            for name, array in encode_batch(batch).items():
+                if name in ("layers", "origin"):  # batches that agree link to one dataset
+                    group[name] = shared.get(array.item(), array)
+                    shared[array.item()] = group[name]
+                else:
+                    group[name] = array
+        out["meta"] = json_array({"batches": batches})
+
+
+def load_paths(reader: Reader) -> SamplePaths:
+    paths = SamplePaths(decode_batch(reader, f"batches/{i}") for i in range(reader.json("meta")["batches"]))
+    reader.close()
+    return paths

@@ -1,0 +1,157 @@
+"""Where a recording's arrays are kept: in memory or in HDF5, under the same names."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from effpath.core.fingerprints import tensor_digest
+from effpath.store.journal import Journalled
+from effpath.store.reading import Reader
+from effpath.trace.codec import dtype_name
+
+Item = Tensor | np.ndarray
+_BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+_parsed = lru_cache(64)(json.loads)
+
+
+class ArrayStore(ABC):
+    """Named arrays. An array that has several names, or recurs in the next batch, is kept once."""
+
+    def __init__(self) -> None:
+        self._recent: dict[str, str] = {}
+
+    def put(
+        self, group: str, items: Mapping[str, Item], compare: Collection[str] = (), remember: bool = False
+    ) -> None:
+        """Keep ``items``. Those named in ``compare`` are matched by content, and the others by identity.
+
+        With ``remember``, they are also matched against the last group that was put with it.
+        """
+        first: dict[Any, str] = {}
+        known = self._recent if remember else {}
+        new, links = {}, {}
+        for name, item in items.items():
+            key = id(item) if name not in compare or id(item) in first else _digest(item)
+            if target := first.get(key) or known.get(key):  # type: ignore[arg-type]
+                links[name] = target
+            else:
+                new[name] = item
+            first[key] = first[id(item)] = target or f"{group}/{name}"
+        self._put(group, new, links)
+        if remember:
+            self._recent = {key: path for key, path in first.items() if isinstance(key, str)}
+
+    def described(self, name: str) -> Any:
+        """A JSON text that many batches share. Do not change the result."""
+        with self.checking():
+            return _parsed(self.array(name).item())
+
+    def json(self, name: str) -> Any:
+        with self.checking():
+            return json.loads(self.array(name).item())
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        yield
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any file."""
+
+    @abstractmethod
+    def _put(self, group: str, items: Mapping[str, Item], links: Mapping[str, str]) -> None: ...
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def array(self, name: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def tensor(self, name: str, dtype: torch.dtype, index: tuple[slice, ...] = ()) -> Tensor:
+        """A copy of a tensor, or of a part of it."""
+
+
+def _digest(item: Item) -> str:
+    return tensor_digest(item) if isinstance(item, Tensor) else xxhash.xxh3_128_hexdigest(item.tobytes())
+
+
+class MemoryStore(ArrayStore):
+    """Keeps copies, on the device that they came from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: dict[str, Any] = {}
+
+    def _put(self, group: str, items: Mapping[str, Item], links: Mapping[str, str]) -> None:
+        with torch.inference_mode(False):
+            self._items |= {
+                f"{group}/{k}": v.clone() if isinstance(v, Tensor) else v for k, v in items.items()
+            }
+        self._items |= {f"{group}/{name}": self._items[target] for name, target in links.items()} | {
+            group: None
+        }
+
+    def has(self, name: str) -> bool:
+        return name in self._items
+
+    def array(self, name: str) -> np.ndarray:
+        return self._items[name]
+
+    def tensor(self, name: str, dtype: torch.dtype, index: tuple[slice, ...] = ()) -> Tensor:
+        return (self._items[name][index] if index else self._items[name]).clone()
+
+
+class FileStore(ArrayStore):
+    """Reads a recording's file and, given a journalled one, writes it."""
+
+    def __init__(self, source: Reader | Journalled) -> None:
+        super().__init__()
+        self.source = source
+
+    @property
+    def _reader(self) -> Reader:
+        return self.source.reader if isinstance(self.source, Journalled) else self.source
+
+    def _put(self, group: str, items: Mapping[str, Item], links: Mapping[str, str]) -> None:
+        assert isinstance(self.source, Journalled)
+        self.source.put(group, {name: _as_array(item) for name, item in items.items()}, links)
+
+    def has(self, name: str) -> bool:
+        with self.checking():
+            return self._reader.has(name)
+
+    def array(self, name: str) -> np.ndarray:
+        return self._reader.array(name)
+
+    def tensor(self, name: str, dtype: torch.dtype, index: tuple[slice, ...] = ()) -> Tensor:
+        with self.checking():
+            return torch.from_numpy(self._reader.array(name, index)).view(dtype)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        with self._reader.checking():
+            yield
+
+    def close(self) -> None:
+        if isinstance(self.source, Reader):
+            self.source.close()
+
+
+def _as_array(item: Item) -> np.ndarray:
+    """Types that NumPy lacks, such as bfloat16, are stored as their bits."""
+    if not isinstance(item, Tensor):
+        return item
+    tensor = item.to_dense().cpu()
+    if not hasattr(np, dtype_name(tensor.dtype)):
+        tensor = tensor.view(_BITS[tensor.element_size()])
+    return tensor.numpy(force=True)

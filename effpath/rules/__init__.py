@@ -1,6 +1,0 @@
-"""One small rule for each kind of step: given critical outputs, which inputs become critical."""
-
-from effpath.rules import attention, contractions, custom, moves, pointwise, windows  # noqa: F401
-from effpath.rules.registry import RULES, Critical, Links
-
-__all__ = ["RULES", "Critical", "Links"]

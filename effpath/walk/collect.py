@@ -1,0 +1,145 @@
+"""Gathering what a walk finds into per-sample paths."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from effpath.kernels.select import Array, U, compiled
+from effpath.kernels.terms import Ask
+from effpath.paths.batch import LayerPaths, Origin, PathBatch, Samples
+from effpath.trace import Step, Value
+from effpath.walk.plan import Plan
+from effpath.walk.samples import mixes_samples, samples_lost
+from effpath.walk.scores import aim
+from effpath.walk.walk import Visit, Walk
+
+_NO_OPERAND = np.empty(0, np.int64)
+
+
+class Collector:
+    """One walk, and the paths that it has found so far."""
+
+    def __init__(
+        self, plan: Plan, rank: int | None, target: Any, direction: int | None, walk: type[Walk] = Walk
+    ) -> None:
+        self._plan, self._rank, self._direction = plan, rank, direction
+        self._aim = aim(plan.scores, plan.logits, rank, target, direction, plan.hidden)
+        index = plan.logit_index.gather(1, self._aim.column[:, None])[:, 0]
+        self.walk = walk(plan.steps, plan.stop, plan.select, plan.start, Ask(index, self._aim.direction))
+        self._found: dict[Step, LayerPaths] = {}
+
+    def back_to(self, index: int) -> None:
+        """Let the walk go on down to step number ``index``."""
+        with torch.no_grad(), torch.autocast(self._plan.logits.device.type, enabled=False):
+            for visit in self.walk.back_to(index):
+                self._found[visit.step] = self._by_sample(visit)
+
+    def finish(self, model: str, fingerprint: str, keys: Array, start: str | None) -> PathBatch:
+        """Walk to the end, and give the paths."""
+        self.back_to(0)
+        plan, (target, predicted, column, _) = self._plan, self._aim
+        empty = LayerPaths.empty(plan.samples)
+        classes = plan.logits.shape[1] if plan.hidden else max(plan.logits.shape[1], 2)
+        logit = plan.logits.gather(1, column[:, None])[:, 0]
+        return PathBatch(
+            plan.layers,
+            tuple(self._found.get(step, empty) for step in plan.layer_steps),
+            Samples.new(_host(target), _host(predicted), _host(logit), keys),
+            Origin(model, fingerprint, plan.select, classes, self._rank, self._direction, start),
+        )
+
+    def _by_sample(self, visit: Visit) -> LayerPaths:
+        step, critical, links = visit
+        offsets, order = self._split(step.output, critical.index)
+        neurons = self._local(step, [step.output], offsets, _host(critical.index, order))
+        activation = _host(critical.value, order)
+        if links is None:
+            return LayerPaths.empty(len(offsets) - 1)._replace(
+                neuron_offsets=offsets, neuron=neurons, activation=activation
+            )
+        spans, target = offsets, neurons
+        if links.target is not critical.index:
+            spans, order = self._split(step.output, links.target)
+            target = self._local(step, [step.output], spans, _host(links.target, order))
+        operands = [each.base for each in step.inputs]
+        batch = self._plan.batch
+        if (
+            links.source is links.target
+            and links.operand is None
+            and batch.get(operands[0]) == batch[step.output]
+        ):
+            source = target
+        else:
+            operand = _NO_OPERAND if links.operand is None else _host(links.operand, order)
+            source = self._local(step, operands, spans, _host(links.source, order), operand)
+        contribution = (
+            activation if links.contribution is critical.value else _host(links.contribution, order)
+        )
+        weight = (
+            target[:0] if links.weight is None else _host(links.weight, order).astype(np.int32, copy=False)
+        )
+        return LayerPaths(offsets, neurons, activation, spans, source, target, contribution, weight)
+
+    def _split(self, value: Value, index: Tensor) -> tuple[Array, Array | None]:
+        """Where each sample's share of rising indices begins, and the order that brings the shares together."""
+        if value not in self._plan.batch:
+            raise samples_lost(value, self._plan.batch)
+        stride, samples = self._plan.batch[value]
+        flat = index.cpu().numpy()
+        if stride * samples == value.size:
+            return flat.searchsorted(np.arange(samples + 1) * stride), None
+        sample = flat // stride % samples
+        order = sample.argsort(kind="stable")
+        return sample[order].searchsorted(np.arange(samples + 1)), order
+
+    def _local(
+        self, step: Step, values: list[Value], offsets: Array, index: Array, operand: Array = _NO_OPERAND
+    ) -> Array:
+        batch, samples = self._plan.batch, self._plan.samples
+        geometry = np.array([(batch[v].stride, v.size // samples) if v in batch else (0, 0) for v in values])
+        local = np.empty(len(index), np.int32)
+        if (stray := _localise(offsets, index, operand, geometry, local)) >= 0:
+            raise mixes_samples(step) if values[stray] in batch else samples_lost(values[stray], batch)
+        return local
+
+
+def _host(tensor: Tensor, order: Array | None = None) -> Array:
+    array = tensor.cpu().numpy()
+    return array if order is None else array[order]
+
+
+@compiled
+def _localise(offsets: Array, index: Array, operand: Array, geometry: Array, local: Array) -> int:
+    """Count indices within their own sample, through the operands in turn.
+
+    Give -1, or an operand in which some index belongs to another sample.
+    """
+    samples = len(offsets) - 1
+    starts = geometry[:, 1].cumsum() - geometry[:, 1]
+    for sample in range(samples):
+        low, high = offsets[sample], offsets[sample + 1]
+        stride, size = geometry[0]
+        if stride == size and not len(operand):  # the usual case, in a loop that vectorises
+            outside = False
+            for j in range(low, high):
+                within = index[U(j)] - sample * size
+                outside |= bool(U(within) >= U(size))
+                local[U(j)] = within
+            if outside:
+                return 0
+            continue
+        for j in range(low, high):
+            which = operand[j] if len(operand) else 0
+            stride, size = geometry[which, 0], geometry[which, 1]
+            within = index[j] - sample * size
+            if stride != size:
+                block = index[j] // stride
+                within = block // samples * stride + index[j] % stride if block % samples == sample else -1
+            if not 0 <= within < size:
+                return which
+            local[j] = starts[which] + within
+    return -1
