@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from effpath.capture.running import Inputs, evaluating
+from effpath.capture.running import ModelInputs, evaluating
 from effpath.cli.accuracy import Accuracy
 from effpath.cli.data import Data, load_data
 from effpath.cli.data.samples import Batch, Samples
@@ -105,7 +105,7 @@ class Job:
                 annotations = self.annotations(data, batch)
                 yield [
                     SamplePaths(parts).annotate(**annotations)
-                    for parts in zip(*extractor(Inputs.of(batch.x)))
+                    for parts in zip(*extractor(ModelInputs.of(batch.x)))
                 ]
 
     def profile(

@@ -9,7 +9,7 @@ from typing import Any
 
 import networkx as nx
 
-from effpath import spreadsheets
+from effpath.core import spreadsheets
 from effpath.store.files import checked_destination, publish
 
 GRAPH_SUFFIXES = (".graphml", ".gexf", ".csv")

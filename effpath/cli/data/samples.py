@@ -10,14 +10,14 @@ from torch.utils.data import Dataset
 
 from effpath.cli.data.source import Source, Unreadable
 from effpath.cli.messages import InputError, warn
-from effpath.cli.models.preprocessing import Inputs, Preprocessing
+from effpath.cli.models.preprocessing import Preprocessed, Preprocessing
 
 
 @dataclass(frozen=True)
 class Sample:
     id: str
     label: int | None
-    x: Inputs | None
+    x: Preprocessed | None
     #: Why there is no ``x``.
     problem: str = ""
 
@@ -25,7 +25,7 @@ class Sample:
 @dataclass(frozen=True)
 class Batch:
     #: None if no sample of the batch could be read.
-    x: Inputs | None
+    x: Preprocessed | None
     labels: torch.Tensor | None
     ids: list[str]
     skipped: list[Sample]

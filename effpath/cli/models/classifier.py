@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from effpath.cli.messages import InputError, cause
-from effpath.cli.models.preprocessing import Inputs, Preprocessing
+from effpath.cli.models.preprocessing import Preprocessed, Preprocessing
 from effpath.walk.scores import default_scores
 
 
@@ -21,17 +21,17 @@ class Classifier:
     name: str = ""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
-    def place(self, x: Inputs) -> Inputs:
+    def place(self, x: Preprocessed) -> Preprocessed:
         """A batch on the model's device."""
         if isinstance(x, torch.Tensor):
             return x.to(self.device)
         return {key: value.to(self.device) for key, value in x.items()}
 
-    def __call__(self, x: Inputs) -> Any:
+    def __call__(self, x: Preprocessed) -> Any:
         x = self.place(x)
         return self.module(x) if isinstance(x, torch.Tensor) else self.module(**x)
 
-    def scores(self, x: Inputs) -> torch.Tensor:
+    def scores(self, x: Preprocessed) -> torch.Tensor:
         """[sample, class]. A single logit stands for two classes, as it does in the walk."""
         try:
             output = self(x)
@@ -59,7 +59,7 @@ class Classifier:
         scores = scores.reshape(samples, -1)
         return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
-    def count_classes(self, x: Inputs) -> int:
+    def count_classes(self, x: Preprocessed) -> int:
         """Try the model on a batch, so that data which does not fit it fails before any long work."""
         with torch.no_grad():
             count = self.scores(x).shape[1]
