@@ -2,9 +2,9 @@
 
 import os
 from collections import OrderedDict
+from contextlib import ExitStack
 from typing import Any
 
-import h5py
 import numpy as np
 
 from effpath.paths.batch import Origin
@@ -13,6 +13,7 @@ from effpath.paths.layers import Layers
 from effpath.paths.tally import EMPTY, LAYER_SHIFT, Tally
 from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, check_fits, require
+from effpath.store.writer import Writer
 
 _CACHE_BYTES = 1 << 28
 _DTYPES = {"keys": np.int64, "counts": np.int32, "totals": np.int64}
@@ -22,28 +23,26 @@ def _columns(unit: str) -> tuple[str, ...]:
     return Tally._fields if unit == "neuron" else Tally._fields[:2]
 
 
-def write_counts(root: h5py.Group, counts: Counts, extra: dict[str, Any] | None = None) -> None:
+def write_counts(root: Writer, counts: Counts, extra: dict[str, Any] | None = None) -> None:
     """Write class paths into a group, holding one unit of one class at a time."""
     header = counts.header
     meta = header.layers.to_json() | {"origin": header.origin.to_json(), "units": header.units}
     meta |= {"classes": list(header.samples), "samples": list(header.samples.values())}
     root["meta"] = json_array(meta | {"seen": [header.seen[key] for key in header.samples]} | (extra or {}))
     bounds = np.arange(len(header.layers) + 1) << LAYER_SHIFT
-    chunk = (min(64 * (1 + sum(header.samples.values())), 1 << 14),)
     for unit in stored_units(header.units):
-        group = root.create_group(f"units/{unit}")
-        datasets = [
-            group.create_dataset(c, (0,), _DTYPES[c], maxshape=(None,), chunks=chunk) for c in _columns(unit)
-        ]
         offsets, end = np.empty((len(header.samples), len(bounds)), np.int64), 0
-        for row, key in enumerate(header.samples):
-            tally = counts.read(key, unit)
-            offsets[row] = end + tally.keys.searchsorted(bounds)
-            for dataset, column in zip(datasets if len(tally.keys) else (), tally):
-                dataset.resize((end + len(column),))
-                dataset[end:] = column
-            end += len(tally.keys)
-        group["offsets"] = offsets
+        with ExitStack() as stack:
+            columns = [
+                stack.enter_context(root.appending(f"units/{unit}/{c}", _DTYPES[c])) for c in _columns(unit)
+            ]
+            for row, key in enumerate(header.samples):
+                tally = counts.read(key, unit)
+                offsets[row] = end + tally.keys.searchsorted(bounds)
+                for append, values in zip(columns, tally):
+                    append(values)
+                end += len(tally.keys)
+        root[f"units/{unit}/offsets"] = offsets
 
 
 def save_counts(counts: Counts, file: FilePath, if_exists: str, extra: dict[str, Any] | None = None) -> None:
@@ -67,7 +66,7 @@ class StoredCounts(Counts):
             seen,
         )
         self._rows = {key: row for row, key in enumerate(samples)}
-        self._open: dict[tuple[int, str], list[h5py.Dataset]] = {}
+        self._open: dict[tuple[int, str], list[Any]] = {}
         self._recent: OrderedDict[tuple[Group, str, int], Tally] = OrderedDict()
         self._recent_bytes = 0
 

@@ -113,17 +113,16 @@ def decode_batch(reader: Arrays, group: str) -> PathBatch:
 def save_paths(parts: Iterable[SamplePaths], file: FilePath, if_exists: str) -> None:
     """Write paths as they come, so that a long run need not hold them."""
     with writing(file, "sample_paths", if_exists) as out:
-        shared: dict[bytes, Any] = {}
+        stored_as: dict[bytes, str] = {}
         batches = 0
         for batch in (batch for part in parts for batch in part.batches):
-            group = out.create_group(f"batches/{batches}")
-            batches += 1
-            for name, array in encode_batch(batch).items():
-                if name in ("layers", "origin"):  # batches that agree link to one dataset
-                    group[name] = shared.get(array.item(), array)
-                    shared[array.item()] = group[name]
+            for key, array in encode_batch(batch).items():
+                name = f"batches/{batches}/{key}"
+                if key in ("layers", "origin") and stored_as.setdefault(array.item(), name) != name:
+                    out.link(name, stored_as[array.item()])  # batches that agree share one dataset
                 else:
-                    group[name] = array
+                    out[name] = array
+            batches += 1
         out["meta"] = json_array({"batches": batches})
 
 

@@ -1,20 +1,24 @@
 """Writing a file so that it appears whole or not at all, and never damages the one that was there."""
 
+from __future__ import annotations
+
 import glob
+import io
 import json
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal, TextIO
 
 import h5py
 import numpy as np
 
 from effpath import __version__
+from effpath.store.disk import NewFile, make_folder, writing_to
+from effpath.store.writer import FORMAT_VERSION, NewHDF5, Writer
 
-FORMAT_VERSION = 1
 IfExists = Literal["error", "replace"]
 FilePath = str | os.PathLike[str]
 
@@ -60,25 +64,78 @@ def publish(finished: Path, path: Path, if_exists: str) -> None:
     """Put a finished file in its place."""
     if if_exists == "error" and path.exists():
         raise FileExistsError(f"{path} appeared in the meantime, so the new file was left at {finished}.")
-    finished.replace(path)
+    with writing_to(path):
+        finished.replace(path)
+
+
+class Drafts:
+    """Files that take their names, in the order in which they were begun, once all are whole on the disk.
+
+    If the ``with`` block or a write fails, none appears and nothing is left behind.
+    """
+
+    def __init__(self, if_exists: str) -> None:
+        self._if_exists = if_exists
+        self._files: list[NewFile] = []
+        self._streams: list[BinaryIO | TextIO] = []
+        self._undo = ExitStack()
+
+    def folder(self, folder: Path) -> None:
+        """Make a folder for some of the files, unless it is there."""
+        if not folder.is_dir():
+            make_folder(folder)
+            self._undo.callback(folder.rmdir)
+
+    def unbuffered(self, file: FilePath) -> NewFile:
+        path = checked_destination(file, self._if_exists)
+        draft = NewFile(path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp"), path)
+        self._undo.callback(draft.path.unlink)
+        self._undo.callback(draft.close)
+        self._files.append(draft)
+        return draft
+
+    def binary(self, file: FilePath) -> BinaryIO:
+        """A stream of bytes. Leave it open."""
+        self._streams.append(stream := io.BufferedWriter(self.unbuffered(file), 1 << 16))
+        return stream
+
+    def text(self, file: FilePath) -> TextIO:
+        """A stream of UTF-8 text, whose line ends are written as they are given. Leave it open."""
+        self._streams.append(stream := io.TextIOWrapper(self.binary(file), "utf-8", "backslashreplace", ""))
+        return stream
+
+    def __enter__(self) -> Drafts:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self._finish()
+        finally:
+            with suppress(OSError):
+                self._undo.close()
+
+    def _finish(self) -> None:
+        for stream in self._streams:
+            stream.flush()
+        for file in self._files:
+            file.sync()
+            file.close()
+        self._undo.pop_all()
+        for file in self._files:
+            publish(file.path, file.destination, self._if_exists)
 
 
 @contextmanager
-def writing(file: FilePath, kind: str, if_exists: str) -> Iterator[h5py.File]:
-    """Yield a new HDF5 file of ``kind``, which takes its name only when the block has finished."""
-    path = checked_destination(file, if_exists)
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    handle = create(draft, kind)
-    try:
-        yield handle
-        handle.close()
-        sync(draft)
-    except BaseException:
-        with suppress(Exception):
-            handle.close()
-        draft.unlink()
-        raise
-    publish(draft, path, if_exists)
+def writing(file: FilePath, kind: str, if_exists: str) -> Iterator[Writer]:
+    """Yield the writer of a new HDF5 file of ``kind``, which takes its name only when the block has finished."""
+    with Drafts(if_exists) as drafts:
+        new = NewHDF5(drafts.unbuffered(file), kind)
+        try:
+            yield Writer(new)
+            new.close()
+        finally:
+            new.abandon()
 
 
 def json_array(content: Any) -> np.ndarray:

@@ -133,8 +133,8 @@ def rebuild(file: FilePath, out: FilePath | None, if_exists: str) -> Path:
     destination = Path(out) if out is not None else folder.with_name(folder.name.rsplit(".", 2)[0])
     try:
         unfinished = _unfinished_batch(folder)
-        with writing(destination, "recording", if_exists) as new, (folder / "data.h5").open("rb") as old:
-            _prepared(new)
+        with writing(destination, "recording", if_exists) as out, (folder / "data.h5").open("rb") as old:
+            new = _prepared(out._file.handle)
             for entry in _entries(folder):
                 if not entry["group"].startswith(unfinished):
                     made = {name: _copy(old, new, each) for name, each in entry["data"].items()}

@@ -14,7 +14,8 @@ import psutil
 from h5py import h5l, h5z
 
 from effpath.core.errors import EffpathError, FileFormatError
-from effpath.store.files import FORMAT_VERSION, FilePath, interrupted
+from effpath.store.files import FilePath, interrupted
+from effpath.store.writer import FORMAT_VERSION
 
 _FILTERS = frozenset({h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32})
 _BEST_DEFLATE_RATIO = 1100
@@ -103,6 +104,11 @@ class Reader:
                     f"{self.path}: {part.decode()} is a link, which effpath does not follow."
                 )
         return True
+
+    def count(self, group: str) -> int:
+        """How many members a group has. One that is not there has none."""
+        with self.checking():
+            return len(self.file[group]) if self.has(group) else 0
 
     def dataset(self, name: str) -> h5py.Dataset:
         """A dataset of plain numbers or text whose content really is in this file."""
