@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -16,28 +15,57 @@ from torch import nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.names import module_names, unwrap
+from effpath.capture.threads import calling, in_own_work
 from effpath.capture.tracer import Tracer, quiet
 from effpath.core.errors import UnsupportedError
 
 _hooked: dict[nn.Module, ModelHooks] = {}
+_hooking = threading.RLock()
+_uncompiled = ExitStack()
 
 
 @contextmanager
-def observing(model: nn.Module, observer: Observer) -> Iterator[ModelHooks]:
-    """Show ``observer`` every forward pass of ``model`` inside the block, and leave no hook behind."""
+def observing(model: nn.Module, observer: Observer, parts: bool = False) -> Iterator[ModelHooks]:
+    """Show ``observer`` every forward pass of ``model`` inside the block, and leave no hook behind.
+
+    With ``parts``, a submodule that is called outside the model's own ``forward`` makes a pass too.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    model = unwrap(model)
-    hooks = _hooked.get(model) or ModelHooks(model)
-    _hooked[model] = hooks
-    hooks.observers.append(observer)
+    model, watcher = unwrap(model), _Watcher(observer, parts)
+    with _hooking:
+        hooks = _hooked[model] = _hooked.get(model) or ModelHooks(model)
+        hooks.watchers.append(watcher)
     try:
         yield hooks
     finally:
-        hooks.observers.remove(observer)
-        hooks.abandon()  # torch calls no hook after Ctrl-C
-        if not hooks.observers:
-            _hooked.pop(model).remove()
+        with _hooking:
+            hooks.watchers.remove(watcher)
+            hooks.end_pass()  # torch calls no hook after Ctrl-C
+            if not hooks.watchers:
+                _hooked.pop(model).remove()
+            if not _hooked:
+                _uncompiled.close()
+
+
+@dataclass(eq=False)
+class _Watcher:
+    observer: Observer
+    parts: bool
+    thread: int = field(default_factory=threading.get_ident)
+
+
+@dataclass
+class _OpenPass:
+    forward: ForwardPass
+    observers: list[Observer]
+    caller: FrameType
+    """Torch's frame that calls the outermost module. Once it is off the stack, the pass is dead."""
+    claim: ExitStack
+    depth: int
+    """How many calls are open while the outermost module is not."""
+    returned: bool = False
+    refusal: UnsupportedError | None = None
 
 
 class ModelHooks:
@@ -45,92 +73,124 @@ class ModelHooks:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.paths = model, module_names(model)
-        self.observers: list[Observer] = []
-        self._active: list[Observer] = []
-        self._forward: ForwardPass | None = None
-        self._caller: FrameType | None = None
-        self._refusal: UnsupportedError | None = None
-        self._undo = ExitStack()
+        self.watchers: list[_Watcher] = []
+        self._open: _OpenPass | None = None
+        self._handles = ExitStack()
         if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
-            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            _uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
         for module in self.paths:
-            self._undo.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
-            self._undo.enter_context(module.register_forward_hook(self._after, always_call=True))
+            self._handles.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
+            self._handles.enter_context(module.register_forward_hook(self._after, always_call=True))
 
     def remove(self) -> None:
-        self._undo.close()
+        self._handles.close()
 
-    def abandon(self) -> None:
-        if self._forward is not None and self._forward.thread == threading.get_ident():
-            self._forward.stop()
-            self._forward = self._caller = None
+    def end_pass(self) -> None:
+        """Stop tracing this thread's pass, and let other threads have the model."""
+        if (current := self._open) and current.forward.thread == threading.get_ident():
+            self._open = None
+            with current.claim:
+                current.forward.stop()
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.paths or (torch._C._current_graph_task_id() != -1 and self._forward is None):
-            return None  # checkpointing runs layers again during backward()
-        if getattr(module, "_is_replica", False) or (
-            self._forward and self._forward.thread != threading.get_ident()
-        ):
-            self._refusal = UnsupportedError(
-                f"Layer {self.paths.get(module, type(module).__name__)!r} runs in another thread, where ops "
-                "cannot be traced. Run the model in one thread: for DataParallel on several GPUs, call "
-                "model.module or use DistributedDataParallel."
-            )
-            raise self._refusal
-        if module is self.model and self._forward and not _on_stack(self._caller):
-            self.abandon()  # Ctrl-C ended the last pass, and was caught inside the block
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
+        if not self.paths or kwargs is None:  # another thread has just removed this hook
+            return None
+        self._check_thread(module)
+        if self._open and not _on_stack(self._open.caller):
+            self.end_pass()  # Ctrl-C ended the last pass, and was caught inside the block
         if module not in self.paths:
             return None  # a shallow copy shares its original's hooks
-        if self._forward is None:
-            if module is not self.model:
-                message = "was called outside a call of the model, so effpath passes over it. Call model(x)"
-                warnings.warn(f"Layer {self.paths[module]!r} {message}, not model.forward(x).", stacklevel=2)
+        if (current := self._open) is None:
+            if not (observers := self._observers_of(module)):
                 return None
-            args, kwargs = self._begin(args, kwargs)
-            self._caller, self._refusal = sys._getframe(1), None
-        assert self._forward is not None
-        call = self._forward.enter_module(module, args, kwargs)
+            outermost = Call(self.paths[module], module, None, args, kwargs, 0)
+            current = self._begin(outermost, observers, sys._getframe(1))
+            args, kwargs = outermost.args, outermost.kwargs
+        elif current.returned:
+            return None  # an observer's own call, as when scores= applies a head
+        call = current.forward.enter_module(module, args, kwargs)
         return call.args, call.kwargs
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        owners = [each for each in self.observers if each.takes_over][-1:]
-        self._active = [each for each in self.observers if each.edits or not owners or each in owners]
-        call = Call("", self.model, None, args, kwargs, 0)
-        for observer in self._active:
-            observer.prepare(call)
-        tracer = next(filter(None, (each.tracer() for each in self._active)), None) or Tracer(window=0)
-        self._forward = ForwardPass(tracer, self.paths, self._active)
-        with quiet():
-            self._forward.bind_inputs((call.args, call.kwargs))
-        self._forward.start()
-        return call.args, call.kwargs
+    def _check_thread(self, module: nn.Module) -> None:
+        current = self._open
+        elsewhere = current is not None and current.forward.thread != threading.get_ident()
+        if not elsewhere and not getattr(module, "_is_replica", False):
+            return
+        refusal = UnsupportedError(
+            f"{f'Layer {name!r}' if (name := self.paths.get(module, type(module).__name__)) else 'The model'} "
+            "runs in another thread, where ops cannot be traced. Run the model in one thread at a time: for "
+            "DataParallel on several GPUs, call model.module or use DistributedDataParallel."
+        )
+        if current and module is not self.model:  # it may be a piece of the open pass, which then lacks it
+            current.refusal = refusal
+        raise refusal
+
+    def _observers_of(self, module: nn.Module) -> list[Observer]:
+        """Those that follow a pass which begins at ``module``."""
+        me, watchers = threading.get_ident(), list(self.watchers)
+        recomputing = torch._C._current_graph_task_id() != -1  # checkpointing, during backward()
+        if module is not self.model or recomputing:
+            hidden = recomputing or in_own_work(module)
+            watchers = [each for each in watchers if each.parts and (each.observer.edits or not hidden)]
+        elif owners := [each for each in watchers if each.observer.takes_over and each.thread == me]:
+            watchers = [each for each in watchers if each.observer.edits or each is owners[-1]]
+        if len({each.thread for each in watchers}) > 1:
+            raise UnsupportedError(
+                "Another thread is inside an effpath.record or effpath.intervene block on this model, whose "
+                "hooks act on every thread's calls. Give each thread its own copy.deepcopy(model)."
+            )
+        return [each.observer for each in watchers]
+
+    def _begin(self, call: Call, observers: list[Observer], caller: FrameType) -> _OpenPass:
+        with ExitStack() as claim:
+            claim.enter_context(calling(self.paths))
+            for observer in observers:
+                observer.prepare(call)
+            tracer = next(filter(None, (each.tracer() for each in observers)), None) or Tracer(window=0)
+            forward = ForwardPass(tracer, self.paths, observers)
+            if call.module is not self.model:  # so that the part's calls are named as they are in the model
+                forward.open_calls.append(Call("", self.model, None, (), {}, 0))
+            with quiet():
+                forward.bind_inputs((call.args, call.kwargs))
+            self._open = _OpenPass(forward, observers, caller, claim.pop_all(), len(forward.open_calls))
+        forward.start()
+        return self._open
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        forward = self._forward
-        if forward is None or forward.thread != threading.get_ident():
+        current = self._open
+        if current is None or current.returned or current.forward.thread != threading.get_ident():
             return None
-        calls = forward.open_calls
-        if not calls or calls[-1].module is not module:
+        forward, calls = current.forward, current.forward.open_calls
+        if len(calls) == current.depth or calls[-1].module is not module:
             return None
+        outermost = len(calls) == current.depth + 1
         try:
             if output is None and sys.exception() is not None:
                 calls.pop()
                 return None
             output = forward.leave_module(output)
-            if self._refusal and not calls:  # the other thread's error may have died with it
-                raise self._refusal
+            if outermost:
+                self._finish(current, output)
+            return output
         finally:
-            if not calls:
-                self.abandon()
-        if not calls:
-            for observer in self._active:
-                observer.finish(forward, output)
-        return output
+            if outermost:
+                self.end_pass()
+
+    def _finish(self, current: _OpenPass, output: Any) -> None:
+        if current.refusal:  # the other thread's error may have died with it
+            raise current.refusal
+        current.returned = True
+        current.forward.stop()
+        for observer in current.observers:
+            observer.finish(current.forward, output)
 
     def __getstate__(self) -> dict[str, Any]:
         """A model that is copied or pickled inside the block takes its hooks along. There they do nothing."""
-        return {"paths": {}, "_forward": None}
+        return {"paths": {}, "_open": None}
 
 
-def _on_stack(frame: FrameType | None) -> bool:
-    return any(each is frame for each, _ in traceback.walk_stack(sys._getframe()))
+def _on_stack(wanted: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is wanted

@@ -191,8 +191,6 @@ def test_wrong_names_get_the_nearest_right_ones():
         model(x)
     with effpath.record(model) as run:
         model(x)
-        with pytest.warns(UserWarning, match="outside a call of the model"):
-            model.conv1(x)
     with pytest.raises(KeyError, match="Nearest names: 'fc2'"):
         run["fc22"]
     with pytest.raises(effpath.NotRecordedError, match="without gradients=True"):
