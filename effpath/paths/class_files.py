@@ -9,6 +9,7 @@ import numpy as np
 
 from effpath.paths.batch import Origin
 from effpath.paths.counts import Counts, Group, Header, checked_units, stored_units
+from effpath.paths.examples import Examples
 from effpath.paths.layers import Layers
 from effpath.paths.tally import EMPTY, LAYER_SHIFT, Tally
 from effpath.store.files import FilePath, json_array, writing
@@ -48,6 +49,9 @@ def write_counts(root: Writer, counts: Counts, extra: dict[str, Any] | None = No
 def save_counts(counts: Counts, file: FilePath, if_exists: str, extra: dict[str, Any] | None = None) -> None:
     with writing(file, "class_paths", if_exists) as out:
         write_counts(out, counts, extra)
+        if examples := counts.examples():
+            for name, array in examples.to_arrays().items():
+                out[f"examples/{name}"] = array
 
 
 class StoredCounts(Counts):
@@ -111,6 +115,15 @@ class StoredCounts(Counts):
             inside = not len(keys) or first << LAYER_SHIFT <= keys[0] <= keys[-1] < stop << LAYER_SHIFT
             require(inside and (keys[1:] > keys[:-1]).all(), f"the keys of {name} are out of order")
             return tally
+
+    def examples(self) -> Examples | None:
+        reader, group = self._reader, f"{self._root}/examples"
+        with reader.checking():
+            return (
+                Examples.from_arrays(lambda name: reader.array(f"{group}/{name}"))
+                if reader.has(group)
+                else None
+            )
 
     def close(self) -> None:
         self._open.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from html import escape
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,6 +19,7 @@ from effpath.paths import similarity
 from effpath.paths.base import Path
 from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.counts import Counter, Counts, Group, Header, Merged, group_keys, stored_units
+from effpath.paths.examples import Examples
 from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.sample import EDGE_UNIT, SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
@@ -203,6 +204,15 @@ class ClassPaths(Mapping[Group, ClassPath]):
     @property
     def task(self) -> str:
         return self.header.origin.task
+
+    @cached_property
+    def examples(self) -> Examples:
+        """For each channel and head, the samples in whose paths it fired most."""
+        if found := self.counts.examples():
+            return found
+        raise NotRecordedError(
+            "These class paths keep no examples. Profile with examples=8, or use effpath.Examples.from_paths(paths)."
+        )
 
     def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> Array:
         """Each class's density: in one layer, or over all weighted layers."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from effpath.core.errors import MismatchError
 from effpath.paths.batch import Origin, PathBatch
+from effpath.paths.examples import Examples
 from effpath.paths.layers import EDGE_UNITS, POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.tally import EMPTY, MEMBERS, Sum, Tally, tally_batch
 
@@ -111,6 +112,10 @@ class Counts(ABC):
     def read_layer(self, group: Group, unit: str, layer: int) -> Tally:
         return self.read(group, unit).of_layer(layer)
 
+    def examples(self) -> Examples | None:
+        """The units' strongest examples, if they were kept."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Let go of any file."""
 
@@ -118,8 +123,8 @@ class Counts(ABC):
 class Counter(Counts):
     """Counts in memory, to which batches of paths are added."""
 
-    def __init__(self, units: Iterable[str]) -> None:
-        self._units = checked_units(units)
+    def __init__(self, units: Iterable[str], examples: int = 0) -> None:
+        self._units, self._examples = checked_units(units), Examples(examples)
         self._sums: dict[tuple[Group, str], Sum] = defaultdict(Sum)
         self.started = False
         self.nbytes = 0
@@ -128,6 +133,7 @@ class Counter(Counts):
     def holding(counts: Counts) -> Counter:
         counter = Counter(counts.header.units)
         counter.note(counts.header)
+        counter._examples = counts.examples() or counter._examples
         for group in counts.header.samples:
             for unit in stored_units(counts.header.units):
                 counter._sums[group, unit].add(counts.read(group, unit))
@@ -151,6 +157,7 @@ class Counter(Counts):
                 batch.layers, batch.origin, self._units, dict(zip(numbers, samples)), dict(zip(numbers, seen))
             )
         )
+        self._examples.add(batch)
         for unit in stored_units(self._units):
             for key, tally in zip(numbers, tally_batch(batch, unit, group, len(numbers) + 1)):
                 total = self._sums[key, unit]
@@ -160,6 +167,9 @@ class Counter(Counts):
 
     def read(self, group: Group, unit: str) -> Tally:
         return self._sums[group, unit].total() if (group, unit) in self._sums else EMPTY
+
+    def examples(self) -> Examples | None:
+        return self._examples if self._examples.most else None
 
 
 class Merged(Counts):
@@ -173,3 +183,6 @@ class Merged(Counts):
 
     def read(self, group: Group, unit: str) -> Tally:
         return Sum(each.read(group, unit) for each in self._sources if each.header.samples.get(group)).total()
+
+    def examples(self) -> Examples | None:
+        return Examples.joined(each.examples() for each in self._sources)

@@ -44,8 +44,8 @@ def decode_annotations(reader: Arrays, group: str) -> dict[str, Any]:
     return plain
 
 
-def encode_batch(batch: PathBatch) -> dict[str, Array]:
-    """A batch's datasets. Each column holds all layers in turn, and within a layer all samples."""
+def encode_samples(batch: PathBatch) -> dict[str, Array]:
+    """The datasets that describe a batch's samples: all that annotating can change."""
     samples = batch.samples
     arrays = {f"sample_{name}": getattr(samples, name) for name in (*_COLUMNS, *_LATER_COLUMNS)}
     lists = {
@@ -53,8 +53,12 @@ def encode_batch(batch: PathBatch) -> dict[str, Array]:
         "tokens": samples.tokens.tolist(),
         "thumbnails": samples.thumbnail.tolist(),
     }
-    arrays |= encode_annotations(lists)
-    arrays |= {"layers": json_array(batch.layers.to_json()), "origin": json_array(batch.origin.to_json())}
+    return arrays | encode_annotations(lists) | {"origin": json_array(batch.origin.to_json())}
+
+
+def encode_batch(batch: PathBatch) -> dict[str, Array]:
+    """A batch's datasets. Each column holds all layers in turn, and within a layer all samples."""
+    arrays = encode_samples(batch) | {"layers": json_array(batch.layers.to_json())}
     for name, columns in zip(LayerPaths._fields, zip(*batch.found)):
         if name.endswith("offsets"):
             table = np.stack(columns)

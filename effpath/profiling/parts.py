@@ -45,7 +45,9 @@ class Parts:
         team: Team,
         seconds: float,
         budget: float,
+        examples: int = 0,
     ) -> None:
+        self._examples = examples
         self._units, self._if_exists, self._team, self._seconds, self._budget = (
             units,
             if_exists,
@@ -53,7 +55,7 @@ class Parts:
             seconds,
             budget,
         )
-        self._counter, self._since = Counter(units), time.monotonic()
+        self._counter, self._since = Counter(units, examples), time.monotonic()
         self._batches, self._digest = 0, xxhash.xxh3_128()
         self._heap = Heap()
         self._written: list[Path] = []
@@ -134,7 +136,7 @@ class Parts:
         state |= {"first_batch": self._first_batch, "first_logits": self._first_logits}
         save_counts(self._counter, file, "error", {"resume": state})
         self._written.append(file)
-        self._counter, self._since = Counter(self._units), time.monotonic()
+        self._counter, self._since = Counter(self._units, self._examples), time.monotonic()
 
     def finish(self) -> ClassPaths:
         """Merge the parts of all processes."""
