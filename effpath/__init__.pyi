@@ -27,6 +27,7 @@ from .recording.run import Run as Run
 from .recording.run import recover as recover
 from .report.figures.public import report_figures as report_figures
 from .report.write import write_report as write_report
+from .store.disk import WriteError as WriteError
 from .walk.rules.custom import RuleContext as RuleContext
 from .walk.rules.custom import register_rule as register_rule
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-import numpy as np
 from torch import Tensor, nn
 
 from effpath.capture.running import ModelInputs, evaluating
-from effpath.core.selection import Selection, chosen
+from effpath.core.selection import Selection
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
-from effpath.walk.request import Request
+from effpath.walk.cautions import Cautions
+from effpath.walk.request import Request, Task
 
 
 @overload
@@ -33,9 +33,13 @@ def extract(  # type: ignore[misc]
     select: Selection | None = None,
     rank: int | Sequence[int] | None = None,
     target: Any = None,
+    against: Any = None,
     direction: int | None = None,
     scores: Callable[[Any], Tensor] | None = None,
     start: str | None = None,
+    task: Task = "classification",
+    positions: Any = None,
+    shared: int | str | Sequence[int | str] | None = None,
     batch_size: int | None = None,
     memory: float = DEFAULT_MEMORY,
 ) -> SamplePaths | tuple[SamplePaths, ...]:
@@ -49,29 +53,46 @@ def extract(  # type: ignore[misc]
         rank: 1 (the default) for the predicted class, 2 for the runner-up, and so on. Several ranks share
             one forward pass, and give a tuple of results.
         target: The class to explain, or one for each sample, in place of ``rank``.
-        direction: +1 asks what raised the logit, and -1 what lowered it. The default is the logit's sign.
+        against: Explain why this class and not others: ``"rest"``, ``"runner-up"``, a class, or one for each
+            sample. By default the logit alone is explained, as in the paper.
+        direction: +1 asks what raised the score, and -1 what lowered it. The default is a plain logit's own
+            sign, and +1 for everything else.
         scores: Picks the tensor [sample, class] out of the model's output.
         start: A layer to start at. Its neurons then take the place of the classes.
+        task: What the outputs mean. ``"regression"`` gives a path for each output, ``"multi-label"`` for each
+            predicted label, and ``"tokens"`` and ``"next-token"`` for each of ``positions``.
+        positions: A number, a list, a row of them for each sample, or a mask. The default is every token but
+            padding, and for ``"next-token"`` the last.
+        shared: The positions or keywords of the inputs that all samples share, such as CLIP's prompts.
         batch_size: The most samples, along the inputs' first axis, for one forward pass.
         memory: The most bytes of activations to hold. A batch that needs more is split.
     """
-    if rank is not None and target is not None:
-        raise ValueError("Pass rank= or target=, not both: each names the class to explain.")
-    several = isinstance(rank, Sequence)
-    ranks = (
-        tuple(rank)
-        if isinstance(rank, Sequence)
-        else (None if target is not None else 1 if rank is None else rank,)
+    request = Request.of(
+        theta=theta,
+        select=select,
+        rank=rank,
+        target=target,
+        against=against,
+        direction=direction,
+        scores=scores,
+        start=start,
+        task=task,
+        positions=positions,
+        shared=shared,
     )
-    request = Request(chosen(theta, select), ranks, target, direction, scores, start)
     if isinstance(model, Run):
         if x is not None:
             raise TypeError("A recording holds its own inputs, so extract takes no x with it.")
+        request.check_samples(model.samples)
         parts = list(from_recording(model, request))
     else:
         with evaluating(model) as inner:
-            parts = list(Extractor(inner, request, batch_size, memory)(ModelInputs.of(x)))
+            extractor = Extractor(inner, request, batch_size, memory)
+            parts = list(extractor(ModelInputs.of(x)))
+        request.check_samples(extractor.samples)
+    cautions = Cautions()
+    for batch in (batch for part in parts for batch in part):
+        cautions.note(batch)
+    cautions.warn()
     results = tuple(map(SamplePaths, zip(*parts)))
-    if target is not None and np.ndim(target) and len(target) != len(results[0]):
-        raise ValueError(f"There are {len(target)} targets for {len(results[0])} samples: give one each.")
-    return results if several else results[0]
+    return results if isinstance(rank, Sequence) else results[0]

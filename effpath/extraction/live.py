@@ -14,6 +14,7 @@ from effpath.capture.running import ModelInputs, traced
 from effpath.core.fingerprints import model_fingerprint, sample_keys
 from effpath.core.structure import tensors
 from effpath.paths.batch import PathBatch
+from effpath.walk.answers import Answers
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
 from effpath.walk.samples import find_batch
@@ -48,6 +49,8 @@ class Extractor:
             raise ValueError(f"memory is a number of bytes above 0, not {memory!r}.")
         self.model, self.request = model, request
         self.fingerprint = model_fingerprint(model)
+        self.samples = 0
+        """How many samples the latest batch has had so far."""
         self._batch_size, self._memory = batch_size, memory
         self._window = None if request.start is not None else request.select.depth
         self._limits = _known_limits.setdefault(model, {}).setdefault((memory, self._window), _BatchLimits())
@@ -71,7 +74,9 @@ class Extractor:
         tracer, output = traced(self.model, inputs, self._window, math.inf if alone else self._memory)
         if tracer.overflowed:  # the pass went on without keeping anything, and so measured a sample's cost
             value = scores_value(tracer, output, request.scores, request.start)
-            samples, self._limits.axis, _ = find_batch(tracer.trace, value, request.start is not None)
+            samples, self._limits.axis, _ = find_batch(
+                tracer.trace, value, request.start is not None or request.per_token
+            )
             fit = int(0.9 * self._memory * samples / tracer.memory.bytes_held)
             self._limits.samples[self._limits.others(shape)] = max(1, min(fit, samples - 1))
             if samples > 1:
@@ -92,7 +97,9 @@ class Extractor:
                 "Use memory=, which finds the batch axis, or split the batch yourself."
             )
         keys = sample_keys(*inputs, plan.samples, plan.batch_axis)
-        found = request.walk(plan, type(self.model).__name__, self.fingerprint, keys, first)
-        del plan, output
+        answers = Answers(plan, request.part(first, plan.samples), inputs.kwargs.get("attention_mask"))
+        found = answers.finish(type(self.model).__name__, self.fingerprint, keys)
+        self.samples = first + plan.samples
+        del plan, output, answers
         tracer.trace.release()
-        yield found
+        yield [each.numbered_from(first) for each in found]

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from effpath.core.errors import NotRecordedError
 from effpath.paths.batch import PathBatch
-from effpath.recording.run import Run
+from effpath.recording.run import Batch, Run
+from effpath.walk.answers import Answers
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
 
 
-def from_recording(run: Run, request: Request) -> Iterator[list[PathBatch]]:
-    """For each recorded batch, the paths of each rank, with the batch's annotations."""
+def from_recording(
+    run: Run, request: Request, for_batch: Callable[[Batch], Request] | None = None
+) -> Iterator[list[PathBatch]]:
+    """For each recorded batch, the paths of each rank, with the batch's annotations.
+
+    ``for_batch`` gives each batch a request of its own, in place of its rows of ``request``.
+    """
     first = 0
     for batch, tracer, output in run.traced_batches():
+        mine = request.part(first, batch.samples) if for_batch is None else for_batch(batch)
         try:
-            plan = request.plan(tracer, output)
+            plan = mine.plan(tracer, output)
         except DataReleasedError:
             raise NotRecordedError(
                 "This recording kept only what its last layers need. Pass the select= that it was made with."
@@ -26,10 +33,12 @@ def from_recording(run: Run, request: Request) -> Iterator[list[PathBatch]]:
                 f"Batch {batch.number} was recorded as {batch.samples} samples, and these scores have "
                 f"{plan.samples} rows. Pass the same scores= to effpath.record."
             )
-        found = request.walk(plan, run.model, str(batch.fingerprint), batch.sample_keys, first)
-        first += plan.samples
-        del plan, output
+        given = batch[""].input if mine.per_token and "" in batch else None
+        answers = Answers(plan, mine, given.get("attention_mask") if isinstance(given, Mapping) else None)
+        found = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
+        del plan, output, answers
         tracer.trace.release()
-        yield [each.annotated(batch.annotations) for each in found]
+        yield [each.numbered_from(first).annotated_by_sample(batch.annotations, first) for each in found]
+        first += batch.samples
     if not first:
         raise NotRecordedError("The recording has no batches: the model was not called inside the block.")

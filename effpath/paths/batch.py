@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from effpath.core import selection
-from effpath.core.class_indices import class_indices
+from effpath.core.class_indices import by_position, class_indices, whole_numbers
 from effpath.core.selection import Selection
 from effpath.kernels.select import Array
 from effpath.paths import keys
 from effpath.paths.layers import Layer, LayerOutput, Layers
+
+STANDING_ALONE = ("regression", "multi-label")
+"""The tasks whose outputs do not compete."""
 
 
 class LayerPaths(NamedTuple):
@@ -40,6 +44,17 @@ class LayerPaths(NamedTuple):
         spans, terms = keys.ranges(self.synapse_offsets, rows)
         columns = (each[terms] if len(each) else each for each in self[4:])
         return LayerPaths(offsets, self.neuron[neurons], self.activation[neurons], spans, *columns)
+
+    @staticmethod
+    def joined(parts: Sequence[LayerPaths]) -> LayerPaths:
+        """The samples of all parts in turn."""
+        columns = []
+        for name, pieces in zip(LayerPaths._fields, zip(*parts)):
+            if name.endswith("offsets"):
+                columns.append(np.concatenate([[0], *map(np.diff, pieces)]).cumsum())
+            else:
+                columns.append(np.concatenate(pieces))
+        return LayerPaths(*columns)
 
     def row(self, row: int) -> LayerPaths:
         """One sample, without copying."""
@@ -141,7 +156,7 @@ def checked_annotations(samples: int, classes: int | None, **given: Any) -> dict
         if items is None:
             continue
         if name == "labels":
-            items = class_indices(items, "label", samples, classes or 1 << 62)
+            items = _checked_labels(items, samples, classes)
         elif name == "class_names":
             if isinstance(items, str | Mapping) or len(items) != (classes or len(items)):
                 raise ValueError(f"class_names must list one name for each of the {classes} classes.")
@@ -153,11 +168,21 @@ def checked_annotations(samples: int, classes: int | None, **given: Any) -> dict
         items = items.tolist() if isinstance(items, Tensor | np.ndarray) else items
         if name == "tokens":
             result[name] = [[each] if isinstance(each, str) else list(map(str, each)) for each in items]
+        elif name == "labels":
+            result[name] = items
         elif name == "class_names":
             result[name] = list(map(str, items))
         else:
             result[name] = [int(each) if isinstance(each, int | np.integer) else str(each) for each in items]
     return result
+
+
+def _checked_labels(given: Any, samples: int, classes: int | None) -> Tensor:
+    """A class for each sample, or a row: of 0s and 1s for several labels, or of a class for each token."""
+    labels = whole_numbers(given, "label")
+    if labels.ndim == 2 and len(labels) == samples and labels.shape[1] > 1:
+        return labels.long()
+    return class_indices(labels, "label", samples, max(classes, 2) if classes else 1 << 62)
 
 
 def _thumbnail(image: Any) -> Array:
@@ -233,9 +258,40 @@ class PathBatch:
     def __len__(self) -> int:
         return len(self.samples.target)
 
+    @property
+    def single_logit(self) -> bool:
+        """Whether one logit stands for two classes."""
+        origin, last = self.origin, self.layers[-1].output
+        per_position = last.shape[-1:] == (1,) and origin.task != "classification"
+        binary = origin.classes == 2 and origin.start is None and origin.task not in STANDING_ALONE
+        flipped = (self.samples.score != self.samples.logit).any() and origin.against is None
+        return binary and bool(last.size == 1 or per_position or flipped)
+
+    @property
+    def directions(self) -> Array:
+        """For each path: +1 if it shows what raised its score, and -1 if it shows what lowered it."""
+        origin = self.origin
+        if (
+            origin.direction
+            or origin.against is not None
+            or origin.task in STANDING_ALONE
+            or self.single_logit
+        ):
+            return np.full(len(self), origin.direction or 1)
+        return np.where(self.samples.logit < 0, -1, 1)
+
     def units(self, layer: str, unit: str) -> tuple[Array, Array]:
         index = self.layers.index(layer)
         return self.found[index].units(self.layers[index], unit)
+
+    @staticmethod
+    def joined(parts: Sequence[PathBatch]) -> PathBatch:
+        """One batch from several that share their layers and origin."""
+        if len(parts) == 1:
+            return parts[0]
+        found = tuple(map(LayerPaths.joined, zip(*(part.found for part in parts))))
+        samples = Samples(*map(np.concatenate, zip(*(part.samples for part in parts))))
+        return replace(parts[0], found=found, samples=samples)
 
     def take(self, rows: Array) -> PathBatch:
         if np.array_equal(rows, np.arange(len(self))):
@@ -249,11 +305,40 @@ class PathBatch:
         return replace(self, samples=self.samples._replace(number=number, id=number.astype(object)))
 
     def annotated(self, annotations: Mapping[str, Any]) -> PathBatch:
-        """With ``labels``, ``ids``, ``thumbnails``, ``tokens`` or ``class_names``."""
+        """With ``class_names``, or ``labels``, ``ids``, ``thumbnails`` or ``tokens`` for each path."""
         given = checked_annotations(len(self), self.origin.classes, **annotations)
         fields = {"ids": "id", "thumbnails": "thumbnail", "tokens": "tokens"}
         samples = self.samples._replace(**{fields[k]: objects(v) for k, v in given.items() if k in fields})
         if "labels" in given:
-            samples = samples._replace(label=np.array(given["labels"], np.int64))
+            samples = samples._replace(label=self._own_labels(np.array(given["labels"], np.int64)))
         names = tuple(given["class_names"]) if "class_names" in given else self.origin.class_names
         return replace(self, samples=samples, origin=replace(self.origin, class_names=names))
+
+    def annotated_by_sample(self, annotations: Mapping[str, Any], first: int = 0) -> PathBatch:
+        """The same from plain lists with an entry for each sample, of which the first has number ``first``."""
+        rows = (self.samples.number - first).tolist()
+        return self.annotated(
+            {
+                name: items if items is None or name == "class_names" else [items[row] for row in rows]
+                for name, items in annotations.items()
+            }
+        )
+
+    def _own_labels(self, labels: Array) -> Array:
+        """Where a sample's label is a row, each path takes the entry of its own token or label."""
+        task, samples = self.origin.task, self.samples
+        if not len(self) or (labels.ndim == 1 and task != "multi-label"):
+            return labels.reshape(-1)
+        every = np.arange(len(self))
+        if task == "multi-label":
+            if labels.ndim == 1 and self.origin.classes > 1:
+                return labels
+            return np.where(labels.reshape(len(self), -1)[every, samples.target] != 0, samples.target, -1)
+        if (samples.position < 0).any() or samples.position.max() >= labels.shape[1]:
+            raise ValueError(
+                f"The labels have shape {labels.shape}, and there are {len(self)} paths: give one each. Rows of "
+                'labels need task="multi-label", "tokens" or "next-token".'
+            )
+        own = by_position(torch.from_numpy(labels), task).numpy()[every, samples.position]
+        own[own >= 0] = class_indices(own[own >= 0], "label", int((own >= 0).sum()), self.origin.classes)
+        return own.clip(min=-1)

@@ -5,11 +5,13 @@ import numpy as np
 from effpath.kernels.select import Array
 from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
-from effpath.trace.graph import ENDS
+from effpath.trace.graph import ENDS, MOVES
+
+_ONE_TERM = MOVES | {"max_pool", "affine", "activation"}
 
 
-def input_map(path: SamplePath, name: str | None) -> Array:
-    layers, flows = path.layer_table, neuron_flows(path)
+def input_map(path: SamplePath, name: str | None, signed: bool) -> Array:
+    layers, flows = path.layer_table, neuron_flows(path, signed)
     if name is not None:
         ends = [layers[layers.index(name, alias=True)]]
     else:
@@ -23,28 +25,55 @@ def input_map(path: SamplePath, name: str | None) -> Array:
     return np.sum([_over_positions(path, layer, flows[layer.name]) for layer in ends], axis=0)
 
 
-def neuron_flows(path: SamplePath) -> dict[str, Array]:
-    """What arrives at each critical neuron, when one unit leaves the logit."""
+def neuron_flows(path: SamplePath, signed: bool = False) -> dict[str, Array]:
+    """What arrives at each critical neuron, when one unit leaves the start.
+
+    For signs, two amounts flow. One is the evidence. The other counts positive where a higher neuron would raise
+    the score, and turns each term of a sum into evidence for or against.
+    """
     layers = path.layer_table
     found = {layer.name: path.found_in(i) for i, layer in enumerate(layers)}
-    flows = {name: np.zeros(len(each.neuron)) for name, each in found.items()}
-    flows[layers[-1].name] += 1
+    evidence = {name: np.zeros(len(each.neuron)) for name, each in found.items()}
+    wanted = {name: each.copy() for name, each in evidence.items()}
+    evidence[layers[-1].name] += path.direction if signed else 1
+    wanted[layers[-1].name] += -1 if path.batch.single_logit and path.target == 0 else 1
     for layer in reversed(layers.all):
         mine = found[layer.name]
+        if not len(mine.target):
+            continue
         target, strength = (
             mine.neuron.searchsorted(mine.target),
-            np.abs(mine.contribution, dtype=np.float64) + 1e-300,
+            np.abs(mine.contribution, dtype=float) + 1e-300,
         )
-        shares = flows[layer.name][target] * (strength / np.bincount(target, strength)[target])
-        operand, source = layer.by_operand(mine.source)
-        for i in np.unique(operand):
-            name = layer.sources[i].name
-            neurons, asked = found[name].neuron, source[operand == i]
-            kept = np.isin(asked, neurons)  # forward selection need not keep what later layers ask for
-            flows[name] += np.bincount(
-                neurons.searchsorted(asked[kept]), shares[operand == i][kept], len(neurons)
-            )
-    return flows
+        shares = strength / np.bincount(target, strength)[target]
+        flow = evidence[layer.name][target] * shares
+        if signed:
+            pull = wanted[layer.name][target] * shares
+            flow = flow if layer.kind in _ONE_TERM else pull * _sign(mine.contribution)
+        operand, source = layer.by_operand(mine.source) if len(layer.sources) > 1 else (None, mine.source)
+        for i, port in enumerate(layer.sources):
+            rows = np.arange(len(source)) if operand is None else np.flatnonzero(operand == i)
+            if port.name not in found or not len(neurons := found[port.name].neuron):
+                continue
+            place = neurons.searchsorted(source[rows]).clip(max=len(neurons) - 1)
+            kept = neurons[place] == source[rows]  # forward selection need not keep what later layers ask for
+            rows, place = rows[kept], place[kept]
+            evidence[port.name] += np.bincount(place, flow[rows], len(neurons))
+            if signed:
+                slope = _slope(layer.kind, mine.contribution[rows], found[port.name].activation[place])
+                wanted[port.name] += np.bincount(place, pull[rows] * slope, len(neurons))
+    return evidence
+
+
+def _sign(values: Array) -> Array:
+    return np.where(values < 0, -1, 1)
+
+
+def _slope(kind: str, term: Array, source: Array) -> Array:
+    """Whether each term rises or falls with its source. An activation rises, unless it is ``abs`` or a square."""
+    if kind != "activation":
+        return _sign(term) * _sign(source)
+    return np.where((source < 0) & ((term == -source) | np.isclose(term, source**2, 1e-6, 0)), -1, 1)
 
 
 def _over_positions(path: SamplePath, layer: Layer, flow: Array) -> Array:

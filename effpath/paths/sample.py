@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from effpath.store.files import IfExists
 
 EDGE_UNIT = {"neuron": "synapse", "channel": "channel_edge", "layer": "layer_edge"}
+_NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
 
 class SamplePath(Path):
-    """The neurons, synapses and weights that carry one logit of one sample."""
+    """The neurons, synapses and weights that carry one score of one sample."""
 
     def __init__(self, batch: PathBatch, row: int) -> None:
         self.batch, self.row, self.layer_table = batch, row, batch.layers
@@ -40,8 +41,48 @@ class SamplePath(Path):
 
     @property
     def logit(self) -> float:
-        """The value of the neuron that the walk started at."""
+        """The target's own output, before any closing softmax or sigmoid."""
         return float(self.batch.samples.logit[self.row])
+
+    @property
+    def score(self) -> float:
+        """The number that the path explains: the logit, a difference of two, or the log odds."""
+        return float(self.batch.samples.score[self.row])
+
+    @property
+    def against(self) -> int | str | None:
+        """The class that the target is set against, ``"rest"``, or ``None`` for the logit alone."""
+        other = int(self.batch.samples.against[self.row])
+        return self.batch.origin.against if other < 0 else other
+
+    @property
+    def direction(self) -> int:
+        """+1 if the path shows what raised its score, and -1 if it shows what lowered it."""
+        return int(self.batch.directions[self.row])
+
+    @property
+    def position(self) -> int | None:
+        """The token that the path explains, for a task on tokens."""
+        position = int(self.batch.samples.position[self.row])
+        return None if position < 0 else position
+
+    @property
+    def explains(self) -> str:
+        """The question that the path answers, in words."""
+        origin, against = self.batch.origin, self.against
+        noun = "neuron" if origin.start is not None else _NOUNS.get(origin.task, "class")
+
+        def named(index: int) -> str:
+            return origin.class_name(index) if origin.class_names else f"{noun} {index}"
+
+        what = named(self.target) + ("" if origin.start is None else f" of {origin.start}")
+        if against is not None:
+            what += f" rather than {named(against) if isinstance(against, int) else 'the rest'}"
+        if self.position is not None:
+            what += f" {'after' if origin.task == 'next-token' else 'at'} position {self.position}"
+        if against is not None:
+            return what if self.direction > 0 else f"what spoke against {what}"
+        return f"what {'raised' if self.direction > 0 else 'lowered'} {what}"
 
     @property
     def label(self) -> int | None:
@@ -70,16 +111,18 @@ class SamplePath(Path):
         """The value of each of ``neurons(layer)``."""
         return self.found_in(self.layer_table.index(layer, alias=True)).activation.copy()
 
-    def input_map(self, *, layer: str | None = None) -> Array:
+    def input_map(self, *, layer: str | None = None, signed: bool = False) -> Array:
         """The share of the path that ends at each pixel, token or feature.
 
         One unit flows back from the logit, and each neuron divides what it gets among its synapses by
         their absolute contributions. The map is what arrives, summed over channels where the input has
         positions. ``layer`` names the layer to read it at: by default the first input or embedding.
+
+        With ``signed``, what speaks for the target is positive, and what speaks against it negative.
         """
         from effpath.paths.flow import input_map
 
-        return input_map(self, layer)
+        return input_map(self, layer, signed)
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the path to HDF5. ``effpath.load`` gives a sequence of one."""
@@ -117,7 +160,8 @@ class SamplePath(Path):
         return ClassPaths.from_paths([self], [f"sample {self.id}"])[f"sample {self.id}"]
 
     def _facts(self) -> tuple[Any, ...]:
-        return self.target, self.predicted, self.label, self.id, self.select, self.layer_table
+        explained = self.target, self.against, self.position
+        return *explained, self.predicted, self.label, self.id, self.select, self.layer_table
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SamplePath):
@@ -130,7 +174,7 @@ class SamplePath(Path):
 
     def __repr__(self) -> str:
         return (
-            f"<SamplePath {self.id!r} to class {self.batch.origin.class_name(self.target)}: "
+            f"<SamplePath {self.id!r}, {self.explains}: "
             f"{self.size():,} synapses in {len(self.layer_table.weighted)} weighted layers>"
         )
 
@@ -211,6 +255,15 @@ class SamplePaths(Sequence[SamplePath]):
         return self.column("logit")
 
     @property
+    def scores(self) -> Array:
+        return self.column("score")
+
+    @property
+    def positions(self) -> Array:
+        """-1 where a path explains no one token."""
+        return self.column("position")
+
+    @property
     def ids(self) -> list[int | str]:
         return self.column("id").tolist()
 
@@ -227,7 +280,7 @@ class SamplePaths(Sequence[SamplePath]):
         tokens: Any = None,
         class_names: Sequence[str] | None = None,
     ) -> SamplePaths:
-        """The same paths with a label, an id, a uint8 image or a list of tokens for each sample."""
+        """The same paths with a label, an id, a uint8 image or a list of tokens for each path."""
         given = checked_annotations(
             len(self), None, labels=labels, ids=ids, thumbnails=thumbnails, tokens=tokens
         )
@@ -254,5 +307,5 @@ class SamplePaths(Sequence[SamplePath]):
         self.close()
 
     def __repr__(self) -> str:
-        how = f", {self.batches[0].origin.select}" if self.batches else ""
+        how = f", {self.batches[0].origin.select}{self.batches[0].origin.question}" if self.batches else ""
         return f"<SamplePaths: {len(self):,} samples{how}>"

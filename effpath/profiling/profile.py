@@ -14,19 +14,22 @@ from tqdm.auto import tqdm
 
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import NotRecordedError
-from effpath.core.selection import Selection, chosen
+from effpath.core.selection import Selection
+from effpath.core.structure import tensors
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import checked_units
+from effpath.paths.examples import DEFAULT_EXAMPLES, illustrated
 from effpath.paths.layers import UNITS, Unit
-from effpath.paths.sample import SamplePaths
+from effpath.profiling.labels import annotated, labelled, request_for
 from effpath.profiling.parts import Parts
 from effpath.profiling.team import Team
-from effpath.recording.run import Run
+from effpath.recording.run import Batch, Run
 from effpath.store.files import IfExists
-from effpath.walk.request import Request
+from effpath.walk.cautions import Cautions
+from effpath.walk.request import Request, Task
 
 
 def profile(
@@ -36,8 +39,12 @@ def profile(
     theta: float | None = None,
     select: Selection | None = None,
     units: Sequence[Unit] = UNITS,
+    against: int | str | None = None,
     scores: Callable[[Any], Tensor] | None = None,
+    task: Task | None = None,
+    shared: int | str | Sequence[int | str] | None = None,
     class_names: Sequence[str] | None = None,
+    examples: int = DEFAULT_EXAMPLES,
     out: str | os.PathLike[str] | None = None,
     if_exists: IfExists = "error",
     checkpoint_seconds: float = 60,
@@ -49,10 +56,16 @@ def profile(
 
     Args:
         model: An unedited model or, with no ``loader``, a recording that has labels.
-        loader: Yields ``(x, labels)``, or a mapping of keywords that has ``"labels"``.
-        theta, select, scores: As for ``extract``.
+        loader: Yields ``(x, labels)``, or a mapping of keywords that has ``"labels"``. A third item
+            may map ``"ids"``, ``"thumbnails"`` or ``"tokens"`` to an entry for each sample.
+        theta, select, against, scores, shared: As for ``extract``.
+        task: As for ``extract``. Labels that are rows of 0s and 1s mean ``"multi-label"``. For tokens, labels
+            are [sample, position], with -100 where there is none; for ``"next-token"`` they are the tokens
+            themselves, as Hugging Face has it. A regression counts every sample for each output.
         units: Which units to count. ModelInputs of varying shape allow only ``("weight", "channel")``.
         class_names: One name for each of the model's classes.
+        examples: How many of its strongest samples to keep for each channel and head, with their pictures or
+            tokens. 0 keeps none.
         out: The file to write. Finished parts gather in ``OUT.parts``, so that memory stays flat and the
             same call resumes after a kill.
         checkpoint_seconds: The most work that a kill can cost.
@@ -60,48 +73,62 @@ def profile(
         shard: Under ``torchrun``, share the batches among the processes. Each must then make this call.
         progress: Show a progress bar.
     """
-    request = Request(chosen(theta, select), scores=scores)
+    request = Request.of(
+        theta=theta,
+        select=select,
+        against=against,
+        scores=scores,
+        task=task or "classification",
+        shared=shared,
+    )
+    if getattr(request.against, "ndim", 0):
+        raise ValueError('profile takes one contrast for all samples: "rest", "runner-up" or one class.')
+    asked, cautions = partial(request_for, request, task is None), Cautions()
+
+    def to_count(batches: list[PathBatch]) -> list[PathBatch]:
+        for batch in batches:
+            cautions.note(batch, batch.samples.label == batch.samples.predicted)
+        return batches
+
+    def extracted(inputs: ModelInputs, labels: Any, about: Mapping[str, Any]) -> list[PathBatch]:
+        extractor.request = asked(labels)
+        found = [batch for (batch,) in extractor(inputs)]
+        extractor.request.check_samples(extractor.samples)
+        found = annotated(found, extractor.samples, labels, class_names, about)
+        return to_count(illustrated(found, tensors(inputs), about) if examples else found)
+
     recorded = isinstance(model, Run)
     if recorded != (loader is None):
         raise TypeError("profile takes a model and a loader of (x, labels), or a recording on its own.")
     team = Team(shard and not recorded)
-    parts = Parts(checked_units(units), out, if_exists, team, checkpoint_seconds, memory / 4)
+    parts = Parts(checked_units(units), out, if_exists, team, checkpoint_seconds, memory / 4, examples)
     bar = partial(tqdm, desc="profile", unit="batch", disable=not progress or team.rank > 0)
     if loader is None:
-        for (batch,) in bar(from_recording(model, request)):  # type: ignore[arg-type]
-            if batch.samples.label.min() < 0:
-                raise NotRecordedError(
-                    "A batch of the recording has no labels. Call run.annotate(labels=y) for each."
-                )
+        assert isinstance(model, Run)
+        for (batch,) in bar(from_recording(model, request, lambda each: asked(_labels_of(each, task)))):
+            (batch,) = annotated([batch], 0, None, class_names, {})
             content = torch.from_numpy(batch.samples.key.view("int64")), batch.samples.label
-            parts.offer(content, partial(list, [batch.annotated({"class_names": class_names})]))
+            parts.offer(content, partial(to_count, [batch]))
     else:
         with evaluating(model) as inner:  # type: ignore[arg-type]
             extractor = Extractor(inner, request, None, memory)
             parts.check_settings(extractor.fingerprint, request.select)
             # A collate function gives None for a batch of which no sample could be read.
             batches = (item for item in bar(team.share(loader)) if item is not None)
-            for inputs, labels in map(_labelled, batches):
-                parts.offer((inputs, labels), partial(_extract, extractor, inputs, labels, class_names))
+            for inputs, labels, about in map(labelled, batches):
+                parts.offer((inputs, labels), partial(extracted, inputs, labels, about))
     classes = parts.finish()
+    cautions.warn()
     _report_empty(classes)
     return classes
 
 
-def _extract(extractor: Extractor, inputs: ModelInputs, labels: Any, class_names: Any) -> list[PathBatch]:
-    paths = SamplePaths(batch for (batch,) in extractor(inputs))
-    return paths.annotate(labels=labels, class_names=class_names).batches
-
-
-def _labelled(item: Any) -> tuple[ModelInputs, Any]:
-    if isinstance(item, Mapping) and (key := next((k for k in ("labels", "label") if k in item), None)):
-        return ModelInputs.of({name: value for name, value in item.items() if name != key}), item[key]
-    if not isinstance(item, tuple | list) or len(item) != 2 or item[1] is None:
-        found = f"{len(item)} items" if isinstance(item, tuple | list) else f"a {type(item).__name__}"
-        raise ValueError(
-            f"The loader must yield (x, labels), and yielded {found}. Put several inputs in a tuple."
+def _labels_of(batch: Batch, task: str | None) -> Any:
+    if "labels" not in batch.annotations and task != "regression":
+        raise NotRecordedError(
+            "A batch of the recording has no labels. Call run.annotate(labels=y) for each."
         )
-    return ModelInputs.of(item[0]), item[1]
+    return batch.annotations.get("labels")
 
 
 def _report_empty(classes: ClassPaths) -> None:

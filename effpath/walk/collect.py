@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from effpath.kernels.select import Array, U, compiled
-from effpath.kernels.terms import Ask
-from effpath.paths.batch import LayerPaths, Origin, PathBatch, Samples
+from effpath.paths.batch import LayerPaths
 from effpath.trace import Step, Value
 from effpath.walk.plan import Plan
 from effpath.walk.samples import mixes_samples, samples_lost
-from effpath.walk.scores import aim
+from effpath.walk.start import Start
 from effpath.walk.walk import Visit, Walk
 
 _NO_OPERAND = np.empty(0, np.int64)
@@ -23,34 +20,21 @@ _NO_OPERAND = np.empty(0, np.int64)
 class Collector:
     """One walk, and the paths that it has found so far."""
 
-    def __init__(
-        self, plan: Plan, rank: int | None, target: Any, direction: int | None, walk: type[Walk] = Walk
-    ) -> None:
-        self._plan, self._rank, self._direction = plan, rank, direction
-        self._aim = aim(plan.scores, plan.logits, rank, target, direction, plan.hidden)
-        index = plan.logit_index.gather(1, self._aim.column[:, None])[:, 0]
-        self.walk = walk(plan.steps, plan.stop, plan.select, plan.start, Ask(index, self._aim.direction))
+    def __init__(self, plan: Plan, start: Start) -> None:
+        self._plan, self.walk = plan, Walk(plan, start)
         self._found: dict[Step, LayerPaths] = {}
 
     def back_to(self, index: int) -> None:
         """Let the walk go on down to step number ``index``."""
-        with torch.no_grad(), torch.autocast(self._plan.logits.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(self._plan.device.type, enabled=False):
             for visit in self.walk.back_to(index):
                 self._found[visit.step] = self._by_sample(visit)
 
-    def finish(self, model: str, fingerprint: str, keys: Array, start: str | None) -> PathBatch:
-        """Walk to the end, and give the paths."""
+    def finish(self) -> tuple[LayerPaths, ...]:
+        """Walk to the end, and give what was found in each of the plan's layers."""
         self.back_to(0)
-        plan, (target, predicted, column, _) = self._plan, self._aim
-        empty = LayerPaths.empty(plan.samples)
-        classes = plan.logits.shape[1] if plan.hidden else max(plan.logits.shape[1], 2)
-        logit = plan.logits.gather(1, column[:, None])[:, 0]
-        return PathBatch(
-            plan.layers,
-            tuple(self._found.get(step, empty) for step in plan.layer_steps),
-            Samples.new(_host(target), _host(predicted), _host(logit), keys),
-            Origin(model, fingerprint, plan.select, classes, self._rank, self._direction, start),
-        )
+        empty = LayerPaths.empty(self._plan.samples)
+        return tuple(self._found.get(step, empty) for step in self._plan.layer_steps)
 
     def _by_sample(self, visit: Visit) -> LayerPaths:
         step, critical, links = visit

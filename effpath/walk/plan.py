@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from effpath.core.errors import NonFiniteError, unknown_layer
+from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
 from effpath.core.selection import Selection, patterns
 from effpath.paths.layers import Layer, LayerOutput, Layers
 from effpath.trace import Step, Trace, Value
@@ -19,27 +21,44 @@ from effpath.trace.layout import (
 )
 from effpath.walk.rules.windows import connections
 from effpath.walk.samples import find_batch
-from effpath.walk.scores import before_closing
+from effpath.walk.scores import before_closing, refuse_differences
 
 
 class DataReleasedError(Exception):
     """The trace let go of data that turns out to be needed. Trace again, keeping everything."""
 
 
-class Plan:
-    """A trace, made ready for walks that start in ``scores``."""
+class Logits(NamedTuple):
+    """A row of logits for each sample."""
 
-    def __init__(self, trace: Trace, scores: Value, select: Selection, hidden: bool) -> None:
-        self.select, self.hidden = select, hidden
-        self.samples, self.batch_axis, self.batch = find_batch(trace, scores, hidden)
+    value: Value
+    index: Tensor
+    """[sample, class]: where each lies in ``value``."""
+    values: Tensor
+    scores: Tensor | None
+    """What a closing softmax or sigmoid made of them, if there is one."""
+
+
+class Plan:
+    """A trace, made ready for walks that start in ``scores``: a row for each sample or, ``per_token``, position."""
+
+    def __init__(
+        self, trace: Trace, scores: Value, select: Selection, hidden: bool, per_token: bool = False
+    ) -> None:
+        self.select, self.hidden, self._scores = select, hidden, scores
+        if per_token and len(scores.shape) != 3:
+            raise ValueError(
+                f"A task on tokens needs scores [sample, position, class], and these have shape {scores.shape}."
+            )
+        self.samples, self.batch_axis, self.batch = find_batch(trace, scores, hidden or per_token)
         if scores.holders() is None:
             raise DataReleasedError
-        every = torch.arange(scores.size, device=scores.device).view(
-            -1, self.samples, self.batch[scores].stride
-        )
-        every = every.transpose(0, 1).reshape(-1)
-        self.start, index = (scores, every) if hidden else before_closing(scores, every)
-        self.logit_index = index.view(self.samples, -1)
+        self.device = scores.device
+        self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
+        self.positions = scores.size // self.samples // self.outputs
+        first = self._score_index(None)
+        self.start, index = (scores, first) if hidden else before_closing(scores, first)
+        refuse_differences(self.start)
 
         weighted = [step for step in trace.steps[: self.start.base.step.index + 1] if step.weighted]
         limited = select.depth is not None and select.depth <= len(weighted)
@@ -51,8 +70,7 @@ class Plan:
         edge = {each.base.step for step in active for each in step.followed}
         self.steps = [s for s in leading if s.kind != "reshape" and (s.index >= self.stop or s in edge)]
 
-        self.logits = self.start.at(index).view(self.samples, -1)
-        self.scores = self.logits if self.start is scores else scores.at(every).view(self.samples, -1)
+        self._first_logits = self._read_logits(first, index)
         self._check_finite(trace, leading)
         self._channels = channel_coordinates(trace.steps)
         self._ports: dict[Value, LayerOutput] = {}
@@ -61,6 +79,30 @@ class Plan:
         for pattern in patterns(select):
             if not any(step.name == pattern or fnmatchcase(step.name, pattern) for step in leading):
                 raise unknown_layer(pattern, (step.name for step in leading if step.name))
+
+    def logits(self, position: Tensor | None = None) -> Logits:
+        """The logits of each sample: for a task on tokens, those at its entry of ``position``."""
+        if position is None:
+            return self._first_logits
+        index = self._score_index(position)
+        start, behind = before_closing(self._scores, index)
+        if start is not self.start:
+            raise UnsupportedError("The scores of different positions come from different closing layers.")
+        return self._read_logits(index, behind)
+
+    def _score_index(self, position: Tensor | None) -> Tensor:
+        stride = self.batch[self._scores].stride
+        within = torch.arange(self.outputs, device=self.device)[None]
+        if position is not None:
+            within = within + position.to(self.device)[:, None] * self.outputs
+        sample = torch.arange(self.samples, device=self.device)[:, None]
+        return (within // stride * stride * self.samples + within % stride + sample * stride).flatten()
+
+    def _read_logits(self, index: Tensor, behind: Tensor) -> Logits:
+        scores = None if self.start is self._scores else self._scores.at(index).view(self.samples, -1)
+        return Logits(
+            self.start, behind.view(self.samples, -1), self.start.at(behind).view(self.samples, -1), scores
+        )
 
     def _aliases(self, trace: Trace) -> dict[str, str]:
         """Containers, and modules that only reshape, stand for the layer that made their output."""
@@ -104,11 +146,10 @@ class Plan:
 
     def _check_finite(self, trace: Trace, leading: list[Step]) -> None:
         """One cheap sum over the inputs, weighted layers and logits. Only a failure looks at the rest."""
+        logits = self._first_logits.values
         watched = [s.output.data for s in self.steps if s.weighted or s.kind == "input"]
-        sums = [
-            each.sum().to(self.logits) for each in watched if each is not None and each.is_floating_point()
-        ]
-        if torch.stack([self.logits.sum(), *sums]).isfinite().all():
+        sums = [each.sum().to(logits) for each in watched if each is not None and each.is_floating_point()]
+        if torch.stack([logits.sum(), *sums]).isfinite().all():
             return
         if trace.complete_from:
             raise DataReleasedError

@@ -1,22 +1,25 @@
-"""Where a walk starts: finding the class scores in a model's output, and the logit of each sample."""
+"""Finding the class scores in a model's output, and the logits behind them."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from effpath.capture.forward import ForwardPass
 from effpath.capture.tracer import Tracer, quiet
-from effpath.core.class_indices import class_indices
 from effpath.core.errors import unknown_layer
 from effpath.core.structure import named_tensors
-from effpath.trace import Value
-from effpath.trace.indexing import restride, take
+from effpath.kernels.terms import Cut
+from effpath.trace import Step, Value
+from effpath.trace.graph import MOVES
+from effpath.walk.rules import RULES, Critical
 
 _CLOSING = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid_forward"})
+_ASIDE = "scores"
 SAY_WHICH = "Say which tensor holds one score for each class, as in scores=lambda out: out.logits[:, -1]."
 
 
@@ -34,7 +37,7 @@ def scores_value(
         forward = ForwardPass(tracer, {})
         forward.start()
         try:
-            with torch.no_grad(), forward.aside("scores"):
+            with torch.no_grad(), forward.aside(_ASIDE):
                 tensor = scores(output)
         finally:
             forward.stop()
@@ -68,53 +71,53 @@ def default_scores(output: Any) -> Any:
 
 def before_closing(scores: Value, index: Tensor) -> tuple[Value, Tensor]:
     """The logits behind a closing softmax or sigmoid, and where the elements ``index`` lie in them."""
-    result = value, at = scores, index
-    while len(value.step.inputs) == 1:
+    value, at = scores, index
+    while value.step.inputs:
         step = value.step
         function = step.args.get("function")
-        if step.kind == "view" and step.args:
-            at = restride(at, value.shape, step.args["strides"], step.args["offset"])
-        elif step.kind == "gather" and (moved := take(step.args["index"], at).long()).min() >= 0:
-            at = moved
-        elif function in _CLOSING:
+        if function in _CLOSING:
             return step.inputs[0], at
-        elif step.kind != "reshape" and function not in ("log", "exp"):
+        if step.kind == "reshape" or function in ("log", "exp"):
+            value = step.inputs[0]
+        elif step.kind in MOVES and step.args and (moved := _moved_from(step, at)):
+            value, at = moved
+        else:
             break
-        value = step.inputs[0]
-    return result
+    return scores, index
 
 
-class Aim(NamedTuple):
-    """For each sample: the class explained, the class predicted, which score that is, and the direction."""
+def _moved_from(step: Step, index: Tensor) -> tuple[Value, Tensor] | None:
+    """The one operand that a data movement took all these elements from, if there is one, and their places."""
+    links = RULES[step.kind](step, Critical(index, index, torch.ones_like(index, dtype=torch.int8), Cut()))
+    if links is None or len(links.source) != len(index):
+        return None
+    operands = [0] if links.operand is None else links.operand.unique().tolist()
+    return (step.inputs[operands[0]], links.source) if len(operands) == 1 else None
 
-    target: Tensor
-    predicted: Tensor
-    column: Tensor
-    direction: Tensor | None
+
+def refuse_differences(start: Value) -> None:
+    """A subtraction in ``scores=`` would be one more sum, of whose two terms the walk keeps only one."""
+    signs: dict[Step, set[int]] = defaultdict(set)
+    waiting, summed = [(start.base.step, 1)], False
+    while waiting:
+        step, sign = waiting.pop()
+        if sign not in signs[step]:
+            signs[step].add(sign)
+            own_head = step.weighted and len(step.output.shape) > 1 and step.output.shape[-1] > 1
+            if step.name.startswith(f"{_ASIDE}.") and not own_head:
+                summed |= step.kind in ("add", "reduce", "linear")
+                for number, operand in enumerate(step.inputs):
+                    waiting += [(operand.base.step, sign * each) for each in _signs(step, number)]
+    if summed and any(len(found) > 1 for found in signs.values()):
+        raise ValueError(
+            "scores= takes some scores from others, and a path through that difference would explain only one "
+            "side of it. Let scores= give all classes, and ask for the contrast with against=: target=a, "
+            'against=b, or against="rest".'
+        )
 
 
-def aim(
-    scores: Tensor, logits: Tensor, rank: int | None, target: Any, direction: int | None, hidden: bool
-) -> Aim:
-    """Choose each sample's logit. A single logit stands for two classes: 1 where it is positive, else 0."""
-    samples, columns = logits.shape
-    single = columns == 1 and not hidden
-    classes, what = 2 if single else columns, "neurons" if hidden else "classes"
-    if single:
-        predicted = (logits > 0).long()
-        order = torch.cat([predicted, 1 - predicted], 1)
-    else:
-        order = logits.argsort(dim=1, descending=True, stable=True)
-        if scores is not logits:  # probabilities tie once they underflow, and logits still tell them apart
-            order = order.gather(1, scores.gather(1, order).argsort(dim=1, descending=True, stable=True))
-    if rank is None:
-        chosen = class_indices(target, "target", samples, classes, what).to(order.device)
-    elif rank > classes:
-        raise ValueError(f"rank={rank} is beyond the {classes} {what} that there are.")
-    else:
-        chosen = order[:, rank - 1]
-    asked = None if direction is None else torch.full_like(chosen, direction)
-    if single:
-        asked = (2 * chosen - 1) * (direction or 1)
-    column = torch.zeros_like(chosen) if single else chosen
-    return Aim(chosen, order[:, 0], column, None if asked is None else asked.to(torch.int8))
+def _signs(step: Step, operand: int) -> list[int]:
+    """The signs of the constants by which a step multiplies one operand."""
+    factors = step.args.get("scale", step.args.get("weight", 1))
+    factors = torch.as_tensor(step.args["factors"][operand] if step.kind == "add" else factors)
+    return [sign for sign in (1, -1) if (factors * sign > 0).any()]

@@ -1,4 +1,4 @@
-"""The walk from one logit to the input, over a trace.
+"""The walk from the start to the input, over a trace.
 
 Steps are visited in reverse, so a tensor's turn comes after all of its consumers'. Their asks are merged and
 each neuron's direction is settled. The step's rule then says which of its inputs become critical.
@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 
 from effpath import kernels
+from effpath.core.errors import UnsupportedError
 from effpath.core.selection import Absolute, Cumulative, Forward, Selection
 from effpath.kernels.terms import Ask, Cut
 from effpath.trace import Step, Value
+from effpath.walk.contrast import PASSED, Contrast
+from effpath.walk.plan import Plan
 from effpath.walk.rules import RULES, Critical, Links
+from effpath.walk.start import Start
 
 
 class Visit(NamedTuple):
@@ -29,38 +33,64 @@ class Visit(NamedTuple):
 class Walk:
     """One walk for a whole batch. ``extract`` runs it in one go, and backward hooks a few steps at a time.
 
-    ``steps`` are in forward order. Those before step number ``stop`` only receive their critical neurons.
+    Steps before the plan's ``stop`` only receive their critical neurons.
     """
 
-    def __init__(self, steps: list[Step], stop: int, select: Selection, start: Value, ask: Ask) -> None:
-        self._steps, self._stop, self._select, self._start = list(steps), stop, select, start.base
-        self._asks: dict[Value, list[Ask]] = defaultdict(list, {start.base: [ask]})
+    def __init__(self, plan: Plan, start: Start, select: Selection | None = None) -> None:
+        self._steps, self._stop, self._select = list(plan.steps), plan.stop, select or plan.select
+        self._start = start.value.base
+        self._asks: dict[Value, list[Ask]] = defaultdict(list)
+        self.opening: dict[Step, tuple[Critical, Links]] = {}
+        """What a contrast finds between its scores and their first sum, where the rules take over."""
+        if not start.is_contrast:
+            direction = start.direction * start.seeds[:, 0].to(torch.int8)
+            self._asks[self._start].append(Ask(start.elements[:, 0], direction))
+        elif len(start.elements):
+            self.opening = Contrast(start, plan.stop).visits(lambda step: _cut(self._select.at(step.name)))
 
     def back_to(self, index: int) -> Iterator[Visit]:
         """Visit the remaining steps, down to step number ``index``."""
-        while self._steps and self._steps[-1].index >= index:
-            step = self._steps.pop()
-            active = step.index >= self._stop
-            critical = self._critical(step, active)
-            if critical is None:
-                continue
-            links = self._apply(step, critical) if active else None
-            if links is not None:
-                for operand, ask in zip(step.inputs, _asks_by_operand(links, len(step.inputs))):
-                    self._asks[operand.base].append(ask)
+        for step, critical in self.arrivals(index):
+            links = self.links(step, critical)
+            self.follow(step, links)
             yield Visit(step, critical, links)
 
-    def _apply(self, step: Step, critical: Critical) -> Links | None:
-        return RULES[step.kind](step, critical)
+    def arrivals(self, index: int = 0) -> Iterator[tuple[Step, Critical]]:
+        """Each step that has critical neurons, down to number ``index``. Call ``follow`` before the next."""
+        while self._steps and self._steps[-1].index >= index:
+            step = self._steps.pop()
+            if step not in self.opening:
+                if critical := self._critical(step):
+                    yield step, critical
+            elif self._asks.pop(step.output, None):
+                raise UnsupportedError(
+                    f"Layer {step.name!r} gives some of the contrast's scores and feeds others of them, so its "
+                    "neurons have no one direction. Leave against= out."
+                )
+            else:
+                yield step, self.opening[step][0]
 
-    def _critical(self, step: Step, active: bool) -> Critical | None:
+    def links(self, step: Step, critical: Critical) -> Links | None:
+        """The synapses into a step's critical neurons."""
+        if step in self.opening:
+            return self.opening[step][1]
+        return RULES[step.kind](step, critical) if step.index >= self._stop else None
+
+    def follow(self, step: Step, links: Links | None) -> None:
+        """Make the sources of these synapses critical."""
+        if links is None or (step in self.opening and step.kind in PASSED):
+            return
+        for operand, ask in zip(step.inputs, _asks_by_operand(links, len(step.inputs))):
+            if len(ask.index):
+                self._asks[operand.base].append(ask)
+
+    def _critical(self, step: Step) -> Critical | None:
         """Merge the consumers' asks. Where they disagree, or name no direction, a neuron's own sign holds."""
         choice = self._select.at(step.name)
         asks = self._asks.pop(step.output, [])
-        if isinstance(choice, Forward):
-            if step.weighted and active and step.output is not self._start:
-                asks = [Ask((step.output.dense() > choice.threshold).reshape(-1).nonzero()[:, 0], None, True)]
-            choice = choice.terms
+        by_rule = step.weighted and step.index >= self._stop and step.output is not self._start
+        if by_rule and isinstance(choice, Forward):
+            asks = [Ask((step.output.dense() > choice.threshold).reshape(-1).nonzero()[:, 0], None, True)]
         asks = [ask for ask in asks if len(ask.index)]
         if not asks:
             return None
@@ -81,6 +111,8 @@ def _own_sign(value: Tensor) -> Tensor:
 
 
 def _cut(choice: Selection) -> Cut:
+    if isinstance(choice, Forward):
+        choice = choice.terms
     if isinstance(choice, Absolute):
         return Cut(floor=choice.threshold)
     assert isinstance(choice, Cumulative)

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import effpath
 from effpath import kernels
 from effpath.capture.running import ModelInputs, evaluating, traced
-from effpath.walk.collect import Collector
+from effpath.walk.aim import aim
 from effpath.walk.request import Request
+from effpath.walk.start import Start
+from effpath.walk.walk import Walk
 from tests.helpers import golden
 
 JOB = """
@@ -48,10 +49,13 @@ class Waits(TorchDispatchMode):
 def test_the_portable_walk_waits_a_few_times_a_layer_and_uses_no_numpy(monkeypatch):
     model, x, _ = golden("residual")
     with evaluating(model), kernels.using(kernels.portable):
-        plan = Request(effpath.Cumulative(0.9)).plan(*traced(model, ModelInputs.of(x)))
+        request = Request.of(theta=0.9)
+        plan = request.plan(*traced(model, ModelInputs.of(x)))
+        every = torch.ones(plan.samples, dtype=torch.bool)
+        start = Start.of(plan.logits(), aim(plan.logits().values, request), request, every)
         for name in ("numpy", "cpu", "tolist"):
             monkeypatch.setattr(torch.Tensor, name, None)
         with Waits() as waits:
-            visits = list(Collector(plan, 1, None, None).walk.back_to(0))
+            visits = list(Walk(plan, start).back_to(0))
     assert sum(len(visit.critical.index) for visit in visits) > 50_000
     assert 0 < waits.count <= 4 * len(visits)
