@@ -22,9 +22,26 @@ Receiver = Callable[[Tensor], None]
 Edge = tuple[Any, int]
 
 
-def clock() -> int:
+def next_node() -> int:
     """The number that autograd's next node will get. ``backward()`` visits nodes from the highest down."""
     return torch.autograd._get_sequence_nr()
+
+
+def backward_number() -> int:
+    """The number of the backward pass that is running. Numbers rise, and one that runs inside another is later."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run ``callback`` once the backward pass that is running has visited all its nodes."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether this is a custom ``autograd.Function``'s forward, which unlike ``no_grad`` also stops forward mode."""
+    return not (
+        torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def _edge(tensor: Tensor) -> Edge:
@@ -45,7 +62,7 @@ def _within_base(view: Tensor) -> Callable[[Tensor], Tensor]:
     return restrict
 
 
-class Source(NamedTuple):
+class InputEdge(NamedTuple):
     """Where an input stood in the graph when its call began."""
 
     edge: Edge
@@ -53,12 +70,12 @@ class Source(NamedTuple):
     restrict: Callable[[Tensor], Tensor] | None
 
     @staticmethod
-    def of(tensor: Tensor) -> Source | None:
+    def of(tensor: Tensor) -> InputEdge | None:
         if not tensor.requires_grad:
             return None
         if tensor._base is None or tensor._base.grad_fn is None:
-            return Source(_edge(tensor), None, None)
-        return Source(_edge(tensor), _edge(tensor._base), _within_base(tensor))
+            return InputEdge(_edge(tensor), None, None)
+        return InputEdge(_edge(tensor), _edge(tensor._base), _within_base(tensor))
 
 
 class GradientHooks:
@@ -87,6 +104,11 @@ class GradientHooks:
         if leaf:
             self._on_leaves.append(handle)
 
+    def notice(self, tensor: Tensor) -> None:
+        """Let ``reached`` hear of any backward pass through ``tensor``."""
+        if tensor.grad_fn is not None:
+            self.before(_edge(tensor), lambda _: None)
+
     def output(self, tensor: Tensor, receive: Receiver) -> int:
         """Hand the gradient of ``tensor``, as it is now, to ``receive``. A later one replaces an earlier.
 
@@ -103,7 +125,7 @@ class GradientHooks:
         return 0 if maker is None else maker._sequence_nr()
 
     def inputs(
-        self, sources: Sequence[tuple[Source, Receiver]], results: Sequence[Tensor], since: int
+        self, sources: Sequence[tuple[InputEdge, Receiver]], results: Sequence[Tensor], since: int
     ) -> None:
         """Hand each receiver the shares of its input's gradient that pass through nodes made ``since``."""
         edges = [_edge(each) for each in results if each.requires_grad]
@@ -149,7 +171,7 @@ class _Anchor(torch.autograd.Function):
         return gradient
 
 
-class Live:
+class LiveTensor:
     """A tensor with its place in the graph, which outlasts an in-place op on it."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -28,17 +28,17 @@ class ArrayStore(ABC):
     """Named arrays. An array that has several names, or recurs in the next batch, is kept once."""
 
     def __init__(self) -> None:
-        self._recent: dict[str, str] = {}
+        self._recent: dict[str, dict[str, str]] = {}
 
     def put(
-        self, group: str, items: Mapping[str, Item], compare: Collection[str] = (), remember: bool = False
+        self, group: str, items: Mapping[str, Item], compare: Collection[str] = (), series: str | None = None
     ) -> None:
         """Keep ``items``. Those named in ``compare`` are matched by content, and the others by identity.
 
-        With ``remember``, they are also matched against the last group that was put with it.
+        The former are also matched against the last group of the same ``series``.
         """
         first: dict[Any, str] = {}
-        known = self._recent if remember else {}
+        known = {} if series is None else self._recent.get(series, {})
         new, links = {}, {}
         for name, item in items.items():
             key = id(item) if name not in compare or id(item) in first else _digest(item)
@@ -48,10 +48,10 @@ class ArrayStore(ABC):
                 new[name] = item
             first[key] = first[id(item)] = target or f"{group}/{name}"
         self._put(group, new, links)
-        if remember:
-            self._recent = {key: path for key, path in first.items() if isinstance(key, str)}
+        if series is not None:
+            self._recent[series] = {key: path for key, path in first.items() if isinstance(key, str)}
 
-    def described(self, name: str) -> Any:
+    def shared_json(self, name: str) -> Any:
         """A JSON text that many batches share. Do not change the result."""
         with self.checking():
             return _parsed(self.array(name).item())
@@ -94,12 +94,10 @@ class MemoryStore(ArrayStore):
 
     def _put(self, group: str, items: Mapping[str, Item], links: Mapping[str, str]) -> None:
         with torch.inference_mode(False):
-            self._items |= {
-                f"{group}/{k}": v.clone() if isinstance(v, Tensor) else v for k, v in items.items()
-            }
-        self._items |= {f"{group}/{name}": self._items[target] for name, target in links.items()} | {
-            group: None
-        }
+            for name, item in items.items():
+                self._items[f"{group}/{name}"] = item.clone() if isinstance(item, Tensor) else item
+        self._items |= {f"{group}/{name}": self._items[target] for name, target in links.items()}
+        self._items[group] = None
 
     def has(self, name: str) -> bool:
         return name in self._items
@@ -117,6 +115,8 @@ class FileStore(ArrayStore):
     def __init__(self, source: Reader | Journalled) -> None:
         super().__init__()
         self.source = source
+        self.has_batches = False
+        """Whether a batch has been written, which would be worth recovering."""
 
     @property
     def _reader(self) -> Reader:
@@ -125,6 +125,7 @@ class FileStore(ArrayStore):
     def _put(self, group: str, items: Mapping[str, Item], links: Mapping[str, str]) -> None:
         assert isinstance(self.source, Journalled)
         self.source.put(group, {name: _as_array(item) for name, item in items.items()}, links)
+        self.has_batches |= group.startswith("batches/")
 
     def has(self, name: str) -> bool:
         with self.checking():

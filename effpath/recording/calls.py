@@ -5,24 +5,22 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from effpath.core import structure
 from effpath.core.errors import NotRecordedError
+from effpath.recording import quantised
+from effpath.recording.manifest import tensor_name
+from effpath.recording.reading import Index, StoredField, joined
 from effpath.trace.codec import dtype_named
 
 if TYPE_CHECKING:
-    from effpath.recording.run import Batch, Run
-
-
-def tensor_name(call: str, field: str, which: int | str = 0) -> str:
-    """A dataset's name: ``conv1:output``, ``add:input:1`` for a second tensor, ``fc:grad_parameters:bias``."""
-    return quote(f"{call}:{field}:{which}" if which else f"{call}:{field}", safe=":#[] ")
+    from effpath.recording.batch import Batch
+    from effpath.recording.run import Run
 
 
 class RecordedCall:
@@ -33,28 +31,28 @@ class RecordedCall:
     """
 
     def __init__(
-        self, run: Run, name: str, batches: list[Batch] | None, arriving: Mapping[str, Tensor] | None = None
+        self, run: Run, name: str, batch: Batch | None = None, arriving: Mapping[str, Tensor] | None = None
     ) -> None:
-        self._run, self.name, self._batches, self._arriving = run, name, batches, arriving
-        self._rows: Any = None
+        """Without a ``batch`` it spans the run. ``arriving`` holds the gradients of a running ``backward()``."""
+        self._run, self.name, self._batch, self._arriving = run, name, batch, arriving
+        self._store = run._store
+        self._chosen: int | Sequence[int] | None = None
 
     def __getitem__(self, samples: int | slice | Sequence[int]) -> RecordedCall:
-        chosen = copy.copy(self)
-        every = range(sum(self._sizes())) if self._rows is None else self._rows
+        """Some of the samples, by a number, a slice, a list of numbers or a mask of truth values."""
+        every = range(sum(self._sizes())) if self._chosen is None else self._chosen
         if isinstance(every, int):
             raise TypeError("This is one sample already.")
-        if isinstance(samples, slice) or not np.ndim(samples):
-            chosen._rows = every[samples if isinstance(samples, slice) else int(samples)]  # type: ignore[arg-type]
-        else:
-            chosen._rows = np.asarray(every)[np.asarray(samples)].tolist()
-        if not isinstance(chosen._rows, int) and not len(chosen._rows):
+        call = copy.copy(self)
+        call._chosen = every[samples] if isinstance(samples, slice) else _picked(every, samples)
+        if not isinstance(call._chosen, int) and not len(call._chosen):
             raise IndexError("No sample was chosen.")
-        return chosen
+        return call
 
     @property
     def type(self) -> str:
         """The module's class, or the function's name."""
-        return self._entry(self._pieces()[0][0])["type"]
+        return self._first_batch()._entry(self.name)["type"]
 
     @property
     def input(self) -> Any:
@@ -77,152 +75,139 @@ class RecordedCall:
 
     @property
     def grad_parameters(self) -> dict[str, Tensor]:
-        """The gradient of each of the module's own parameters, summed over all its calls and these batches."""
-        if self._rows is not None:
+        """Autograd's total for each of the module's own parameters, over the backward passes of these batches."""
+        if self._chosen is not None:
             raise NotRecordedError("Autograd gives parameter gradients for whole batches, not for samples.")
+        batches = self._batches([self._batch.number] if self._batch else self._run._index.having(self.name))
         totals: dict[str, Tensor] = {}
-        store, passes = self._run._store, set()
-        for batch, _ in self._pieces():
-            parameters, found = self._entry(batch)["parameters"], {}
-            for name, (dtype, trained) in parameters.items():
-                if (gradient := self._gradient(batch, "grad_parameters", name, dtype, ())) is not None:
-                    found[name] = gradient
-                elif trained and self._arriving is not None:
-                    raise self._missing(
-                        batch, "grad_parameters", "they are not complete until their last use has been passed"
-                    )
-            if parameters and not found:
-                frozen = not any(trained for _, trained in parameters.values())
-                raise self._missing(batch, "grad_parameters", "its parameters are frozen" if frozen else None)
-            number = (
-                0
-                if self._arriving is not None or not found
-                else int(store.array(f"{batch._group}/gradients/backward"))
+        counted = set()
+        for batch in batches:
+            for name, gradient in self._parameter_gradients(batch).items():
+                key = name, None if self._arriving is not None else batch._backward_number(self.name)
+                if key not in counted:  # batches under one backward() each hold its totals
+                    totals[name] = totals[name] + gradient if name in totals else gradient
+                counted.add(key)
+        parameters = batches[0]._entry(self.name)["parameters"]
+        if parameters and not totals:
+            frozen = not any(trained for _, trained in parameters.values())
+            raise self._missing(
+                batches[0], "grad_parameters", "its parameters are frozen" if frozen else None
             )
-            if number not in passes:  # batches under one backward() share its totals
-                totals |= {
-                    name: totals[name] + each if name in totals else each for name, each in found.items()
-                }
-            passes.add(number)
         return totals
+
+    def _parameter_gradients(self, batch: Batch) -> dict[str, Tensor]:
+        found = {}
+        for name, (dtype, trained) in (
+            batch._entry(self.name)["parameters"].items() if self.name in batch else ()
+        ):
+            if (gradient := self._gradient(batch, "grad_parameters", name, dtype, ())) is not None:
+                found[name] = gradient
+            elif trained and self._arriving is not None:
+                reason = "they are not complete until their last use has been passed"
+                raise self._missing(batch, "grad_parameters", reason)
+        return found
 
     @property
     def live_output(self) -> Any:
         """The latest batch's output, still attached to the graph, so that a loss on it trains the model."""
-        latest = self._run.batches[-1]
-        if (
-            self.name not in self._run._live
-            or self._rows is not None
-            or (self._batches and self._batches[0].number != latest.number)
-        ):
+        latest = self._batch or self._run.batches[self._numbers()[-1]]
+        live = self._run._live.get(latest.number, {}).get(self.name)
+        if live is None or self._chosen is not None:
             raise NotRecordedError(
                 f"The live output of {self.name!r} lasts while its batch is the latest, in the process that "
                 "recorded it, and is whole. Use .output for a detached copy."
             )
-        recorded = latest[self.name]
-        live = [
-            each.get(lambda i=i: structure.tensors(recorded.output)[i])  # type: ignore[misc]
-            for i, each in enumerate(self._run._live[self.name])
-        ]
-        return self._assemble(latest, "output", live)
+        found = [each.get(partial(self._tensor, latest, "output", i, ())) for i, each in enumerate(live)]
+        return self._assembled("output", latest._entry(self.name)["output"], found)
+
+    def _numbers(self) -> Sequence[int]:
+        return [self._batch.number] if self._batch else self._run._index.spanned_by(self.name)
+
+    def _batches(self, numbers: Sequence[int]) -> list[Batch]:
+        return [self._batch or self._run.batches[number] for number in numbers]
+
+    def _first_batch(self) -> Batch:
+        """The first of these batches that has the call."""
+        if self._chosen is not None:
+            return self._pieces()[0][0]
+        return self._batch or next(b for n in self._numbers() if self.name in (b := self._run.batches[n]))
 
     def _sizes(self) -> list[int]:
-        return [batch.samples for batch in self._batches] if self._batches else self._run._survey()["samples"]
+        return [self._batch.samples] if self._batch else self._run._index.sizes(self._numbers())
 
     def _pieces(self) -> list[tuple[Batch, range | None]]:
         """The batches to read, each with a run of its samples or ``None`` for all."""
-        batches = self._batches or self._run.batches
-        if self._rows is None:
-            return [(batch, None) for batch in batches]
-        starts = np.cumsum([0, *self._sizes()])
-        rows = np.atleast_1d(self._rows)
-        number = starts.searchsorted(rows, side="right") - 1
-        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(number) != 0)) + 1
+        numbers = self._numbers()
+        if self._chosen is None:
+            return [(batch, None) for batch in self._batches(numbers)]
+        starts, chosen = np.cumsum([0, *self._sizes()]), np.atleast_1d(self._chosen)
+        which = starts.searchsorted(chosen, side="right") - 1
+        within = (chosen - starts[which]).tolist()
+        breaks = np.flatnonzero((np.diff(chosen) != 1) | (np.diff(which) != 0)) + 1
+        runs = list(itertools.pairwise([0, *breaks, len(chosen)]))
+        batches = self._batches([numbers[which[low]] for low, _ in runs])
         return [
-            (
-                batches[int(number[low])],
-                range(rows[low] - starts[number[low]], rows[high - 1] - starts[number[low]] + 1),
-            )
-            for low, high in itertools.pairwise([0, *breaks, len(rows)])
+            (batch, range(within[low], within[high - 1] + 1)) for batch, (low, high) in zip(batches, runs)
         ]
 
-    def _entry(self, batch: Batch) -> dict[str, Any]:
-        if self.name not in batch:
-            raise NotRecordedError(
-                f"Batch {batch.number} has no call {self.name!r}. Use run.batches[i][name]."
-            )
-        return batch._manifest["calls"][self.name]
-
     def _read(self, field: str) -> Any:
-        side, pieces = field.removeprefix("grad_"), self._pieces()
-        with self._run._store.checking():
-            described = [self._entry(batch)[f"{side}s"] for batch, _ in pieces]
-            parts = [
-                [self._tensor(batch, field, i, each, rows) for i, each in enumerate(mine)]
-                for (batch, rows), mine in zip(pieces, described)
-            ]
-        for (batch, _), found in zip(pieces, parts):
-            if field != side and all(each is None for each in found):
-                raise self._missing(batch, field, self._entry(batch)[f"no_{field}"])
-        if len(set(map(len, parts))) > 1:
-            raise ValueError(
-                f"The {field} of {self.name!r} differs in structure between batches. Use run.batches[i]."
+        side, fields = field.removeprefix("grad_"), []
+        for batch, wanted in self._pieces():
+            entry = batch._entry(self.name)
+            if field != side and not self._has_gradient(batch, field, range(len(entry[f"{side}s"]))):
+                raise self._missing(batch, field, entry[f"no_{field}"])
+            readers = partial(self._tensor, batch, field), partial(self._tensor, batch, side)
+            owners = partial(self._row_samples, batch, side)
+            fields.append(
+                StoredField(entry[side], entry[f"{side}s"], batch.samples, wanted, *readers, owners)
             )
-        joined = [self._join(field, column, each) for column, each in zip(zip(*parts), described[0])]
-        return self._assemble(pieces[0][0], side, joined)
+        return self._assembled(
+            side, *joined(fields, f"{field} of {self.name!r}", isinstance(self._chosen, int))
+        )
 
-    def _tensor(
-        self, batch: Batch, field: str, i: int, described: dict[str, Any], rows: range | None
-    ) -> Tensor | None:
-        index: tuple[slice, ...] = ()
-        if rows is not None and (axis := described["batch_axis"]) is not None:
-            if described["interleaved"]:
-                raise NotRecordedError(
-                    f"The {field} of {self.name!r} interleaves its samples. Read whole batches."
-                )
-            fold = described["shape"][axis] // batch.samples
-            index = (*[slice(None)] * axis, slice(rows.start * fold, rows.stop * fold))
+    def _tensor(self, batch: Batch, field: str, i: int, index: Index) -> Any:
+        described = batch._entry(self.name)[f"{field.removeprefix('grad_')}s"][i]
+        dtype = described["dtype"]
         if field.startswith("grad_"):
-            return self._gradient(batch, field, i, described["dtype"], index)
+            return self._gradient(batch, field, i, dtype, index)
         name = f"{batch._group}/forward/{tensor_name(self.name, field, i)}"
-        return self._run._store.tensor(name, dtype_named(described["dtype"]), index)
+        if dtype in quantised.INTEGERS:
+            return quantised.put_together(
+                self._store.tensor(name, quantised.INTEGERS[dtype], index), described
+            )
+        with self._store.checking():
+            return self._store.tensor(name, dtype_named(dtype), index)
+
+    def _row_samples(self, batch: Batch, side: str, i: int) -> np.ndarray | None:
+        name = f"{batch._group}/forward/{tensor_name(self.name, f'{side}_samples', i)}"
+        return self._store.array(name) if self._store.has(name) else None
+
+    def _has_gradient(self, batch: Batch, field: str, candidates: Any) -> bool:
+        names = (tensor_name(self.name, field, which) for which in candidates)
+        if self._arriving is not None:
+            return any(name in self._arriving for name in names)
+        return any(self._store.has(f"{batch._group}/gradients/{name}") for name in names)
 
     def _gradient(
-        self, batch: Batch, field: str, which: int | str, dtype: str, index: tuple[slice, ...]
+        self, batch: Batch, field: str, which: int | str, dtype: str, index: Index
     ) -> Tensor | None:
         name = tensor_name(self.name, field, which)
+        if not self._has_gradient(batch, field, [which]):
+            return None
         if self._arriving is not None:
-            return self._arriving[name][index].clone() if name in self._arriving else None
-        store, path = self._run._store, f"{batch._group}/gradients/{name}"
-        return store.tensor(path, dtype_named(dtype), index) if store.has(path) else None
+            return (self._arriving[name][index] if index else self._arriving[name]).clone()
+        with self._store.checking():
+            return self._store.tensor(f"{batch._group}/gradients/{name}", dtype_named(dtype), index)
 
     def _missing(self, batch: Batch, field: str, reason: str | None) -> NotRecordedError:
         if self._arriving is None and not self._run.provenance["gradients"]:
             reason = "the run was recorded without gradients=True"
-        reason = (
-            reason
-            or self._entry(batch)["no_grad_output"]
-            or "no backward() inside the block passed through it"
-        )
+        reason = reason or batch._entry(self.name)["no_grad_output"]
+        reason = reason or "no backward() inside the block passed through it"
         return NotRecordedError(f"Layer {self.name!r} has no {field} in batch {batch.number}: {reason}.")
 
-    def _join(self, field: str, parts: Sequence[Any], described: dict[str, Any]) -> Tensor | None:
-        axis, first = described["batch_axis"], parts[0]
-        if len(parts) == 1 or all(each is None for each in parts):
-            return first.squeeze(axis) if isinstance(self._rows, int) and None not in (first, axis) else first
-        shapes = {None if p is None else tuple(n for a, n in enumerate(p.shape) if a != axis) for p in parts}
-        if len(shapes) > 1:
-            raise ValueError(
-                f"The {field} of {self.name!r} differs in shape between batches, as with sentences of several "
-                "lengths. Read it by batch, run.batches[i][name], or by sample, run[name][i]."
-            )
-        if axis is not None:
-            return torch.cat(list(parts), axis)
-        return first if all(first.equal(each) for each in parts) else torch.stack(list(parts))
-
-    def _assemble(self, batch: Batch, side: str, found: list[Any]) -> Any:
+    def _assembled(self, side: str, plain: Any, found: list[Any]) -> Any:
         """Put tensors into the call's structure: the very classes where this process has met them."""
-        plain = self._entry(batch)[side]
         known, template = self._run._templates.get((self.name, side), (None, None))
         if template is None or known != plain:
             return structure.from_json(plain, found.__getitem__)
@@ -230,25 +215,33 @@ class RecordedCall:
         return structure.map_tensors(lambda _: next(remaining), template)
 
     def summary(self) -> tuple[str, ...]:
-        batch = self._pieces()[0][0]
-        entry, group = self._entry(batch), f"{batch._group}/gradients"
-        sides = (
-            ", ".join(f"{each['dtype']}{each['shape']}" for each in entry[side])
-            for side in ("inputs", "outputs")
-        )
-        names = {
+        """A row of the run's table: name, type, inputs, outputs, and which gradients there are."""
+        batch = self._first_batch()
+        entry = batch._entry(self.name)
+        sides = [
+            ", ".join(f"{each['dtype']}{each['shape']}" for each in entry[k]) for k in ("inputs", "outputs")
+        ]
+        candidates = {
             "input": range(len(entry["inputs"])),
             "output": range(len(entry["outputs"])),
             "parameters": entry["parameters"],
         }
-        store = self._run._store
-        present = (
-            k
-            for k, some in names.items()
-            if any(store.has(f"{group}/{tensor_name(self.name, f'grad_{k}', i)}") for i in some)
-        )
+        present = (k for k, some in candidates.items() if self._has_gradient(batch, f"grad_{k}", some))
         return self.name or "(model)", entry["type"], *sides, ", ".join(present)
 
     def __repr__(self) -> str:
         name, kind, inputs, outputs, _ = self.summary()
         return f"<Call {name} ({kind}): {inputs} -> {outputs}>"
+
+
+def _picked(every: Sequence[int], given: Any) -> int | list[int]:
+    index = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+    if not index.size:
+        return []
+    if index.ndim > 1 or index.dtype.kind not in ("iub" if index.ndim else "iu"):
+        raise TypeError(
+            f"Samples are chosen by a whole number, a slice, a list of whole numbers or a mask, not {given!r}."
+        )
+    if index.dtype == np.uint8 and index.shape == (len(every),) and index.max() <= 1:
+        raise TypeError("These uint8 values could be a mask or numbers of samples. Pass bool or int64.")
+    return np.asarray(every)[index].tolist() if index.ndim else every[int(index)]

@@ -25,9 +25,9 @@ class Choice:
 
     def __init__(self, layers: Selectors | None, paths: dict[nn.Module, str]) -> None:
         self._paths = paths
-        one = isinstance(layers, str | type | nn.Module)
-        self._selectors: list[Any] | None = None if layers is None else [layers] if one else list(layers)  # type: ignore[arg-type]
-        self._unmet = list(self._selectors or ())
+        self.everything = layers is None
+        self._selectors = [] if layers is None else _listed(layers)
+        self._unmet = list(self._selectors)
         self._met: dict[str, None] = {}
         for selector in self._unmet:
             self._check(selector)
@@ -50,29 +50,36 @@ class Choice:
         elif not any(_is(module, selector) for module in paths):
             raise ValueError(f"The model has no layer that is {getattr(selector, '__name__', selector)}.")
 
-    def described(self) -> list[str]:
+    def described(self) -> list[str] | None:
         """The choice in words, for a file."""
         named = (
-            self._paths[unwrap(each)] if isinstance(each, nn.Module) else each
-            for each in self._selectors or ()
+            self._paths[unwrap(each)] if isinstance(each, nn.Module) else each for each in self._selectors
         )
-        return [getattr(each, "__name__", each) for each in named]
+        return None if self.everything else [getattr(each, "__name__", each) for each in named]
 
     def __contains__(self, call: Call) -> bool:
         if call.is_detail:
             return False
-        if self._selectors is None:
+        if self.everything:
             return bool(call.name) or next(call.module.parameters(recurse=False), None) is not None  # type: ignore[union-attr]
         self._met[call.name] = None
         matching = [each for each in self._selectors if _matches(call, each)]
         self._unmet = [each for each in self._unmet if not any(each is other for other in matching)]
         return bool(matching)
 
-    def warn_of_unmet(self) -> None:
+    def warn_of_unmet(self, stacklevel: int) -> None:
         """Some names, such as those of functional ops, can only be checked once the model has run."""
         for selector in self._unmet if self._met else ():
             hint = unknown_layer(selector, self._met) if isinstance(selector, str) else ""
-            warnings.warn(f"No call matched {selector!r}. {hint}", stacklevel=4)
+            warnings.warn(f"No call matched {selector!r}. {hint}", stacklevel=stacklevel)
+
+
+def _listed(layers: Any) -> list[Any]:
+    """A ``ModuleList`` or ``ModuleDict`` is never called, so it stands for its members."""
+    several = isinstance(layers, Iterable) and not isinstance(layers, str | type | nn.Module | Tensor)
+    if isinstance(layers, nn.ModuleList | nn.ModuleDict) and type(layers).forward is nn.Module.forward:
+        several, layers = True, layers.children()
+    return [each for layer in layers for each in _listed(layer)] if several else [layers]
 
 
 def _is(module: nn.Module | None, selector: Any) -> bool:

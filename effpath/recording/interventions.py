@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.hooks import observing
+from effpath.capture.names import module_names, unwrap
 from effpath.capture.tracer import quiet
 from effpath.core.structure import map_once, tensors
 from effpath.recording.choice import Choice, Selectors, input_of
@@ -34,43 +35,37 @@ def intervene(
     the structure that a recording shows. Gradients are replaced one tensor at a time, in a ``backward()``
     inside the block, and ``grad_input`` is only the share that flows through the layer.
     """
-    if all(each is None for each in (input, output, grad_input, grad_output)):
+    replacements = {"input": input, "output": output, "grad_input": grad_input, "grad_output": grad_output}
+    if all(each is None for each in replacements.values()):
         raise TypeError("Say what to replace: input=, output=, grad_input= or grad_output=.")
-    observer = _Intervention(
-        {"input": input, "output": output, "grad_input": grad_input, "grad_output": grad_output}
-    )
-    with observing(model, observer) as hooks:
-        observer.choice = Choice(layers, hooks.paths)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    choice = Choice(layers, module_names(unwrap(model)))
+    observer = _Intervention(choice, replacements)
+    with observing(model, observer, parts=True):
         try:
             yield
         finally:
             observer.active = False
-    observer.choice.warn_of_unmet()
+    choice.warn_of_unmet(stacklevel=4)
 
 
 class _Intervention(Observer):
     edits = True
-    choice: Choice
 
-    def __init__(self, replacements: dict[str, Replacement]) -> None:
-        self._replacements = replacements
+    def __init__(self, choice: Choice, replacements: dict[str, Replacement]) -> None:
+        self._choice, self._replacements = choice, replacements
         self.active = True
 
     def wants(self, call: Call) -> bool:
-        return call in self.choice
+        return call in self._choice
 
     def enter(self, forward: ForwardPass, call: Call) -> None:
         with quiet():
             old, keys = input_of(call, forward.tracer.value) if call.module is None else input_of(call)
         new = self._edited(call.name, "input", old)
-        if new is not old:
-            by_key = (
-                {keys[0]: new}
-                if len(keys) == 1
-                else new
-                if isinstance(old, dict)
-                else dict(zip(keys, new, strict=True))
-            )
+        if new is not old or isinstance(old, dict):  # a function may change the dictionary that it is given
+            by_key = _by_argument(call.name, old, new, keys)
             call.args = tuple(by_key.get(i, each) for i, each in enumerate(call.args))
             call.kwargs = {name: by_key.get(name, each) for name, each in call.kwargs.items()}
 
@@ -108,8 +103,24 @@ class _Intervention(Observer):
                 f"The {what} of layer {layer!r} is a {type(old).__name__}: replace it with a function."
             )
         try:
-            return torch.as_tensor(replacement).to(old).expand_as(old).clone()  # the model may overwrite it
-        except RuntimeError as error:
+            given = torch.as_tensor(replacement)
+            new = given.to(old)
+            if not (old.is_floating_point() or old.is_complex() or new.to(given).equal(given)):
+                raise ValueError(f"its values cannot be held as {old.dtype}")
+            return new.expand_as(old).clone()  # the model may overwrite it
+        except (RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"The replacement does not fit the {what} of layer {layer!r}: {error}"
             ) from error
+
+
+def _by_argument(layer: str, old: Any, new: Any, keys: list[int | str]) -> dict[int | str, Any]:
+    """A new ``input`` by position and keyword. A dictionary may leave out what stays as it is."""
+    if len(keys) == 1:
+        return {keys[0]: new}
+    if isinstance(old, dict) and isinstance(new, dict) and set(new) <= set(keys):
+        return new
+    if isinstance(old, tuple) and isinstance(new, tuple | list) and len(new) == len(keys):
+        return dict(zip(keys, new))
+    form = f"a dictionary with the keys {keys}" if isinstance(old, dict) else f"a tuple of {len(keys)}"
+    raise ValueError(f"The input of layer {layer!r} is {form}, and its replacement must be one too.")

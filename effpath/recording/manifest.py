@@ -1,149 +1,149 @@
-"""One forward pass as named tensors and a JSON manifest that describes them."""
+"""One forward pass as named tensors, and a JSON manifest that describes them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from effpath.capture.gradients import in_reentrant_checkpoint
 from effpath.capture.tracer import Tracer
 from effpath.core import structure
-from effpath.core.errors import UnsupportedError
+from effpath.recording import quantised
 from effpath.recording.array_stores import Item
-from effpath.recording.calls import tensor_name
+from effpath.recording.ownership import Ownership
 from effpath.store.files import json_array
 from effpath.trace import Value, codec
-from effpath.trace.layout import Coordinate, axis_coordinate, axis_holding, sample_coordinates
-from effpath.walk.samples import find_batch
-from effpath.walk.scores import scores_value
 
 _PLACEHOLDER = torch.empty(0)
 
 
+def tensor_name(call: str, field: str, which: int | str = 0) -> str:
+    """A dataset's name: ``conv1:output``, ``add:input:1`` for a second tensor, ``fc:grad_parameters:bias``."""
+    return quote(f"{call}:{field}:{which}" if which else f"{call}:{field}", safe=":#[] ")
+
+
 @dataclass
-class CallTensors:
-    """A call's input or output at the moment that it was seen."""
+class Snapshot:
+    """A call's input or output, as it was at that moment."""
 
     template: Any
-    held: list[Tensor]
+    """The structure, with a placeholder for each tensor."""
+    tensors: list[Tensor]
     values: list[Value | None]
     no_gradient: str | None
+    """Why no gradient can come, if that is plain already."""
 
     @staticmethod
-    def of(item: Any, tracer: Tracer, what: str) -> CallTensors:
+    def of(item: Any, tracer: Tracer, side: str) -> Snapshot:
         found = structure.tensors(item)
-        reason = None
-        if not torch.is_grad_enabled():
-            reason = "the call ran under no_grad or inference_mode"
-        elif not any(each.is_floating_point() or each.is_complex() for each in found):
-            reason = f"its {what} has no floating-point tensor"
-        elif not any(each.requires_grad for each in found):
-            reason = f"its {what} depends on nothing that requires a gradient"
         template = structure.map_tensors(lambda _: _PLACEHOLDER, item)
-        return CallTensors(
-            template, list(map(tracer.memory.hold, found)), list(map(tracer.value, found)), reason
-        )
+        held, values = list(map(tracer.memory.hold, found)), list(map(tracer.value, found))
+        return Snapshot(template, held, values, _why_no_gradient(found, side))
 
+    @cached_property
     def plain(self) -> Any:
         numbers = itertools.count()
         return structure.to_json(self.template, lambda _: next(numbers))
 
 
+def _why_no_gradient(tensors: list[Tensor], side: str) -> str | None:
+    if in_reentrant_checkpoint():
+        return "the call ran without autograd, as in a reentrant checkpoint (use_reentrant=False keeps it on)"
+    if not torch.is_grad_enabled():
+        return "the call ran under no_grad or inference_mode"
+    if not any(each.is_floating_point() or each.is_complex() for each in tensors):
+        return f"its {side} has no floating-point tensor"
+    if not any(each.requires_grad for each in tensors):
+        return f"its {side} depends on nothing that requires a gradient"
+    return None
+
+
 @dataclass
-class Entry:
-    """One recorded call."""
+class SeenCall:
+    """One call of a module or function, until its batch is stored."""
 
     type: str
     listed: bool
-    input: CallTensors
-    output: CallTensors | None = None
-    parameters: dict[str, torch.nn.Parameter] = field(default_factory=dict)
+    """Whether it is among the run's ``names``. The model's own call is kept without being listed."""
+    parameters: dict[str, nn.Parameter]
+    input: Snapshot
+    output: Snapshot | None = None
     last_step: int = 0
-    clock: int = 1 << 62
-    """The lowest number of an autograd node that can still add to the call's gradients."""
+
+    def unlisted(self) -> SeenCall:
+        return replace(self, listed=False, parameters={})
+
+    def sides(self) -> dict[str, Snapshot]:
+        assert self.output is not None
+        return {"input": self.input, "output": self.output}
 
 
-def samples_of(tracer: Tracer, output: Any, scores: Callable[[Any], Tensor] | None) -> tuple[int, int]:
-    """The number of samples and the inputs' batch axis: from the scores, or else the first axis."""
-    if not tracer.trace.inputs:
-        return 1, 0
-    with suppress(ValueError, UnsupportedError):  # a model need not be a classifier to be recorded
-        return find_batch(tracer.trace, scores_value(tracer, output, scores, None), False)[:2]
-    return (*tracer.trace.inputs[0].shape, 1)[0], 0
+class ForwardGroup:
+    """The datasets of one forward pass, as they are gathered."""
 
+    def __init__(self) -> None:
+        self.items: dict[str, Item] = {}
+        self.recurring = {"manifest"}
+        """The names of those that the next pass may well have too, such as weights."""
+        self._trace: dict[str, Any] | None = None
 
-def encode(
-    tracer: Tracer, entries: dict[str, Entry], output: Any, samples: int, axis: int, with_trace: bool
-) -> tuple[dict[str, Item], set[str]]:
-    """The datasets of a forward pass, and the names of those that may recur in the next."""
-    coordinates = sample_coordinates(tracer.trace.steps, samples, axis)
-    items: dict[str, Item] = {}
-    constants = {"manifest"}
-    calls = {}
-    for name, entry in entries.items():
-        parameters = {
-            key: (codec.dtype_name(p.dtype), p.requires_grad) for key, p in entry.parameters.items()
+    def _add(self, name: str, item: Item, recurring: bool) -> None:
+        self.items[name] = item
+        if recurring:
+            self.recurring.add(name)
+
+    def add_trace(self, tracer: Tracer, output: Any) -> None:
+        """Keep the steps, the tensors that they name, and which steps made the model's output."""
+        numbered: dict[int, tuple[int, Tensor]] = {}
+
+        def number(tensor: Tensor) -> int:
+            return numbered.setdefault(id(tensor), (len(numbered), tensor))[0]
+
+        output_steps = []
+        for tensor in structure.tensors(output):
+            if value := tracer.value(tensor):
+                tracer.use(value, tensor)
+            output_steps.append(value and value.step.index)
+        self._trace = codec.to_json(tracer.trace, number) | {
+            "output": structure.to_json(output, lambda each: number(tracer.memory.hold(each))),
+            "output_steps": output_steps,
+            "dtypes": [],
         }
-        call = calls[name] = {"type": entry.type, "listed": entry.listed, "parameters": parameters}
-        for what, side in (("input", entry.input), ("output", entry.output)):
-            assert side is not None
-            described = [
-                _describe(t, coordinates.get(v) if v else None, samples, axis)
-                for t, v in zip(side.held, side.values)
-            ]
-            call |= {what: side.plain(), f"{what}s": described, f"no_grad_{what}": side.no_gradient}
-            items |= {tensor_name(name, what, i): held for i, held in enumerate(side.held)}
-            constants |= {tensor_name(name, what, i) for i, value in enumerate(side.values) if value is None}
-    trace = None
-    if with_trace:
-        trace, numbered = _encode_trace(tracer, output)
         activations = {id(step.output.data) for step in tracer.trace.steps}
-        items |= {tensor_name("", "trace", i): each for i, each in enumerate(numbered)}
-        constants |= {
-            tensor_name("", "trace", i) for i, each in enumerate(numbered) if id(each) not in activations
-        }
-    items["manifest"] = json_array({"samples": samples, "batch_axis": axis, "calls": calls, "trace": trace})
-    return items, constants
+        for key, (i, tensor) in numbered.items():
+            tensor = tensor.dequantize() if tensor.is_quantized else tensor
+            self._add(tensor_name("", "trace", i), tensor, key not in activations)
+            self._trace["dtypes"].append(codec.dtype_name(tensor.dtype))
 
+    def add_calls(self, calls: dict[str, SeenCall], ownership: Ownership, part: str | None) -> None:
+        """Keep the calls' tensors, and finish the manifest."""
+        described = {}
+        for name, seen in calls.items():
+            parameters = {k: (codec.dtype_name(p.dtype), p.requires_grad) for k, p in seen.parameters.items()}
+            described[name] = {"type": seen.type, "listed": seen.listed, "parameters": parameters}
+            for side, snapshot in seen.sides().items():
+                described[name] |= {
+                    side: snapshot.plain,
+                    f"{side}s": self._add_snapshot(name, side, snapshot, ownership),
+                    f"no_grad_{side}": snapshot.no_gradient,
+                }
+        head = {"samples": ownership.samples, "batch_axis": ownership.axis, "part": part}
+        self.items["manifest"] = json_array(head | {"calls": described, "trace": self._trace})
 
-def _encode_trace(tracer: Tracer, output: Any) -> tuple[dict[str, Any], list[Tensor]]:
-    numbered: dict[int, tuple[int, Tensor]] = {}
-
-    def number(tensor: Tensor) -> int:
-        return numbered.setdefault(id(tensor), (len(numbered), tensor))[0]
-
-    steps = []
-    for tensor in structure.tensors(output):
-        if value := tracer.value(tensor):
-            tracer.use(value, tensor)
-        steps.append(value and value.step.index)
-    plain = codec.to_json(tracer.trace, number)
-    plain |= {
-        "output": structure.to_json(output, lambda t: number(tracer.memory.hold(t))),
-        "output_steps": steps,
-    }
-    tensors = [tensor for _, tensor in numbered.values()]
-    return plain | {"dtypes": [codec.dtype_name(each.dtype) for each in tensors]}, tensors
-
-
-def _describe(tensor: Tensor, coordinate: Coordinate | None, samples: int, usual: int) -> dict[str, Any]:
-    shape = tuple(tensor.shape)
-    axis, interleaved = None, False
-    if coordinate and samples > 1 and (axis := axis_holding(shape, coordinate)) is not None:
-        stride, size = axis_coordinate(shape, axis)
-        interleaved = coordinate.stride * samples != stride * size
-    elif coordinate and shape:
-        axis = next((a for a in (usual, 0, 1) if shape[a : a + 1] == (1,)), 0)
-    elif shape[:1] == (samples,):
-        axis = 0
-    return {
-        "dtype": codec.dtype_name(tensor.dtype),
-        "shape": list(shape),
-        "batch_axis": axis,
-        "interleaved": interleaved,
-    }
+    def _add_snapshot(self, call: str, side: str, snapshot: Snapshot, ownership: Ownership) -> list[Any]:
+        described = []
+        placements = ownership.place(snapshot.plain, snapshot.tensors, snapshot.values)
+        for i, (tensor, value, placement) in enumerate(zip(snapshot.tensors, snapshot.values, placements)):
+            stored, grid = quantised.taken_apart(tensor)
+            self._add(tensor_name(call, side, i), stored, value is None)
+            if placement.row_samples is not None:
+                self._add(tensor_name(call, f"{side}_samples", i), placement.row_samples, True)
+            dtype = codec.dtype_name((tensor if grid else stored).dtype)
+            described.append({"dtype": dtype, "shape": list(tensor.shape)} | placement.to_json() | grid)
+        return described

@@ -1,10 +1,11 @@
-"""The observer behind ``record``: it notes each call of a forward pass, and hooks its gradients."""
+"""The observer behind ``record``: it makes a batch of each forward pass, and stores what comes of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,251 +13,319 @@ import torch
 from torch import Tensor, nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
-from effpath.capture.gradients import Live, Source, clock
+from effpath.capture.names import children
 from effpath.capture.tracer import Tracer
 from effpath.core import structure
-from effpath.core.errors import UnsupportedError
+from effpath.core.errors import NotRecordedError, UnsupportedError
 from effpath.core.fingerprints import model_fingerprint, sample_keys
 from effpath.core.heap import Heap
-from effpath.paths.sample_files import encode_batch
-from effpath.recording import manifest
-from effpath.recording.array_stores import ArrayStore
-from effpath.recording.backward import Backward
-from effpath.recording.choice import Choice, input_of
-from effpath.recording.manifest import CallTensors, Entry
+from effpath.paths.batch import PathBatch, checked_annotations
+from effpath.paths.sample_files import encode_annotations, encode_batch, encode_samples
+from effpath.recording.backward import BatchGradients, ParameterGradients, PassNumbers
+from effpath.recording.batch import paths_group
+from effpath.recording.calls import RecordedCall
+from effpath.recording.choice import Choice
+from effpath.recording.hooked_walk import HookedWalk, Requests
+from effpath.recording.manifest import ForwardGroup, SeenCall
+from effpath.recording.open_batch import OpenBatch
+from effpath.recording.ownership import Ownership
 from effpath.recording.run import Run
 from effpath.store.files import json_array
-from effpath.walk.collect import Collector
-from effpath.walk.plan import DataReleasedError
+from effpath.trace import Value
+from effpath.trace.layout import sample_coordinates
+from effpath.walk.answers import Answers
+from effpath.walk.cautions import Cautions
+from effpath.walk.plan import DataReleasedError, Plan
 from effpath.walk.request import Request
+from effpath.walk.samples import find_batch
+from effpath.walk.scores import scores_value
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What ``record`` was asked to keep."""
+
+    choice: Choice
+    request: Request
+    ranked: bool
+    """Whether ``rank=`` was given."""
+    gradients: bool
+    paths: bool
+    on_backward: Callable[[RecordedCall], Any] | None
+
+    @property
+    def hooks_gradients(self) -> bool:
+        return self.gradients or self.on_backward is not None
+
+
+@dataclass
+class _Pass:
+    """The latest forward pass."""
+
+    number: int
+    outermost: str
+    """The name of the module that was called from outside."""
+    part: str | None
+    """That name, unless the module stands for the model."""
+    keeps_trace: bool
+    fingerprint: str | None
+    gradients: BatchGradients
+    walk: HookedWalk | None
+    calls: OpenBatch
+    inputs: tuple[Any, Any] = field(default_factory=lambda: ((), {}))
 
 
 class Recorder(Observer):
-    """Follows a model's forward passes, and puts each on the store when it returns."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        store: ArrayStore,
-        choice: Choice,
-        request: Request,
-        on_backward: Callable[..., Any] | None,
-    ) -> None:
-        self.run, self.on_backward = Run(store), on_backward
-        self.run._recorder = self
-        self.open = False
-        self.classes: int | None = None
-        self._model, self._store, self._choice, self._request = model, store, choice, request
-        settings = self.run.provenance
-        self._gradients, self._paths, self._whole = (
-            settings["gradients"],
-            settings["paths"],
-            settings["layers"] is None,
-        )
-        self._tapping = self._gradients or on_backward is not None
-        self._backward, self._heap = Backward(self, -1), Heap()
-        self._entries: dict[Call, Entry] = {}
-        self._sources: dict[Call, list[Source | None]] = {}
-        self._inputs: tuple[Any, Any] = (), {}
-        self._hooks, self._hooked = ExitStack(), set[nn.Parameter]()
-        self._parameters: tuple[int, dict[int, Tensor]] = -1, {}
+    def __init__(self, model: nn.Module, run: Run, settings: Settings) -> None:
+        self._model, self._run, self._store, self._settings = model, run, run._store, settings
+        self._requests, self._cautions = Requests(settings.request, settings.ranked), Cautions()
+        self._parameters, self._heap = ParameterGradients(), Heap()
+        self._pass: _Pass | None = None
+        self._live_batches: dict[str | None, int] = {}
+        self._stored_paths: dict[str, PathBatch] = {}
+        """The paths of the model's latest batch by their group, for ``annotate`` to label."""
+        self._classes: int | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self.open = True
+        self._run._recorder = self
         try:
             yield
-            self._backward.finish_walk()
+            self.finish_walk()
         finally:
-            self._backward.close()
-            self._hooks.close()
-            self.run._recorder = None
-            # The run keeps the last graph, whose hooks keep this object. It must not lead back to the run.
-            vars(self).clear()
-            self.open = False
+            self._run._recorder = None
+            self._close_pass()
+            self._parameters.close()
+
+    def warn(self, stacklevel: int) -> None:
+        """Once the recording is safe: say what may not be as the user meant it."""
+        self._settings.choice.warn_of_unmet(stacklevel + 1)
+        self._cautions.warn(stacklevel + 1)
+        try:
+            self._settings.request.check_samples(self._requests.samples)
+        except ValueError as error:
+            warnings.warn(f"{error} The first of them were used.", stacklevel=stacklevel)
+
+    # The forward pass
 
     def prepare(self, call: Call) -> None:
-        self._backward.finish_walk()
-        self._backward.close()
-        self._backward = Backward(self, self.run._count)
-        self._entries, self._sources, self.run._live = {}, {}, {}
-        # In training mode a forward pass changes batch norm's buffers, so the digest is taken first.
-        self._fingerprint = model_fingerprint(self._model) if self._whole or self._paths else None
-        if self._tapping and torch.is_grad_enabled():
-            masks = {name: item for name, item in call.kwargs.items() if "mask" in name}
-            others = {name: item for name, item in call.kwargs.items() if name not in masks}
-            call.args, others = structure.map_once(_differentiable, (call.args, others))
-            call.kwargs = {name: (masks | others)[name] for name in call.kwargs}
+        self.finish_walk()
+        self._close_pass()
+        self._parameters.forget()
+        settings, number = self._settings, len(self._run.batches)
+        part = None if _stands_for(call.module, self._model) else call.name
+        self._run._live.pop(self._live_batches.pop(part, -1), None)
+        keeps_trace, walks = part is None and settings.choice.everything, part is None and settings.paths
+        gradients = BatchGradients(self, number, self._parameters)
+        self._pass = _Pass(
+            number,
+            call.name,
+            part,
+            keeps_trace,
+            model_fingerprint(self._model)
+            if keeps_trace or walks
+            else None,  # before batch norm's buffers change
+            gradients,
+            HookedWalk(gradients.hooks) if walks else None,
+            OpenBatch(gradients, self._parameters if settings.hooks_gradients else None),
+        )
+        if settings.hooks_gradients and torch.is_grad_enabled():
+            _make_differentiable(call)
+
+    def _close_pass(self) -> None:
+        """The batch is no longer the latest. Its gradients may still come, but its walk is over."""
+        if (current := self._pass) is not None:
+            self._pass = None
+            current.gradients.hooks.release_leaves()
+            if current.walk:
+                current.walk.cancel()
+
+    @property
+    def _current(self) -> _Pass:
+        assert self._pass is not None
+        return self._pass
 
     def tracer(self) -> Tracer | None:
-        return (
-            Tracer(window=self._request.select.depth if self._whole else None)
-            if self._whole or self._paths
-            else None
-        )
+        request = self._settings.request
+        if self._current.keeps_trace:
+            return Tracer(window=request.select.depth if request.start is None else None)
+        return Tracer() if self._current.walk else None
 
     def wants(self, call: Call) -> bool:
-        return call in self._entries or call in self._choice or call.owner is None
+        current = self._current
+        return call in current.calls.seen or call in self._settings.choice or call.name == current.outermost
 
     def enter(self, forward: ForwardPass, call: Call) -> None:
-        tracer, module = forward.tracer, call.module
-        item = (input_of(call, tracer.value) if module is None else input_of(call))[0]
-        if call.owner is None:
-            self._inputs = structure.map_tensors(tracer.memory.hold, (call.args, call.kwargs))
-            if not (self._whole or call in self._choice):
-                return
-        kind = call.name.partition("#")[0].rpartition(".")[2] if module is None else type(module).__name__
-        entry = Entry(
-            kind, call.owner is not None or call in self._choice, CallTensors.of(item, tracer, "input")
-        )
-        entry.parameters = {} if module is None else _own_parameters(module)
-        self._entries[call] = entry
-        if self._tapping and torch.is_grad_enabled():
-            sources = [Source.of(each) for each in structure.tensors(item)]
-            self._sources[call], entry.clock = sources, clock()
-            for parameter in entry.parameters.values():
-                if parameter.requires_grad and parameter not in self._hooked:
-                    self._hooked.add(parameter)
-                    self._hooks.enter_context(
-                        parameter.register_hook(partial(self._keep_parameter, id(parameter)))
-                    )
+        current, listed = self._current, True
+        if call.name == current.outermost:
+            current.inputs = structure.map_tensors(forward.tracer.memory.hold, (call.args, call.kwargs))
+            listed = call in self._settings.choice
+        if listed or current.keeps_trace:
+            current.calls.enter(forward.tracer, call, listed)
 
     def leave(self, forward: ForwardPass, call: Call) -> None:
-        tracer, sources = forward.tracer, self._sources.pop(call, None)
-        if call not in self._entries:
-            return
-        if call.module is None and all(tracer.patterns.is_mask(step.output) for step in call.layers):
-            del self._entries[call]  # a reshape, or work on a mask
-            return
-        entry, outputs = self._entries[call], structure.tensors(call.output)
-        entry.output, entry.last_step = CallTensors.of(call.output, tracer, "output"), len(tracer.trace.steps)
-        self.run._live[call.name] = list(map(Live, outputs))
-        if sources is not None:
-            backward, since = self._backward, entry.clock
-            for i, output in enumerate(outputs):
-                if output.requires_grad:
-                    last = backward.hooks.output(output, backward.receiver(call.name, "grad_output", i))
-                    entry.clock = min(entry.clock, last)
-            receivers = [
-                (s, backward.receiver(call.name, "grad_input", i)) for i, s in enumerate(sources) if s
-            ]
-            changed = [
-                each for each in structure.tensors((call.args, call.kwargs)) if _made_since(each, since)
-            ]
-            backward.hooks.inputs(receivers, outputs + changed, since)
-        if self._whole and tracer.trace.complete_from:
-            self._drop(
-                lambda _, each: each.output is not None and each.last_step <= tracer.trace.complete_from
-            )
-
-    def _drop(self, unwanted: Callable[[Call, Entry], bool]) -> None:
-        for call in [call for call, entry in self._entries.items() if unwanted(call, entry)]:
-            del self._entries[call]
-            self.run._live.pop(call.name, None)
+        current = self._current
+        if call in current.calls.seen:
+            current.calls.leave(forward.tracer, call)
+            if current.keeps_trace and forward.tracer.trace.complete_from:
+                current.calls.drop_before(forward.tracer.trace.complete_from)
 
     def ran(self, forward: ForwardPass, call: Call) -> None:
-        for output in structure.tensors(call.output) if self._paths and call.layers else ():
-            if output.grad_fn is not None:
-                edge = output.grad_fn, output.output_nr
-                self._backward.hooks.before(edge, partial(self._backward.walk_to, call.first_step))
+        if walk := self._current.walk:
+            walk.follow(call)
 
     def finish(self, forward: ForwardPass, output: Any) -> None:
-        tracer, backward = forward.tracer, self._backward
-        # A module that only wraps one function has taken that function's place.
-        self._drop(
-            lambda call, entry: (
-                entry.output is None
-                or any(not s.name.startswith(call.name) for s in call.layers if not call.module)
-            )
-        )
-        entries = {call.name: entry for call, entry in self._entries.items()}
-        for call, entry in self._entries.items():
-            if entry.listed:
-                backward.calls.append(
-                    (entry.clock, call.name, {k: id(p) for k, p in entry.parameters.items()})
-                )
-            for what, side in (("input", entry.input), ("output", entry.output)):
-                if side is not None and not isinstance(side.template, Tensor):
-                    self.run._templates[call.name, what] = side.plain(), side.template
-        samples, axis = manifest.samples_of(tracer, output, self._request.scores)
-        items, constants = manifest.encode(tracer, entries, output, samples, axis, self._whole)
-        keys = sample_keys(*self._inputs, samples, axis)
-        items |= {"fingerprint": json_array(self._fingerprint), "sample_keys": keys}
-        self._store.put(f"batches/{backward.number}/forward", items, constants, remember=True)
-        self.run._count += 1
-        self._entries, self._inputs = {}, ((), {})
-        del items, entries
-        if self._paths:
-            self._start_walk(tracer, output, keys)
-        else:
+        tracer, current = forward.tracer, self._current
+        inputs, current.inputs = current.inputs, ((), {})
+        if current.part is None or current.calls.seen:  # a part with none of the chosen layers is no batch
+            scores, keys = self._store_forward(tracer, inputs, output)
+            if current.walk and scores:
+                self._begin_walk(current.walk, tracer, scores, keys, inputs[1].get("attention_mask"))
+                if any(each.requires_grad for each in structure.tensors(output)):
+                    tracer.memory.protect_all()  # an optimiser may step, or a buffer be reused, before it ends
+                else:
+                    self.finish_walk()
+        if not current.walk:
             tracer.trace.release()
         self._heap.tidy()
 
-    def _start_walk(self, tracer: Tracer, output: Any, keys: np.ndarray) -> None:
-        backward, fingerprint = self._backward, str(self._fingerprint)
+    def _store_forward(self, tracer: Tracer, inputs: Any, output: Any) -> tuple[Value | None, np.ndarray]:
+        """Make the pass a batch of the run. Give its scores, if it has any, and its samples' keys."""
+        current, group = self._current, ForwardGroup()
+        calls, live = current.calls.finish(output)
+        if current.keeps_trace:
+            group.add_trace(tracer, output)
+            if current.outermost in calls:  # a wrapped model's arguments are found under the model's name too
+                calls.setdefault("", calls[current.outermost].unlisted())
+        scores = self._scores(tracer, output)
+        samples, axis = self._samples(tracer, scores)
+        strided = sample_coordinates(tracer.trace.steps, samples, axis)
+        group.add_calls(calls, Ownership(samples, axis, strided, lambda _: None), current.part)
+        keys = sample_keys(*inputs, samples, axis)
+        items = group.items | {"fingerprint": json_array(current.fingerprint), "sample_keys": keys}
+        self._store.put(f"batches/{current.number}/forward", items, group.recurring, current.part or "")
+        self._run._index.count += 1
+        current.gradients.stored = True
+        self._run._live[current.number], self._live_batches[current.part] = live, current.number
+        self._keep_templates(calls)
+        if current.part is None:
+            self._stored_paths = {}
+        return scores, keys
+
+    def _scores(self, tracer: Tracer, output: Any) -> Value | None:
+        request = self._settings.request
+        where = (request.scores, request.start) if self._current.part is None else (None, None)
         try:
-            plan = self._request.plan(tracer, output)
+            return scores_value(tracer, output, *where)
+        except (ValueError, UnsupportedError):
+            if self._current.walk:
+                raise
+            return None  # a model need not be a classifier to be recorded
+
+    def _samples(self, tracer: Tracer, scores: Value | None) -> tuple[int, int]:
+        request = self._settings.request
+        if not tracer.trace.inputs:
+            return 1, 0
+        try:
+            if scores:
+                return find_batch(tracer.trace, scores, request.start is not None or request.per_token)[:2]
+        except (ValueError, UnsupportedError):
+            pass
+        return (*tracer.trace.inputs[0].shape, 1)[0], 0
+
+    def _keep_templates(self, calls: dict[str, SeenCall]) -> None:
+        for name, seen in calls.items():
+            for side, snapshot in seen.sides().items():
+                if not isinstance(snapshot.template, Tensor):
+                    self._run._templates[name, side] = snapshot.plain, snapshot.template
+
+    # Paths
+
+    def explaining(self, given: dict[str, Any]) -> AbstractContextManager[None]:
+        if not self._settings.paths:
+            raise ValueError("run.explaining says which paths to select. Pass paths=True to effpath.record.")
+        return self._requests.explaining(given)
+
+    def _begin_walk(
+        self, walk: HookedWalk, tracer: Tracer, scores: Value, keys: np.ndarray, mask: Any
+    ) -> None:
+        request = self._requests.for_next(len(keys))
+        try:
+            plan = Plan(tracer.trace, scores, request.select, request.start is not None, request.per_token)
         except DataReleasedError:
             raise UnsupportedError(
                 "The last layers that ran do not lead to the scores, or hold NaN. Record with layers='*', "
                 "which keeps every layer."
             ) from None
-        self.classes = max(plan.logits.shape[1], 2)
-        backward.collector = Collector(plan, 1, None, None)
+        answers = Answers(plan, request, mask)
+        self._classes = answers.classes
+        walk.begin(answers, tracer.trace, self._run.model, str(self._current.fingerprint), keys)
 
-        def finish() -> None:
-            collector, backward.collector, backward.finish_walk = backward.collector, None, lambda: None
-            assert collector is not None
-            found = collector.finish(self.run.model, fingerprint, keys, None)
-            self._store.put(f"batches/{backward.number}/paths", encode_batch(found))
-            tracer.trace.release()
+    def finish_walk(self, batch: int | None = None) -> None:
+        """Finish the latest batch's walk and store its paths, unless that is done or ``batch`` is another."""
+        current = self._pass
+        if current is None or current.walk is None or batch not in (None, current.number):
+            return
+        found = {
+            paths_group(current.number, rank, piece): paths
+            for rank, pieces in enumerate(current.walk.finish())
+            for piece, paths in enumerate(pieces)
+        }
+        annotations = self._run.batches[current.number].annotations if found else {}
+        for group, paths in reversed(found.items()):  # the first group says that all are there
+            self._store.put(group, encode_batch(paths.annotated_by_sample(annotations)))
+            self._cautions.note(paths)
+        self._stored_paths |= found
 
-        backward.finish_walk = finish
-        if any(each.requires_grad for each in structure.tensors(output)):
-            tracer.memory.protect_all()  # an optimiser may step, or the caller reuse a buffer, before the walk ends
-        else:
-            finish()
+    def annotate(self, given: dict[str, Any], class_names: Sequence[str] | None) -> None:
+        names = checked_annotations(0, self._classes, class_names=class_names).get("class_names")
+        if names and names != self._run.class_names:
+            self._store.put("meta", {"class_names": json_array(names)})
+        if not given:
+            return
+        if not self._run.batches:
+            raise NotRecordedError("There is no batch to annotate yet: call the model first.")
+        batch = self._run.batches[self._run._index.main()[-1]]
+        merged = batch.annotations | checked_annotations(batch.samples, self._classes, **given)
+        for group, paths in self._stored_paths.items():
+            self._store.put(group, encode_samples(paths.annotated_by_sample(merged)))
+        merged.pop("class_names", None)
+        self._store.put(f"batches/{batch.number}/annotations", encode_annotations(merged))
 
-    def finish_walk(self, batch: int) -> None:
-        """Finish by replay a walk that no ``backward()`` has driven."""
-        if batch == self._backward.number:
-            self._backward.finish_walk()
+    # The backward pass
 
-    def _keep_parameter(self, key: int, gradient: Tensor) -> None:
-        self.parameter_gradients(torch._C._current_graph_task_id())[key] = gradient.detach().clone()
+    def is_open(self) -> bool:
+        return self._run._recorder is self
 
-    def parameter_gradients(self, task: int) -> dict[int, Tensor]:
-        """The totals that have arrived in one backward pass, by the parameter's id."""
-        if self._parameters[0] != task:
-            self._parameters = task, {}
-        return self._parameters[1]
+    def call_passed(self, batch: int, call: str, gradients: dict[str, Tensor]) -> None:
+        if self._settings.on_backward:
+            self._settings.on_backward(RecordedCall(self._run, call, self._run.batches[batch], gradients))
 
-    def keep_gradients(self, batch: int, gradients: dict[str, Tensor], task: int) -> None:
-        if self._gradients and gradients:
-            self._store.put(
-                f"batches/{batch}/gradients", {**gradients, "backward": np.array(task)}, gradients
-            )
-
-
-def _differentiable(tensor: Tensor) -> Tensor:
-    """An input that requires a gradient, so that the first layer and frozen layers get theirs."""
-    if tensor.requires_grad or not tensor.is_floating_point():
-        return tensor
-    return tensor.clone().requires_grad_().clone()  # no leaf, since the model may change it in place
-
-
-def _made_since(tensor: Tensor, since: int) -> bool:
-    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= since
+    def backward_ended(self, batch: int, gradients: dict[str, Tensor], numbers: PassNumbers) -> None:
+        if self._settings.gradients and gradients:
+            items: dict[str, Any] = gradients | {"backward": np.array(numbers.latest)}
+            if numbers.earlier is not None:
+                items["earlier"] = json_array(numbers.earlier)
+            self._store.put(f"batches/{batch}/gradients", items, gradients)
+        self.finish_walk(batch)
 
 
-def _own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """A module's parameters, and those of parts that it uses without calling them."""
-    own = dict(module.named_parameters(recurse=False))
-    for part in (
-        ("parametrizations", "out_proj")
-        if isinstance(module, nn.MultiheadAttention)
-        else ("parametrizations",)
-    ):
-        if (child := module._modules.get(part)) is not None:
-            own |= dict(child.named_parameters(part))
-    return own
+def _stands_for(module: nn.Module | None, model: nn.Module) -> bool:
+    """Whether it is the model, or a network that the model does nothing but wrap, as an adapter's does."""
+    inner = children(model)
+    if module is model or len(inner) != 1 or next(model.parameters(recurse=False), None) is not None:
+        return module is model
+    return bool(children(inner[0][1])) and _stands_for(module, inner[0][1])
+
+
+def _make_differentiable(call: Call) -> None:
+    """Pass inputs that require a gradient, so that the first layer and frozen layers get theirs."""
+
+    def differentiable(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad or not tensor.is_floating_point():
+            return tensor
+        return tensor.clone().requires_grad_().clone()  # no leaf, since the model may change it in place
+
+    others = {name: item for name, item in call.kwargs.items() if "mask" not in name}
+    call.args, others = structure.map_once(differentiable, (call.args, others))
+    call.kwargs = call.kwargs | others

@@ -1,196 +1,119 @@
-"""A recording, as its user sees it: batches, and the calls in them."""
+"""A recording, as its user sees it."""
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
-from effpath.capture.gradients import Live
+from effpath.capture.gradients import LiveTensor
 from effpath.capture.tracer import Tracer
-from effpath.core import structure
-from effpath.core.errors import NotRecordedError, unknown_layer
-from effpath.paths.batch import checked_annotations
+from effpath.core.class_indices import IGNORED
+from effpath.core.errors import NotRecordedError, UnknownLayerError, unknown_layer
 from effpath.paths.sample import SamplePaths
-from effpath.paths.sample_files import decode_annotations, decode_batch, encode_annotations
 from effpath.recording.array_stores import ArrayStore, FileStore
-from effpath.recording.calls import RecordedCall, tensor_name
-from effpath.store.files import IfExists, json_array
+from effpath.recording.batch import Batch, Batches, BatchIndex, first_call
+from effpath.recording.calls import RecordedCall
+from effpath.recording.replay import replay
+from effpath.store.files import IfExists
 from effpath.store.journal import rebuild
-from effpath.store.reading import Reader, check_fits, require
-from effpath.trace import codec
-from effpath.walk.rules import RULES
+from effpath.store.reading import Reader
 
 if TYPE_CHECKING:
     from effpath.recording.recorder import Recorder
-
-
-class Batch:
-    """One call of the model. ``batch[name]`` is one layer call."""
-
-    def __init__(self, run: Run, number: int) -> None:
-        self._run, self._store, self.number = run, run._store, number
-        self._group = f"batches/{number}"
-
-    @cached_property
-    def _manifest(self) -> dict[str, Any]:
-        return self._store.described(f"{self._group}/forward/manifest")
-
-    @property
-    def samples(self) -> int:
-        with self._store.checking():
-            check_fits(8 * (samples := int(self._manifest["samples"])), f"Batch {self.number}")
-            return samples
-
-    @property
-    def names(self) -> list[str]:
-        """The recorded calls, in the order in which they began."""
-        with self._store.checking():
-            return [name for name, call in self._manifest["calls"].items() if call["listed"]]
-
-    def __contains__(self, name: str) -> bool:
-        with self._store.checking():
-            return name in self._manifest["calls"]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __getitem__(self, name: str) -> RecordedCall:
-        return self._run._call(name, [self])
-
-    @property
-    def fingerprint(self) -> str | None:
-        """A digest of the model's weights when this batch ran, if the recording holds a trace or paths."""
-        return self._store.json(f"{self._group}/forward/fingerprint")
-
-    @property
-    def sample_keys(self) -> np.ndarray:
-        return self._store.array(f"{self._group}/forward/sample_keys")
-
-    @property
-    def annotations(self) -> dict[str, Any]:
-        """What ``annotate`` was given for this batch."""
-        group = f"{self._group}/annotations"
-        with self._store.checking():
-            given = decode_annotations(self._store, group) if self._store.has(group) else {}
-        return given | ({"class_names": names} if (names := self._run.class_names) else {})
-
-    @property
-    def paths(self) -> SamplePaths:
-        if self._run._recorder:
-            self._run._recorder.finish_walk(self.number)
-        if not self._store.has(f"{self._group}/paths"):
-            raise NotRecordedError(
-                f"Batch {self.number} has no paths. Record with paths=True, or call effpath.extract on the run."
-            )
-        with self._store.checking():
-            found = decode_batch(self._store, f"{self._group}/paths")
-        return SamplePaths([found.annotated(self.annotations)])
-
-    def __repr__(self) -> str:
-        return f"<Batch {self.number}: {self.samples} samples, {len(self.names)} calls>"
-
-
-class _Batches(Sequence[Batch]):
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def __len__(self) -> int:
-        return self._run._count
-
-    def __getitem__(self, index: Any) -> Any:
-        chosen = range(len(self))[index]
-        return Batch(self._run, chosen) if isinstance(chosen, int) else [Batch(self._run, i) for i in chosen]
 
 
 class Run:
     """What ``record`` yields and ``load`` gives back. ``run[name]`` is one layer call, over all batches."""
 
     def __init__(self, store: ArrayStore, batches: int = 0) -> None:
-        self._store, self._count = store, batches
+        self._store, self._index = store, BatchIndex(store, batches)
         self._recorder: Recorder | None = None
-        self._live: dict[str, list[Live]] = {}
+        self._live: dict[int, dict[str, list[LiveTensor]]] = {}
         self._templates: dict[tuple[str, str], tuple[Any, Any]] = {}
-        self._index: dict[str, Any] = {"names": {}, "samples": []}
         self.provenance: dict[str, Any] = store.json("meta/provenance")
         """Versions, the model's name and fingerprint, and the recording's settings."""
         self.model: str = self.provenance["model"]
 
     @property
     def batches(self) -> Sequence[Batch]:
-        return _Batches(self)
+        return Batches(self)
 
-    def _survey(self) -> dict[str, Any]:
-        """The names of the calls and the size of each batch, read once."""
-        for batch in self.batches[len(self._index["samples"]) :]:
-            self._index["names"] |= dict.fromkeys(batch.names)
-            self._index["samples"].append(batch.samples)
-        return self._index
+    def _main_batches(self) -> Iterator[Batch]:
+        return (Batch(self, number) for number in self._index.main())
 
     @property
     def names(self) -> list[str]:
         """The recorded calls, in the order in which they began."""
-        return list(self._survey()["names"])
+        return list(self._index.names())
 
     @property
     def samples(self) -> int:
-        return sum(self._survey()["samples"])
+        return sum(self._index.sizes(self._index.main()))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._survey()["names"]
+        return first_call(name) in self._index.names()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
 
     def __getitem__(self, name: str) -> RecordedCall:
-        return self._call(name, None)
-
-    def _call(self, name: str, batches: list[Batch] | None) -> RecordedCall:
-        if not self._count:
+        if not self.batches:
             raise NotRecordedError(
                 "The recording has no batches: the model has not been called in the block."
             )
-        name = name.removesuffix("#1") if isinstance(name, str) else name
-        if not any(name in batch for batch in batches or reversed(self.batches)):
-            error = unknown_layer(name, batches[0].names if batches else self.names)
-            if self.provenance["layers"] is not None:
-                error.args = (f"{error} Only layers={self.provenance['layers']} were recorded.",)
-            raise error
-        return RecordedCall(self, name, batches)
+        if name not in self.batches[-1] and not self._index.spanned_by(first_call(name)):
+            raise self._unknown(name, self.names)
+        return RecordedCall(self, first_call(name))
+
+    def _unknown(self, name: Any, known: Iterable[str]) -> UnknownLayerError:
+        error = unknown_layer(name, known)
+        if self.provenance["layers"] is not None:
+            error.args = (f"{error} Only layers={self.provenance['layers']} were recorded.",)
+        return error
 
     @property
-    def paths(self) -> SamplePaths:
-        """The paths that the backward hooks selected, over all batches."""
-        found, first = [], 0
-        for batch in self.batches:
-            (paths,) = batch.paths.batches
-            found.append(paths if "ids" in batch.annotations else paths.numbered_from(first))
-            first += len(paths)
-        return SamplePaths(found)
+    def paths(self) -> Any:
+        """The ``SamplePaths`` that the backward hooks selected, or with several ranks a tuple of them."""
+
+        def of_rank(rank: int) -> SamplePaths:
+            firsts = accumulate(self._index.sizes(self._index.main()), initial=0)
+            batches = zip(self._main_batches(), firsts)
+            return SamplePaths([each for batch, first in batches for each in batch._paths(rank, first)])
+
+        return self._by_rank(of_rank)
+
+    def _by_rank(self, of_rank: Callable[[int], SamplePaths]) -> SamplePaths | tuple[SamplePaths, ...]:
+        ranks = self.provenance.get("rank")
+        return tuple(map(of_rank, range(len(ranks)))) if isinstance(ranks, list) else of_rank(0)
 
     @property
     def class_names(self) -> list[str] | None:
         return self._store.json("meta/class_names") if self._store.has("meta/class_names") else None
 
+    def _annotated(self, name: str) -> list[Any]:
+        return [
+            x for batch in self._main_batches() for x in batch.annotations.get(name, [None] * batch.samples)
+        ]
+
     @property
     def labels(self) -> np.ndarray:
-        """Each sample's label, or -1."""
-        return np.array(
-            [x for b in self.batches for x in b.annotations.get("labels", [-1] * b.samples)], np.int64
-        )
+        """Each sample's label, or -1. Where labels are rows, those that fall short are filled up with -100."""
+        given = self._annotated("labels")
+        if not any(isinstance(each, list) for each in given):
+            return np.array([-1 if each is None else each for each in given], np.int64)
+        rows = [[] if each is None else np.ravel(each).tolist() for each in given]
+        width = max(map(len, rows))
+        return np.array([row + [IGNORED] * (width - len(row)) for row in rows], np.int64)
 
     @property
     def ids(self) -> list[int | str]:
         """Each sample's id, or else its position."""
-        given = (
-            each for batch in self.batches for each in batch.annotations.get("ids", [None] * batch.samples)
-        )
-        return [position if each is None else each for position, each in enumerate(given)]
+        return [position if each is None else each for position, each in enumerate(self._annotated("ids"))]
 
     def annotate(
         self,
@@ -204,51 +127,42 @@ class Run:
         """Give each sample of the latest batch a label, an id, a uint8 image or a list of tokens."""
         if not self._recorder:
             raise NotRecordedError("A run can only be annotated inside its effpath.record block.")
-        classes = self._recorder.classes
-        if names := checked_annotations(0, classes, class_names=class_names).get("class_names"):  # noqa: SIM102
-            if names != self.class_names:
-                self._store.put("meta", {"class_names": json_array(names)})
         given = {"labels": labels, "ids": ids, "thumbnails": thumbnails, "tokens": tokens}
-        if any(each is not None for each in given.values()):
-            if not self._count:
-                raise NotRecordedError("There is no batch to annotate yet: call the model first.")
-            batch = self.batches[-1]
-            merged = batch.annotations | checked_annotations(batch.samples, classes, **given)
-            merged.pop("class_names", None)
-            self._store.put(f"{batch._group}/annotations", encode_annotations(merged))
+        self._recorder.annotate({k: v for k, v in given.items() if v is not None}, class_names)
+
+    def explaining(
+        self, *, target: Any = None, against: Any = None, positions: Any = None
+    ) -> AbstractContextManager[None]:
+        """Ask for other paths from the calls of the model inside this block, such as those to a batch's labels.
+
+        The arguments are those of ``extract``, and take the place of what ``record`` was given.
+        """
+        if not self._recorder:
+            raise NotRecordedError("run.explaining only works inside the run's effpath.record block.")
+        given = {"target": target, "against": against, "positions": positions}
+        return self._recorder.explaining({k: v for k, v in given.items() if v is not None})
 
     def traced_batches(self) -> Iterator[tuple[Batch, Tracer, Any]]:
-        """Each batch with its trace and the model's output, as if it had just run."""
-        for batch in self.batches:
+        """Each call of the model with its trace and its output, as if it had just run."""
+        for batch in self._main_batches():
+            if batch.part is not None:
+                raise NotRecordedError(
+                    f"This recording holds only calls of parts of the model, such as {batch.part!r}. Call "
+                    "model(x), not model.forward(x), or pass the module that you call to effpath.record."
+                )
+            if batch._manifest["trace"] is None:
+                raise NotRecordedError(
+                    f"This recording holds only layers={self.provenance['layers']}. It lacks the op graph, the "
+                    "weights and the other layers' tensors, which paths need: record again without layers=."
+                )
             with self._store.checking():
-                if batch._manifest["trace"] is None:
-                    raise NotRecordedError(
-                        f"This recording holds only layers={self.provenance['layers']}. It lacks the op graph, the "
-                        "weights and the other layers' tensors, which paths need: record again without layers=."
-                    )
-                tracer, output = self._replay(batch, batch._manifest["trace"])
+                tracer, output = replay(self._store, f"{batch._group}/forward", batch._manifest["trace"])
             yield batch, tracer, output
-
-    def _replay(self, batch: Batch, plain: dict[str, Any]) -> tuple[Tracer, Any]:
-        def read(number: int) -> Tensor:
-            name = f"{batch._group}/forward/{tensor_name('', 'trace', number)}"
-            return self._store.tensor(name, codec.dtype_named(plain["dtypes"][number]))
-
-        for step in plain["steps"]:
-            require(step["kind"] in (*RULES, "reshape"), f"a step has the unknown kind {step['kind']!r}")
-            check_fits(4 * math.prod(step["shape"]), f"Layer {step['name']!r}")
-        tensor: Callable[[int], Tensor] = cache(read)
-        tracer = Tracer(codec.from_json(plain, tensor))
-        output = structure.from_json(plain["output"], read)
-        for each, step in zip(structure.tensors(output), plain["output_steps"], strict=True):
-            if step is not None:
-                tracer.bind(each, tracer.trace.steps[step].output, written=True)
-        return tracer, output
 
     def close(self) -> None:
         """Close the file, and let go of the latest batch's autograd graph."""
         self._store.close()
-        self._live = {}
+        self._live.clear()
 
     def __enter__(self) -> Run:
         return self
@@ -260,21 +174,18 @@ class Run:
         return vars(self) | {"_recorder": None, "_live": {}, "_templates": {}}
 
     def __repr__(self) -> str:
-        head = f"Run of {self.model}: {self.samples:,} samples in {self._count:,} batch{'es' * (self._count != 1)}"
-        if not self._count:
+        count = len(self.batches)
+        head = f"Run of {self.model}: {self.samples:,} samples in {count:,} batch{'es' * (count != 1)}"
+        if not count:
             return head
-        first = self.batches[0]
-        rows = [
-            ("call", "type", "input", "output", "gradients"),
-            *(first[name].summary() for name in first.names),
-        ]
+        rows = [("call", "type", "input", "output", "gradients"), *(self[name].summary() for name in self)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([head + " (shapes of the first)" * (self._count > 1), *lines])
+        return "\n".join([head + " (shapes of the first)" * (count > 1), *lines])
 
 
 def load_run(reader: Reader) -> Run:
-    return Run(FileStore(reader), len(reader.file["batches"]) if reader.has("batches") else 0)
+    return Run(FileStore(reader), reader.count("batches"))
 
 
 def recover(
