@@ -1,4 +1,4 @@
-"""The paths to a language model's two likeliest next tokens.
+"""Why a language model's two likeliest next tokens, rather than all others.
 
 python -m experiments.example_next_token [PROMPT]
 """
@@ -13,10 +13,8 @@ NAME = "distilbert/distilgpt2"
 model, tokenizer = AutoModelForCausalLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
 inputs = tokenizer(sys.argv[1:2] or ["The president of the United"], return_tensors="pt")
 
-# All of GPT-2's logits are negative, so ask what raised this one rather than follow its sign.
-(first,), (second,) = effpath.extract(
-    model, inputs, scores=lambda out: out.logits[:, -1], rank=(1, 2), direction=+1
-)
+# All of GPT-2's logits share one large part, so without a contrast every token has much the same path.
+(first,), (second,) = effpath.extract(model, inputs, task="next-token", rank=(1, 2), against="rest")
 
 words = [tokenizer.decode(token) for token in inputs["input_ids"][0]]
 for path in (first, second):

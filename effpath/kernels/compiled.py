@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from effpath.kernels.select import Array, U, compiled, select_parallel, select_serial
+from effpath.kernels.jit import Array, U, compiled
+from effpath.kernels.select import select_parallel, select_serial
 from effpath.kernels.simd import BLOCK, bit_count, lowest_bit
 from effpath.kernels.terms import Ask, Axis, Cut, Picked, Terms
 from effpath.kernels.threads import team

@@ -5,21 +5,18 @@ at the maxima and one at a block. Neurons that read the same inputs are visited 
 patch is gathered once however many of its channels are critical.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numba.typed import List
 
+from effpath.kernels.jit import Array, U, compiled, inlined, part_of_kernel
 from effpath.kernels.simd import BLOCK, block_above, block_equal, block_max, lowest_bit, multiply_row
 
-Array = np.ndarray
-compiled = njit(cache=True, nogil=True, error_model="numpy")
-inlined = njit(inline="always", error_model="numpy")
-U = np.uint64  # an unsigned index spares numba's test for a negative one
 
-
-@compiled
+@part_of_kernel
 def _locate(neurons: Array, axes: Array) -> Array:
     """Each neuron's start, window, weight row and patch number."""
     places = np.empty((len(neurons), 4), np.int64)
@@ -39,17 +36,17 @@ def _locate(neurons: Array, axes: Array) -> Array:
     return places
 
 
-@compiled
+@part_of_kernel
 def _by_patch(patch: Array) -> Array:
     """The order that brings neurons of one patch together: a counting sort."""
-    low, high = patch.min(), patch.max()
-    if low == high:
-        return np.arange(len(patch))
-    first = np.zeros(high - low + 2, np.int64)
+    low = high = patch[0]
+    for p in patch:
+        low, high = min(low, p), max(high, p)
+    order, first = np.empty(len(patch), np.int64), np.zeros(high - low + 2, np.int64)
     for p in patch:
         first[p - low + 1] += 1
-    first = first.cumsum()
-    order = np.empty(len(patch), np.int64)
+    for p in range(1, len(first)):
+        first[p] += first[p - 1]
     for i, p in enumerate(patch):
         order[first[p - low]] = i
         first[p - low] += 1
@@ -170,13 +167,10 @@ def _write(job: Any, chosen: Any, out: Any, at: int) -> None:
             at += 1
 
 
-@compiled
-def _allocate(count: int, like: Array) -> Any:
-    index = np.int64
-    return np.empty(count, index), np.empty(count, index), np.empty(count, index), np.empty(count, like.dtype)
+def _allocate(count: int, like: Array) -> tuple[Array, ...]:
+    return *(np.empty(count, np.int64) for _ in range(3)), np.empty(count, like.dtype)
 
 
-@compiled
 def select_serial(job: Any, neurons: Array, direction: Array) -> Any:
     chosen = _choose(job, neurons, direction)
     out = _allocate(len(chosen[3]), job[0])
@@ -184,7 +178,7 @@ def select_serial(job: Any, neurons: Array, direction: Array) -> Any:
     return out
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@partial(compiled, parallel=True)
 def select_parallel(job: Any, neurons: Array, direction: Array, threads: int) -> Any:
     values, weights, windows, axes, reach, ordered, theta, floor = job  # a parallel loop cannot take a tuple
     chosen = List([_choose(job, neurons[:1], direction[:1])] * threads)
@@ -196,7 +190,9 @@ def select_parallel(job: Any, neurons: Array, direction: Array, threads: int) ->
     first[0] = 0
     for t in range(threads):
         first[t + 1] = first[t] + len(chosen[t][3])
-    target, source, weight, contribution = _allocate(first[threads], values)
+    count = first[threads]
+    target, source, weight = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
+    contribution = np.empty(count, values.dtype)
     for t in prange(threads):
         mine = (values, weights, windows, axes, reach, ordered, theta, floor)
         _write(mine, chosen[np.int64(t)], (target, source, weight, contribution), first[t])

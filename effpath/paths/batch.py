@@ -13,7 +13,7 @@ from torch import Tensor
 from effpath.core import selection
 from effpath.core.class_indices import by_position, class_indices, whole_numbers
 from effpath.core.selection import Selection
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths import keys
 from effpath.paths.layers import Layer, LayerOutput, Layers
 

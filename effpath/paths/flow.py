@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
 from effpath.trace.graph import ENDS, MOVES

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from effpath.core.selection import Selection
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.base import Path
 from effpath.paths.batch import LayerPaths, PathBatch, checked_annotations
 

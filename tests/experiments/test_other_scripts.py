@@ -65,3 +65,5 @@ def test_the_examples_run_pretrained_models_unedited(run, photos):
     assert re.findall("POSITIVE|NEGATIVE", printed) == ["POSITIVE", "NEGATIVE"]
     assert np.unique(re.findall(r"\[PAD\]:(\d+)%", printed)).tolist() == ["0"]
     assert run("example_next_token").startswith("' States'")
+    printed = run("example_entities")
+    assert "Darwin: I-PER rather than the rest" in printed and "Darwin: B-LOC rather than the rest" in printed
