@@ -1,6 +1,5 @@
 """Files of class paths: for each unit, the tallies of all classes end to end, and a table of where each lies."""
 
-import os
 from collections import OrderedDict
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +12,7 @@ from effpath.paths.examples import Examples
 from effpath.paths.layers import Layers
 from effpath.paths.tally import EMPTY, LAYER_SHIFT, Tally
 from effpath.store.files import FilePath, json_array, writing
-from effpath.store.reading import Reader, check_fits, require
+from effpath.store.reading import Reader, require
 from effpath.store.writer import Writer
 
 _CACHE_BYTES = 1 << 28
@@ -31,19 +30,25 @@ def write_counts(root: Writer, counts: Counts, extra: dict[str, Any] | None = No
     meta |= {"classes": list(header.samples), "samples": list(header.samples.values())}
     root["meta"] = json_array(meta | {"seen": [header.seen[key] for key in header.samples]} | (extra or {}))
     bounds = np.arange(len(header.layers) + 1) << LAYER_SHIFT
-    for unit in stored_units(header.units):
-        offsets, end = np.empty((len(header.samples), len(bounds)), np.int64), 0
-        with ExitStack() as stack:
-            columns = [
+    units = stored_units(header.units)
+    offsets = {unit: np.empty((len(header.samples), len(bounds)), np.int64) for unit in units}
+    with ExitStack() as stack:
+        columns = {
+            unit: [
                 stack.enter_context(root.appending(f"units/{unit}/{c}", _DTYPES[c])) for c in _columns(unit)
             ]
-            for row, key in enumerate(header.samples):
+            for unit in units
+        }
+        for row, key in enumerate(header.samples):
+            for unit in units:
                 tally = counts.read(key, unit)
-                offsets[row] = end + tally.keys.searchsorted(bounds)
-                for append, values in zip(columns, tally):
+                offsets[unit][row] = tally.keys.searchsorted(bounds) + (
+                    offsets[unit][row - 1, -1] if row else 0
+                )
+                for append, values in zip(columns[unit], tally):
                     append(values)
-                end += len(tally.keys)
-        root[f"units/{unit}/offsets"] = offsets
+    for unit in units:
+        root[f"units/{unit}/offsets"] = offsets[unit]
 
 
 def save_counts(counts: Counts, file: FilePath, if_exists: str, extra: dict[str, Any] | None = None) -> None:
@@ -70,7 +75,7 @@ class StoredCounts(Counts):
             seen,
         )
         self._rows = {key: row for row, key in enumerate(samples)}
-        self._open: dict[tuple[int, str], list[Any]] = {}
+        self._offsets: dict[str, np.ndarray] = {}
         self._recent: OrderedDict[tuple[Group, str, int], Tally] = OrderedDict()
         self._recent_bytes = 0
 
@@ -87,34 +92,41 @@ class StoredCounts(Counts):
             self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
         return self._recent[key]
 
+    def size(self, group: Group) -> int:
+        """How many keys a group has, over all units."""
+        rows = (self._bounds(unit)[self._rows[group]] for unit in stored_units(self.header.units))
+        return sum(int(row[-1] - row[0]) for row in rows)
+
+    def _bounds(self, unit: str) -> np.ndarray:
+        if unit not in self._offsets:
+            name = f"{self._root}/units/{unit}/offsets".lstrip("/")
+            offsets = self._reader.array(name)
+            with self._reader.checking():
+                fits = (
+                    offsets.shape == (len(self._rows), len(self.header.layers) + 1)
+                    and offsets.dtype.kind == "i"
+                )
+                require(fits and (np.diff(offsets.ravel(), prepend=0) >= 0).all(), f"{name} is out of order")
+            self._offsets[unit] = offsets
+        return self._offsets[unit]
+
     def _layers(self, group: Group, unit: str, first: int, stop: int) -> Tally:
         if not self.header.samples.get(group):
             return EMPTY
-        reader, name = self._reader, f"{self._root}/units/{unit}"
-        with reader.checking():
-            if (
-                os.getpid(),
-                unit,
-            ) not in self._open:  # checking a dataset takes time in proportion to its size
-                self._open[os.getpid(), unit] = [
-                    reader.dataset(f"{name}/{c}") for c in ("offsets", *_columns(unit))
-                ]
-            offsets, *columns = self._open[os.getpid(), unit]
-            low, high = map(int, reader.array(offsets, self._rows[group])[[first, stop]])
-            check_fits((high - low) * 12, f"{reader.path}: class {group!r}")
-            tally = Tally(
-                *(
-                    reader.array(each, slice(low, high)).astype(_DTYPES[c], copy=False)
-                    for each, c in zip(columns, _DTYPES)
-                )
-            )
-            keys = tally.keys
-            require(
-                all(each.shape == (high - low,) for each in tally[: len(columns)]), f"{name} is too short"
-            )
-            inside = not len(keys) or first << LAYER_SHIFT <= keys[0] <= keys[-1] < stop << LAYER_SHIFT
+        name = f"{self._root}/units/{unit}".lstrip("/")
+        low, high = map(int, self._bounds(unit)[self._rows[group], [first, stop]])
+        if low == high:
+            return EMPTY
+        columns = [
+            self._reader.array(f"{name}/{c}", slice(low, high)).astype(_DTYPES[c], copy=False)
+            for c in _columns(unit)
+        ]
+        keys = columns[0]
+        with self._reader.checking():
+            require(all(each.shape == (high - low,) for each in columns), f"{name} is too short")
+            inside = first << LAYER_SHIFT <= keys[0] <= keys[-1] < stop << LAYER_SHIFT
             require(inside and (keys[1:] > keys[:-1]).all(), f"the keys of {name} are out of order")
-            return tally
+        return Tally(*columns)
 
     def examples(self) -> Examples | None:
         reader, group = self._reader, f"{self._root}/examples"
@@ -126,8 +138,7 @@ class StoredCounts(Counts):
             )
 
     def close(self) -> None:
-        self._open.clear()
         self._reader.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": {}, "_recent": OrderedDict(), "_recent_bytes": 0}
+        return vars(self) | {"_recent": OrderedDict(), "_recent_bytes": 0}

@@ -20,6 +20,10 @@ class WriteError(EffpathError, OSError):
         return str(self.strerror)
 
 
+class FileInUseError(EffpathError, OSError):
+    """Another program has a file open in a way that shuts effpath out."""
+
+
 @contextmanager
 def writing_to(destination: Path) -> Iterator[None]:
     """Put a refusal by the disk in the user's terms: ``destination`` is the file that they asked for."""
@@ -34,8 +38,9 @@ def writing_to(destination: Path) -> Iterator[None]:
         ) from error
 
 
-def make_folder(folder: Path) -> None:
-    with writing_to(folder):
+def make_folder(folder: Path, destination: Path | None = None) -> None:
+    """Make a folder unless it is there. An error names ``destination``, if the folder only serves that."""
+    with writing_to(destination or folder):
         folder.mkdir(exist_ok=True)
 
 

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import glob
 import io
-import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TextIO
+from typing import BinaryIO, Literal, TextIO
 
-import h5py
-import numpy as np
+from effpath.store.disk import FileInUseError, NewFile, make_folder, writing_to
+from effpath.store.reading import close_readers
+from effpath.store.writer import NewHDF5, Writer, json_array
 
-from effpath import __version__
-from effpath.store.disk import NewFile, make_folder, writing_to
-from effpath.store.writer import FORMAT_VERSION, NewHDF5, Writer
+__all__ = ["Drafts", "FilePath", "IfExists", "checked_destination", "json_array", "publish", "writing"]
 
 IfExists = Literal["error", "replace"]
 FilePath = str | os.PathLike[str]
@@ -37,35 +34,22 @@ def checked_destination(file: FilePath, if_exists: str) -> Path:
     return path
 
 
-def interrupted(path: Path) -> list[Path]:
-    """The folders that unfinished recordings to ``path`` have left."""
-    return list(path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
-
-
-def create(path: Path, kind: str) -> h5py.File:
-    """A new HDF5 file with effpath's marks."""
-    file = h5py.File(path, "x", locking=False)
-    file.attrs.update(
-        format=np.bytes_("effpath"),
-        format_version=FORMAT_VERSION,
-        kind=np.bytes_(kind),
-        written_by=np.bytes_(__version__),
-    )
-    return file
-
-
-def sync(path: Path) -> None:
-    """Wait until a file is on the disk."""
-    with path.open("rb+") as written:
-        os.fsync(written.fileno())
-
-
 def publish(finished: Path, path: Path, if_exists: str) -> None:
     """Put a finished file in its place."""
     if if_exists == "error" and path.exists():
         raise FileExistsError(f"{path} appeared in the meantime, so the new file was left at {finished}.")
     with writing_to(path):
-        finished.replace(path)
+        with suppress(PermissionError):
+            finished.replace(path)
+            return
+        close_readers(path)  # Windows cannot replace a file that is open
+        try:
+            finished.replace(path)
+        except PermissionError as error:
+            raise FileInUseError(
+                f"{path} could not be replaced: another program has it open, or it is protected. "
+                f"The new file was left at {finished}."
+            ) from error
 
 
 class Drafts:
@@ -136,8 +120,3 @@ def writing(file: FilePath, kind: str, if_exists: str) -> Iterator[Writer]:
             new.close()
         finally:
             new.abandon()
-
-
-def json_array(content: Any) -> np.ndarray:
-    """JSON as a scalar string, which ``json.loads(dataset[()])`` reads."""
-    return np.array(json.dumps(content, separators=(",", ":")).encode())

@@ -1,104 +1,51 @@
-"""Putting arrays into a new HDF5 file."""
+"""Putting arrays into a new HDF5 file, each either compressed or with checksums."""
 
 from __future__ import annotations
 
-import os
-import signal
-import threading
+import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import h5py
 import numpy as np
+import xxhash
+from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from effpath import __version__
-from effpath.store.disk import NewFile, writing_to
+from effpath.store import checksums, chunks
+from effpath.store.disk import NewFile
+from effpath.store.shield import ShieldedFile, uninterrupted
 
-FORMAT_VERSION = 1
-
-
-class _Shield:
-    """The file as HDF5 sees it: one whose writes never fail.
-
-    After a failed write HDF5 may lose the error, or crash the process. So the first failure is kept for the
-    ``Writer`` to raise, and what HDF5 writes from then on stays in memory, where it can read it back.
-    """
-
-    def __init__(self, file: NewFile) -> None:
-        self.file, self._process = file, os.getpid()
-        self.failure: OSError | None = None
-        self._position = 0
-        self._unwritten: list[tuple[int, bytes]] = []
-
-    @property
-    def _writable(self) -> bool:
-        return not self.failure and self._process == os.getpid()  # a forked child must not touch the file
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (os.fstat(self.file.fileno()).st_size if whence == os.SEEK_END else 0)
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def write(self, data: Any) -> None:
-        if self._writable:
-            try:
-                self.file.seek(self._position)
-                self.file.write(data)
-                return
-            except OSError as error:
-                self.failure = error.with_traceback(None)
-        self._unwritten.append((self._position, bytes(data)))
-
-    def read(self, size: int) -> bytes:
-        self.file.seek(start := self._position)
-        content = bytearray(self.file.read(size).ljust(size, b"\0"))
-        for position, data in self._unwritten:
-            low, high = max(start, position), min(start + size, position + len(data))
-            if low < high:
-                content[low - start : high - start] = data[low - position : high - position]
-        return bytes(content)
-
-    def truncate(self, size: int) -> None:
-        try:
-            if self._writable:
-                with writing_to(self.file.destination):
-                    os.ftruncate(self.file.fileno(), size)
-        except OSError as error:
-            self.failure = error
-
-    def flush(self) -> None:
-        """Nothing is buffered."""
+FORMAT_VERSION = 2
+_LAYOUT = ("v110", "v110")  # the oldest in which all of HDF5's own records carry checksums
+_WORTH_COMPRESSING = 1024
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends. Inside a call from HDF5 it would be lost, or pass for a failed write."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+def json_array(content: Any) -> np.ndarray:
+    """JSON as a scalar string, which ``json.loads(dataset[()])`` reads."""
+    return np.array(json.dumps(content, separators=(",", ":")).encode())
+
+
+def _settings(kind: Any) -> Any:
+    settings = h5p.create(kind)
+    settings.set_obj_track_times(False)  # the same content gives the same bytes
+    return settings
 
 
 class NewHDF5:
-    """An HDF5 file with effpath's marks, while it is written."""
+    """An HDF5 file with effpath's marks, while it is written. Change it only inside ``changing``.
+
+    It uses h5py's low-level calls, which take a third of the time for the many small datasets of a recording.
+    """
 
     def __init__(self, file: NewFile, kind: str) -> None:
-        self._shield = _Shield(file)
+        self.shield, self._digest = ShieldedFile(file), xxhash.xxh3_128()
+        self._plain_settings = _settings(h5p.DATASET_CREATE)
         with uninterrupted():
-            self.handle = h5py.File(self._shield, "w")
-            self.abandon = weakref.finalize(self, self.handle.close)  # HDF5 must let go before Python ends
+            self.handle = h5py.File(self.shield, "w", libver=_LAYOUT)
+            self._let_go = weakref.finalize(self, _abandon, self.shield, self.handle)  # before Python ends
             self.handle.attrs.update(
                 format=np.bytes_("effpath"),
                 format_version=FORMAT_VERSION,
@@ -107,20 +54,81 @@ class NewHDF5:
             )
 
     @contextmanager
-    def changing(self) -> Iterator[h5py.File]:
-        """Every change is made in this block, which raises if any write so far has failed."""
-        self._check()
+    def changing(self) -> Iterator[None]:
+        """Raises if a write has failed, in this block or before it."""
+        self.shield.check()
         with uninterrupted():
-            yield self.handle
-        self._check()
+            yield
+        self.shield.check()
 
-    def _check(self) -> None:
-        if self._shield.failure:
-            raise self._shield.failure
+    def dataset(self, array: np.ndarray, compress: bool) -> tuple[h5d.DatasetID, np.ndarray | None]:
+        """Store an array, as yet without a name. Gives the dataset and, unless it is compressed, its checksums."""
+        self._digest.update(f"{array.dtype.str}{array.shape}".encode())
+        if compress and array.ndim and array.nbytes >= _WORTH_COMPRESSING:
+            chunk = chunks.shape_for(array.shape)
+            dataset = self.chunked(array.dtype, h5s.create_simple(array.shape), chunk)
+            for corner, values in chunks.cut(array, chunk):
+                self.write_chunk(dataset, corner, chunks.pack(values))
+            return dataset, None
+        array = np.asarray(array, order="C")
+        kind, space = h5t.py_create(array.dtype, logical=True), h5s.create_simple(array.shape)
+        dataset = h5d.create(self.handle.id, None, kind, space, self._plain_settings)
+        dataset.write(h5s.ALL, h5s.ALL, array, kind)
+        if len(sums := checksums.checksums(array)):
+            h5a.create(dataset, checksums.ATTRIBUTE, h5t.STD_U64LE, h5s.create_simple(sums.shape)).write(sums)
+            self._digest.update(sums.data)
+        return dataset, sums
+
+    def chunked(self, dtype: np.dtype, space: h5s.SpaceID, chunk: tuple[int, ...]) -> h5d.DatasetID:
+        settings = _settings(h5p.DATASET_CREATE)
+        settings.set_chunk(chunk)
+        settings.set_shuffle()
+        settings.set_deflate(1)
+        return h5d.create(self.handle.id, None, h5t.py_create(dtype, logical=True), space, settings)
+
+    def write_chunk(self, dataset: h5d.DatasetID, corner: tuple[int, ...], packed: bytes) -> None:
+        dataset.write_direct_chunk(corner, packed)
+        self._digest.update(packed)
+        self.shield.check()
+
+    def group(self, name: str) -> h5g.GroupID:
+        """A group, which is made if it is not there."""
+        group = self.handle.id
+        for part in filter(None, name.encode().split(b"/")):
+            if group.links.exists(part):
+                group = h5g.open(group, part)
+            else:
+                settings = _settings(h5p.GROUP_CREATE)
+                if part == b"batches":  # h5py then lists batch 10 after batch 9
+                    settings.set_link_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
+                group = h5g.create(group, part, gcpl=settings)
+        self._digest.update(name.encode())
+        return group
+
+    def name(self, group: h5g.GroupID, name: str, dataset: h5d.DatasetID | str) -> None:
+        """Give a name to a dataset, or to the one that has a given full name. It replaces any of that name."""
+        if isinstance(dataset, str):
+            self._digest.update(dataset.encode())
+            dataset = h5d.open(self.handle.id, dataset.encode())
+        if group.links.exists(key := name.encode()):
+            group.unlink(key)
+        h5o.link(dataset, group, key)
+        self._digest.update(key)
 
     def close(self) -> None:
         with self.changing():
-            self.abandon()
+            self.handle.attrs["digest"] = np.bytes_(self._digest.hexdigest())
+            self.handle.close()
+
+    def abandon(self) -> None:
+        """Let go of the file, and write nothing more to it."""
+        with uninterrupted():
+            self._let_go()
+
+
+def _abandon(shield: ShieldedFile, handle: h5py.File) -> None:
+    shield.freeze()
+    handle.close()
 
 
 class Writer:
@@ -130,8 +138,11 @@ class Writer:
         self._file, self._prefix = file, prefix
 
     def __setitem__(self, name: str, array: Any) -> None:
-        with self._file.changing() as handle:
-            handle[self._prefix + name] = np.asarray(array)
+        self.put(name, np.asarray(array), compress=True)
+
+    def put(self, name: str, array: np.ndarray, compress: bool) -> None:
+        with self._file.changing():
+            self._name(name, self._file.dataset(array, compress)[0])
 
     def create_group(self, name: str) -> Writer:
         """A writer whose names lie under ``name``."""
@@ -139,20 +150,52 @@ class Writer:
 
     def link(self, name: str, target: str) -> None:
         """Give a second name to the array that this writer stored as ``target``."""
-        with self._file.changing() as handle:
-            handle[self._prefix + name] = handle[self._prefix + target]
+        with self._file.changing():
+            self._name(name, self._prefix + target)
+
+    def _name(self, name: str, dataset: h5d.DatasetID | str) -> None:
+        group, _, last = (self._prefix + name).rpartition("/")
+        self._file.name(self._file.group(group), last, dataset)
 
     @contextmanager
-    def appending(self, name: str, dtype: Any) -> Iterator[Any]:
+    def appending(self, name: str, dtype: Any) -> Iterator[Callable[[np.ndarray], None]]:
         """Yield a function that adds to a one-dimensional array, which need not fit in memory."""
-        with self._file.changing() as handle:
-            dataset = handle.create_dataset(
-                self._prefix + name, (0,), dtype, maxshape=(None,), chunks=(4096,)
-            )
+        column = _Column(self._file, np.dtype(dtype))
+        yield column.append
+        with self._file.changing():
+            self._name(name, column.finish())
 
-        def append(values: np.ndarray) -> None:
-            with self._file.changing():
-                dataset.resize((len(dataset) + len(values),))
-                dataset[len(dataset) - len(values) :] = values
 
-        yield append
+class _Column:
+    """A one-dimensional dataset that grows a chunk at a time."""
+
+    def __init__(self, file: NewHDF5, dtype: np.dtype) -> None:
+        self._file, self._dataset = file, None
+        self._chunk, self._filled, self._written = np.empty(chunks.ELEMENTS, dtype), 0, 0
+
+    def append(self, values: np.ndarray) -> None:
+        while len(values):
+            taken, values = np.split(values, [len(self._chunk) - self._filled])
+            self._chunk[self._filled : self._filled + len(taken)] = taken
+            self._filled += len(taken)
+            if self._filled == len(self._chunk):
+                self._write()
+
+    def _write(self) -> None:
+        self._chunk[self._filled :] = 0
+        packed = chunks.pack(self._chunk)
+        with self._file.changing():
+            if self._dataset is None:
+                space = h5s.create_simple((0,), (h5s.UNLIMITED,))
+                self._dataset = self._file.chunked(self._chunk.dtype, space, self._chunk.shape)
+            assert self._dataset is not None
+            self._dataset.set_extent((self._written + self._filled,))
+            self._file.write_chunk(self._dataset, (self._written,), packed)
+        self._written, self._filled = self._written + self._filled, 0
+
+    def finish(self) -> h5d.DatasetID:
+        if self._dataset is None:
+            return self._file.dataset(self._chunk[: self._filled], compress=True)[0]
+        if self._filled:
+            self._write()
+        return self._dataset

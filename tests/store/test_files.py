@@ -56,7 +56,7 @@ def test_class_paths_come_back_equal_and_one_class_reads_one_class(paths, tmp_pa
         read, array = [], Reader.array
         monkeypatch.setattr(Reader, "array", lambda *args: read.append(found := array(*args)) or found)
         loaded["odd"].weights("fc")
-    assert sum(each.size for each in read) == 2 * classes["odd"].size(unit="weight") + len(classes.layers) + 1
+    assert sum(each.size for each in read) == 2 * classes["odd"].size(unit="weight")
 
 
 def test_a_write_never_damages_a_file(paths, tmp_path, monkeypatch):

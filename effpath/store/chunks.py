@@ -1,0 +1,62 @@
+"""Compressed chunks, in the form that HDF5's own shuffle and gzip filters read.
+
+ISA-L makes and reads the same streams as HDF5's zlib, several times faster. Each stream ends in a checksum of its
+content, which every reader verifies.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from isal import isal_zlib
+
+from effpath.store.damage import DamageError, require
+
+ELEMENTS = 1 << 16
+"""The most that a chunk holds. Larger chunks compress no better, and make reading a small part slower."""
+
+
+def pack(values: np.ndarray) -> bytes:
+    """All the values' first bytes, then their second bytes and so on, deflated."""
+    planes = np.ascontiguousarray(values).reshape(-1, 1).view(np.uint8).T
+    stream = isal_zlib.compressobj(2)
+    # High bytes repeat and low bytes are noise, so each plane gets a Huffman code of its own.
+    pieces = [stream.compress(plane.copy().data) + stream.flush(isal_zlib.Z_SYNC_FLUSH) for plane in planes]
+    return b"".join([*pieces, stream.flush()])
+
+
+def unpack(stored: bytes, dtype: np.dtype, count: int) -> np.ndarray:
+    """The ``count`` values of a chunk."""
+    stream, size = isal_zlib.decompressobj(), count * dtype.itemsize
+    try:
+        content = stream.decompress(stored, size + 1)
+    except isal_zlib.error as error:
+        raise DamageError(f"a chunk cannot be decompressed ({error})") from error
+    require(len(content) == size and stream.eof, "a chunk has the wrong length")
+    values = np.empty((count, dtype.itemsize), np.uint8)
+    for byte, plane in enumerate(np.frombuffer(content, np.uint8).reshape(-1, count)):
+        values[:, byte] = plane
+    return values.view(dtype)[:, 0]
+
+
+def shape_for(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A chunk's shape: whole rows where they fit, so that a sample can be read alone, and evenly divided."""
+    chunk = list(shape)
+    for axis, size in enumerate(shape):
+        most = max(1, ELEMENTS // math.prod(shape[axis + 1 :]))
+        chunk[axis] = math.ceil(size / math.ceil(size / most))
+    return tuple(chunk)
+
+
+def cut(array: np.ndarray, chunk: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Each chunk's corner and values. Those at the edge are filled up with zeros."""
+    for corner in itertools.product(*(range(0, size, step) for size, step in zip(array.shape, chunk))):
+        values = array[region(corner, chunk)]
+        if values.shape != chunk:
+            values = np.pad(values, [(0, full - size) for full, size in zip(chunk, values.shape)])
+        yield corner, values
+
+
+def region(corner: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(low, low + size) for low, size in zip(corner, shape))

@@ -1,0 +1,101 @@
+"""Reading one dataset, or some rows of it, and checking what is read."""
+
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5z
+
+from effpath.store import checksums, chunks
+from effpath.store.damage import RefusedError, check_fits, hdf5_errors, require
+
+_OUR_FILTERS = [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]
+_BUILT_IN_FILTERS = {*_OUR_FILTERS, h5z.FILTER_FLETCHER32}
+_BEST_DEFLATE_RATIO = 1100
+
+
+class Dataset:
+    """A dataset of plain numbers or text whose content really is in its file."""
+
+    def __init__(self, file: h5py.File, name: str) -> None:
+        with hdf5_errors():
+            found = file[name]
+            plain = (
+                isinstance(found, h5py.Dataset) and found.dtype.kind in "biufcS" and found.shape is not None
+            )
+            require(plain, f"{name} holds no plain data")
+            settings = found.id.get_create_plist()
+            filters = [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
+            if found.is_virtual or settings.get_external_count() or set(filters) - _BUILT_IN_FILTERS:
+                raise RefusedError(f"{name} needs another file or a plug-in, which effpath refuses")
+            stored = min(found.id.get_storage_size(), file.id.get_filesize())
+            self._shape, self._dtype, self._chunk = found.shape, found.dtype, found.chunks
+            self._nbytes = math.prod(self._shape) * self._dtype.itemsize
+            declared = max(self._nbytes, math.prod(self._chunk or (0,)) - (1 << 24))
+            fits = declared <= stored * (_BEST_DEFLATE_RATIO if filters else 1)
+            require(fits, f"{name} declares {self._nbytes:,} bytes, and holds {stored:,}")
+            self._checksums = _stored_checksums(found.id)
+        self._found, self._name = found, name
+        self._packed_column = filters == _OUR_FILTERS and len(self._shape) == 1
+        self._unpacked = lru_cache(1)(partial(_unpacked, found.id, self._dtype, self._chunk))
+        self.has_checksums = bool(filters) or self._checksums is not None or not self._nbytes
+
+    def read(self, index: Any = ()) -> np.ndarray:
+        """The whole array, or a part of it: ``index`` is a row, a slice of rows, or a tuple that begins with one."""
+        first, *rest = (index or (slice(None),)) if isinstance(index, tuple) else (index,)
+        if not self._shape:
+            require(isinstance(index, tuple) and not index, f"{self._name} has no rows")
+            return self._checked(self._from_hdf5(()), 0)
+        require(len(rest) < len(self._shape), f"{self._name} has too few axes")
+        if not isinstance(first, slice):
+            require(0 <= first < self._shape[0], f"{self._name} is too short")
+            return np.asarray(self._rows(first, first + 1)[0, *rest])
+        low, high, step = first.indices(self._shape[0])
+        check_fits(self._nbytes * (high - low) // max(1, self._shape[0]), self._name)
+        return np.ascontiguousarray(self._rows(low, max(low, high))[::step, *rest])
+
+    def _rows(self, low: int, high: int) -> np.ndarray:
+        if low == high:
+            return np.empty((0, *self._shape[1:]), self._dtype)
+        if self._packed_column:
+            (size,), values = self._chunk, np.empty(high - low, self._dtype)
+            for start in range(low - low % size, high, size):
+                piece = self._unpacked(start)[max(low - start, 0) : high - start]
+                values[max(start - low, 0) :][: len(piece)] = piece
+            return values
+        if self._checksums is None:
+            return self._from_hdf5(slice(low, high))
+        rows = checksums.block_rows(self._shape, self._dtype)
+        start = low - low % rows
+        blocks = self._checked(self._from_hdf5(slice(start, high + -high % rows)), start // rows)
+        return blocks if len(blocks) == high - low else blocks[low - start : high - start].copy()
+
+    def _from_hdf5(self, index: Any) -> np.ndarray:
+        with hdf5_errors():
+            return np.asarray(self._found[index], self._dtype)
+
+    def _checked(self, blocks: np.ndarray, first: int) -> np.ndarray:
+        if self._checksums is not None:
+            found = checksums.checksums(blocks)
+            matches = np.array_equal(found, self._checksums[first : first + len(found)])
+            require(matches, f"{self._name} does not match its checksum")
+        return blocks
+
+
+def _stored_checksums(dataset: h5d.DatasetID) -> np.ndarray | None:
+    if not h5a.exists(dataset, checksums.ATTRIBUTE):
+        return None
+    attribute = h5a.open(dataset, checksums.ATTRIBUTE)
+    require(len(attribute.shape) == 1 and attribute.dtype == np.uint64, "a list of checksums is no such list")
+    attribute.read(found := np.empty(attribute.shape, np.uint64))
+    return found
+
+
+def _unpacked(dataset: h5d.DatasetID, dtype: np.dtype, chunk: tuple[int], start: int) -> np.ndarray:
+    with hdf5_errors():
+        skipped_filters, packed = dataset.read_direct_chunk((start,))
+        if skipped_filters:
+            return h5py.Dataset(dataset)[start : start + chunk[0]]
+    return chunks.unpack(packed, dtype, chunk[0])
