@@ -138,11 +138,6 @@ class Reader:
                 f"{self.path} is probably damaged, though it has no checksums that would prove it: {error!r}"
             ) from error
 
-    @property
-    def file(self) -> h5py.File:
-        with self._reading() as handle:
-            return handle
-
     def has(self, name: str) -> bool:
         """Whether the file itself holds ``name``. A link on the way to it is refused."""
         with self._reading() as handle:

@@ -72,8 +72,10 @@ def test_every_dataset_of_every_kind_of_file_is_checked(tmp_path, kind):
         result.save(file := tmp_path / "result.h5")
     for name, position in middles_of_datasets(file).items():
         (damaged := tmp_path / f"{position}.h5").write_bytes(flipped(file.read_bytes(), position))
-        with pytest.raises(effpath.FileFormatError, match=f"{position}.h5 is truncated or damaged"):
-            Reader(damaged).array(name)
+        try:  # some bits of a compressed stream only fill up a byte
+            assert np.array_equal(Reader(damaged).array(name), Reader(file).array(name)), name
+        except effpath.FileFormatError as error:
+            assert f"{position}.h5 is truncated or damaged" in str(error)
 
 
 @pytest.mark.parametrize("bug", [KeyError, ValueError, TypeError, AttributeError, ZeroDivisionError, OSError])
