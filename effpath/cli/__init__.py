@@ -1,6 +1,8 @@
 """The ``effpath`` command. Commands import the library only when they run, so that help needs no torch."""
 
+import io
 import re
+import sys
 import traceback
 import warnings
 from typing import Any
@@ -13,23 +15,39 @@ from effpath.cli.messages import InputError, warn
 from effpath.core.errors import EffpathError
 
 # The library's errors name its keywords. A user of the commands knows them as options.
-_AS_OPTIONS = {
+_AS_OPTIONS: dict[str, Any] = {
     r'if_exists="replace"': "--force",
     r'\blevel="(\w+)"': r"--level \1",
     r"\bmax_edges=": "--max-edges",
     r"\bthreshold=(?!\d)": "--threshold",
     r"\bunits?=": "--unit",
+    r"""\b(against|task|target)=(?:["']([\w-]+)["'])?""": lambda found: f"--{found[1]} {found[2] or ''}".strip(),
+    r", or direction=\+1 to ask what raised the logit": "",
+    r"\bpositions=": "--position",
+    r"\brank=(?![\d(])": "--rank",
 }
+
+
+def _in_options(message: str) -> str:
+    for keyword, option in _AS_OPTIONS.items():
+        message = re.sub(keyword, option, message)
+    return message
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def main(self, *args: Any, **options: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):  # a console that is not UTF-8 shows what it lacks as escapes
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        return super().main(*args, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                warnings.showwarning = lambda message, *_, **__: warn(_in_options(str(message)))
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
@@ -39,9 +57,8 @@ class _Commands(click.Group):
             traceback.clear_frames(error.__traceback__)  # ends progress bars, so the cause has its own line
             # An error from a DataLoader's worker comes with that worker's traceback before it.
             message = str(error).rpartition("InputError: ")[2] or type(error).__name__
-            for keyword, option in _AS_OPTIONS.items():
-                message = re.sub(keyword, option, message)
-            raise InputError(message) from error
+            remarks = getattr(error, "__notes__", [])
+            raise InputError(_in_options(" ".join([message, *remarks]))) from error
 
 
 @click.group(cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,11 +1,12 @@
 """Notices a model that does no better than guessing, which usually means that it is fed wrongly."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from effpath.cli.messages import warn
+from effpath.paths.batch import STANDING_ALONE
 from effpath.paths.sample import SamplePaths
 
 
@@ -23,29 +24,35 @@ def near_chance(correct: int, samples: int, classes: int) -> bool:
 
 @dataclass
 class Accuracy:
+    """Of samples, or of tokens. There is none where the outputs do not compete."""
+
     classes: int = 2
-    samples: int = 0
+    task: str = "classification"
     labelled: int = 0
     correct: int = 0
 
-    def add(self, predicted: Sequence[int], labels: Sequence[int] | None) -> None:
-        """A label of -1 stands for none."""
-        self.samples += len(predicted)
-        self.labelled += sum(label >= 0 for label in labels or ())
-        self.correct += sum(a == b for a, b in zip(predicted, labels or ()))
+    def add(self, predicted: np.ndarray, labels: np.ndarray) -> None:
+        """A negative label stands for none."""
+        if self.task not in STANDING_ALONE:
+            self.labelled += int((labels >= 0).sum())
+            self.correct += int((predicted == labels)[labels >= 0].sum())
 
     def add_paths(self, paths: SamplePaths) -> None:
-        self.classes = paths.batches[0].origin.classes
-        self.add(paths.predicted.tolist(), paths.labels.tolist())
+        for batch in paths.batches:
+            self.classes, self.task = batch.origin.classes, batch.origin.task
+            self.add(batch.samples.predicted, batch.samples.label)
 
-    def checked(self) -> dict[str, Any]:
-        """The figures, after a warning if they are near chance."""
-        accuracy = self.correct / self.labelled if self.labelled else None
-        if near_chance(self.correct, self.labelled, self.classes):
+    @property
+    def share(self) -> float | None:
+        return self.correct / self.labelled if self.labelled else None
+
+    def checked(self) -> float | None:
+        """The share, after a warning if it is near chance."""
+        if self.task in ("classification", "tokens") and near_chance(self.correct, self.labelled, self.classes):
             warn(
-                f"accuracy is {accuracy:.1%} on {self.labelled:,} samples, "
+                f"accuracy is {self.share:.1%} on {self.labelled:,} {'words' if self.task == 'tokens' else 'samples'}, "
                 f"and guessing gives {1 / self.classes:.1%}. "
                 "The labels or the preprocessing are probably wrong: check the mapping above, --weights, "
                 "--resize, --mean and --std."
             )
-        return {"samples": self.samples, "accuracy": accuracy}
+        return self.share

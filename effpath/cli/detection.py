@@ -58,7 +58,8 @@ def _features(detector: Detector, job: Job, path: Path) -> tuple[np.ndarray, lis
     """Each sample's features, id and predicted class."""
     features, ids, predicted = [], [], []
     ranks = (1, 2) if detector.runner_up else (1,)
-    for found in job.paths(job.open(path, labelled=False), detector.classes.select, ranks):
+    samples = job.open(path, labelled=False)
+    for found in job.paths(samples, job.request(samples, rank=ranks)):
         if not all(map(len, found)):
             raise InputError(f"{path} lacks a rank that the detector needs. Extract with --rank 1 --rank 2.")
         features.append(detector.features(found))

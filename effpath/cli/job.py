@@ -1,9 +1,9 @@
-"""A command's model and data options, and the batches and paths that come of them."""
+"""A command's model, data and method options, and the batches and paths that come of them."""
 
-import math
 import os
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,18 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from effpath.capture.running import ModelInputs, evaluating
-from effpath.cli.accuracy import Accuracy
 from effpath.cli.data import Data, load_data
-from effpath.cli.data.samples import Batch, Samples
-from effpath.cli.messages import InputError, warn
+from effpath.cli.data.labels import find_class
+from effpath.cli.data.samples import Batch
+from effpath.cli.messages import InputError
 from effpath.cli.models import Classifier, load_classifier
-from effpath.cli.stored import is_stored, of_rank, opened
-from effpath.core.selection import Selection, chosen
+from effpath.cli.stored import is_stored, of_rank, opened, origin_of
+from effpath.core.class_indices import IGNORED
+from effpath.core.selection import LastLayers, chosen
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
-from effpath.paths.classes import ClassPaths
-from effpath.paths.counts import checked_units
-from effpath.paths.layers import UNITS, Unit
+from effpath.paths.batch import Origin, checked_annotations
 from effpath.paths.sample import SamplePaths
-from effpath.profiling.parts import Parts
-from effpath.profiling.profile import profile
-from effpath.profiling.team import Team
-from effpath.store.files import IfExists
 from effpath.walk.request import Request
 
 
@@ -35,13 +30,27 @@ class Job:
     """Wherever it takes a path to samples, that is data for the model or one of effpath's own files."""
 
     def __init__(
-        self, *, model: str | None, batch_size: int, workers: int, device: str, **options: Any
+        self,
+        *,
+        model: str | None,
+        batch_size: int,
+        workers: int,
+        device: str,
+        theta: float | None = None,
+        last_layers: int | None = None,
+        against: str | None = None,
+        **options: Any,
     ) -> None:
         self._model, self._batch_size, self._workers = model, batch_size, workers
         if device == "cuda" and "LOCAL_RANK" in os.environ:  # under torchrun, a GPU for each process
             device = f"cuda:{os.environ['LOCAL_RANK']}"
         self._data_options = {name: options.pop(name) for name in ("inputs", "labels", "label_map", "limit")}
         self._model_options: dict[str, Any] = options | {"device": device}
+        self._against = against
+        self._followed: Origin | None = None
+        self._select = None if theta is None else chosen(theta, None)
+        if last_layers is not None:
+            self._select = LastLayers(last_layers, chosen(theta, None))
 
     @cached_property
     def classifier(self) -> Classifier:
@@ -57,108 +66,97 @@ class Job:
             raise InputError(f"--limit does not apply to {path}, which is used whole. Leave it out.")
         return opened(path, "sample_paths", "recording")
 
-    def units(self, data: Any) -> tuple[Unit, ...]:
-        """The units that compare across all of the data. Positions do not, between texts."""
-        varies = data.samples.preprocessing.tokenizer if isinstance(data, Data) else _first(data)["tokens"]
-        return ("weight", "channel") if varies is not None else UNITS
+    def data(self, path: Path, *, labelled: bool = True) -> Data:
+        """For work that has to run the model."""
+        if is_stored(path):
+            raise InputError(f"{path} is one of effpath's own files. Give the samples to run the model on.")
+        return self.open(path, labelled=labelled)
 
-    def has_labels(self, data: Any) -> bool:
-        return data.labelled if isinstance(data, Data) else _first(data)["labels"] is not None
+    def follow(self, stored: Any) -> None:
+        """Find paths as those in ``stored`` were found, so that they compare. Call it before ``open``."""
+        self._followed = origin = origin_of(stored)
+        if self._select not in (None, origin.select):
+            raise InputError(
+                f"The stored paths have been selected already, by {origin.select}. "
+                "Leave out --theta and --last-layers."
+            )
+        if self._model_options["task"] not in (None, origin.task):
+            raise InputError(f"The stored paths are for --task {origin.task}. Leave out --task.")
+        self._select = origin.select
+        if origin.task != "classification":
+            self._model_options["task"] = origin.task
+
+    def request(self, data: Any, *, usual: str | None = None, target: str | None = None, **more: Any) -> Request:
+        """What the options ask of ``data``. The contrast is ``usual`` if neither they nor stored paths name one."""
+        if isinstance(data, SamplePaths) and self._followed is None:
+            self.follow(data)
+        names = data.class_names or ()
+        against: Any = {None: usual, "none": None}.get(self._against, self._against)
+        if against not in (None, "rest", "runner-up"):
+            against = _class(against, names)
+        if self._followed is not None:
+            if self._against is not None and against != self._followed.against:
+                raise InputError("The stored paths have another contrast, and say which. Leave out --against.")
+            against, more["direction"] = self._followed.against, self._followed.direction
+            if against == "chosen" and not isinstance(data, SamplePaths):
+                raise InputError(
+                    "The stored paths are each against a class of their own, so no others can be found like them."
+                )
+        return Request.of(
+            select=self._select,
+            against=None if against == "chosen" else against,
+            target=None if target is None else _class(target, names),
+            task=self._task(data),
+            **more,
+        )
+
+    def _task(self, data: Any) -> str:
+        if isinstance(data, Data):
+            return data.samples.task
+        return self._model_options["task"] or getattr(data, "provenance", {}).get("task", "classification")
+
+    def loader(self, data: Data, collate: Callable[[Any], Any]) -> DataLoader[Any]:
+        return DataLoader(data.samples, self._batch_size, collate_fn=collate, num_workers=self._workers)
 
     def batches(self, data: Data, title: str, *, quiet: bool = False) -> Iterator[Batch]:
         with tqdm(desc=title, total=len(data.samples), unit="sample", disable=quiet) as bar:
-            for batch in self._loader(data, data.samples.collate):
+            for batch in self.loader(data, data.samples.collate):
                 data.samples.name_skipped(batch)
                 if batch.x is not None:
                     yield batch
                 bar.update(len(batch.ids) + len(batch.skipped))
 
-    def annotations(self, data: Data, batch: Batch) -> dict[str, Any]:
-        assert batch.x is not None
-        preprocessing = data.samples.preprocessing
-        shown = {"thumbnails": preprocessing.thumbnails(batch.x), "tokens": preprocessing.tokens(batch.x)}
-        return shown | {"labels": batch.labels, "ids": batch.ids, "class_names": data.class_names}
-
-    def paths(
-        self,
-        data: Any,
-        select: Selection | None,
-        ranks: Sequence[int] = (1,),
-        target: int | None = None,
-        *,
-        quiet: bool = False,
-    ) -> Iterator[list[SamplePaths]]:
+    def paths(self, data: Any, request: Request, *, quiet: bool = False) -> Iterator[list[SamplePaths]]:
         """Batch after batch, the paths of each rank. Stored paths come as they are, and may lack a rank."""
         if isinstance(data, SamplePaths):
-            yield [of_rank(data, rank) for rank in ranks]
-            return
-        request = Request(chosen(None, select), tuple(ranks) if target is None else (None,), target)
-        if not isinstance(data, Data):
-            for found in tqdm(
-                from_recording(data, request), "extract", len(data.batches), unit="batch", disable=quiet
-            ):
-                yield [SamplePaths([each]) for each in found]
-            return
-        with evaluating(self.classifier.module) as module:
-            extractor = Extractor(module, request, None, DEFAULT_MEMORY)
-            for batch in self.batches(data, "extract", quiet=quiet):
-                annotations = self.annotations(data, batch)
-                yield [
-                    SamplePaths(parts).annotate(**annotations)
-                    for parts in zip(*extractor(ModelInputs.of(batch.x)))
-                ]
-
-    def profile(
-        self, data: Any, select: Selection | None, units: Sequence[Unit], out: Path, if_exists: IfExists
-    ) -> ClassPaths:
-        options: dict[str, Any] = {"select": select, "units": units or self.units(data)}
-        options |= {"out": out, "if_exists": if_exists}
-        if not self.has_labels(data):
-            raise InputError(
-                "The samples have no labels. Sort pictures into class folders, or give --labels."
-            )
-        if isinstance(data, SamplePaths):
-            if select is not None:
-                raise InputError(
-                    "Stored paths have been selected already. Leave out --theta and --last-layers."
-                )
-            classes = _counted(data, options["units"], out, if_exists)
-        elif not isinstance(data, Data):
-            classes = profile(data, **options)
+            yield [of_rank(data, rank or 1) for rank in request.ranks]
+        elif isinstance(data, Data):
+            yield from self._extracted(data, request, quiet)
         else:
-            loader = self._loader(data, partial(_labelled, data.samples))
-            classes = profile(self.classifier.module, loader, class_names=data.class_names, **options)
-            if skipped := len(data.samples) - int(classes.seen.sum()):
-                warn(f"{skipped:,} of {len(data.samples):,} samples could not be read, and were left out.")
-        seen = int(classes.seen.sum())
-        Accuracy(len(classes), seen, seen, int(classes.samples.sum())).checked()
-        return classes
+            found = from_recording(data, request)
+            for ranks in tqdm(found, "extract", len(data.batches), unit="batch", disable=quiet):
+                yield [SamplePaths([each]) for each in ranks]
 
-    def _loader(self, data: Data, collate: Any) -> DataLoader[Any]:
-        return DataLoader(data.samples, self._batch_size, collate_fn=collate, num_workers=self._workers)
-
-
-def _first(stored: Any) -> dict[str, Any]:
-    """The first labels and tokens of sample paths or a recording, or None for each that it lacks."""
-    if not len(stored if isinstance(stored, SamplePaths) else stored.batches):
-        raise InputError("The file holds no samples. Write it again from some data.")
-    if isinstance(stored, SamplePaths):
-        return {"labels": stored[0].label, "tokens": stored[0].tokens}
-    return {name: stored.batches[0].annotations.get(name) for name in ("labels", "tokens")}
+    def _extracted(self, data: Data, request: Request, quiet: bool) -> Iterator[list[SamplePaths]]:
+        with evaluating(self.classifier.module) as module:
+            extractor, first = Extractor(module, request, None, DEFAULT_MEMORY), 0
+            for batch in self.batches(data, "extract", quiet=quiet):
+                about = checked_annotations(len(batch.ids), None, **data.annotations(batch))
+                extractor.request = replace(request, positions=tagged_positions(request, batch))
+                by_rank = zip(*extractor(ModelInputs.of(batch.x)))
+                yield [
+                    SamplePaths(part.numbered_from(first).annotated_by_sample(about, first) for part in parts)
+                    for parts in by_rank
+                ]
+                first += len(batch.ids)
 
 
-def _counted(paths: SamplePaths, units: Sequence[Unit], out: Path, if_exists: IfExists) -> ClassPaths:
-    """What ``profile`` would give for the samples of stored paths."""
-    batches = [batch for batch in paths.batches if batch.origin.rank == 1]
-    if not batches:
-        raise InputError("Class paths count paths of rank 1, and the file has none. Extract with --rank 1.")
-    parts = Parts(checked_units(units), out, if_exists, Team(shard=False), math.inf, DEFAULT_MEMORY)
-    for batch in tqdm(batches, "profile", unit="batch"):
-        parts.offer(batch.samples.key.tolist(), partial(list, [batch]))
-    return parts.finish()
+def tagged_positions(request: Request, batch: Batch) -> Any:
+    """The positions to explain. Unless some were named, a tagger's are the tokens that have a label."""
+    if request.positions is None and request.task == "tokens" and batch.labels is not None:
+        return batch.labels != IGNORED
+    return request.positions
 
 
-def _labelled(samples: Samples, items: Any) -> tuple[Any, Any] | None:
-    batch = samples.collate(items)
-    samples.name_skipped(batch)
-    return None if batch.x is None else (batch.x, batch.labels)
+def _class(text: str, names: Sequence[str]) -> int:
+    return int(text) if text.isdecimal() else find_class(text, names)

@@ -54,7 +54,7 @@ def out(what: str, *, required: bool = True) -> Decorator:
 
 
 def data(what: str, *, required: bool = True) -> Decorator:
-    kinds = "a folder of pictures; an .npz, .npy, IDX, .csv or .jsonl file"
+    kinds = "a folder of pictures; an .npz, .npy, IDX, .csv, .jsonl or CoNLL file"
     return click.option("--data", type=FILE_OR_FOLDER, required=required, help=what.format(kinds))
 
 
@@ -72,7 +72,12 @@ model_and_data = _together(
         help="FILE.py:FACTORY, PACKAGE.MODULE:FACTORY, torchvision:NAME, timm:NAME or hf:NAME.",
     ),
     click.option("--weights", type=FILE, help="A state dict, a checkpoint with one, or a safetensors file."),
-    click.option("--class-names", type=FILE, help="The model's classes in order, one a line."),
+    click.option("--class-names", type=FILE, help="The model's classes in order: one a line, or JSON."),
+    click.option(
+        "--task",
+        type=click.Choice(["classification", "regression", "multi-label", "tokens", "next-token"]),
+        help="What the outputs mean.  [default: the model's own setting, or classification]",
+    ),
     click.option("--resize", metavar="H[xW]", callback=_size, help="Scale and centre-crop pictures."),
     click.option("--mean", metavar="M[,M...]", callback=_numbers, help="Subtract this from each channel."),
     click.option("--std", metavar="S[,S...]", callback=_numbers, help="Then divide by this."),
@@ -96,7 +101,13 @@ model_and_data = _together(
     device,
 )
 
-#: The keywords of ``selection``.
+against = click.option(
+    "--against",
+    metavar="CLASS",
+    help="Ask why the class and not this one, the rest or the runner-up. With none, explain its logit alone.",
+)
+
+#: More keywords of ``Job``.
 method = _together(
     click.option(
         "--theta",
@@ -104,13 +115,22 @@ method = _together(
         help="The share of each sum that its critical terms reach.  [default: 0.5]",
     ),
     click.option("--last-layers", type=COUNT, metavar="N", help="Stop after the last N weighted layers."),
+    against,
 )
-
-
-def selection(theta: float | None, last_layers: int | None) -> Any:
-    """The library's ``select=``, or None if neither option was given."""
-    from effpath.core.selection import LastLayers, chosen
-
-    if theta is None and last_layers is None:
-        return None
-    return chosen(theta, None) if last_layers is None else LastLayers(last_layers, chosen(theta, None))
+positions = click.option(
+    "--position",
+    "positions",
+    type=int,
+    metavar="N",
+    multiple=True,
+    callback=lambda _, __, given: list(given) or None,
+    help="For a task on tokens, explain this one. 0 is the first and -1 the last. Repeatable.",
+)
+examples = click.option(
+    "--examples",
+    type=click.IntRange(min=0),
+    metavar="N",
+    default=8,
+    show_default=True,
+    help="Keep the N samples on which each channel or head fires most. 0 keeps none.",
+)

@@ -1,18 +1,31 @@
 """Gathers what ``effpath report`` hands to the library, from data or from stored files."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from effpath.cli import counting
 from effpath.cli.accuracy import Accuracy
 from effpath.cli.data import Data
 from effpath.cli.data.labels import UnknownLabels
 from effpath.cli.job import Job
 from effpath.cli.messages import InputError, note
-from effpath.core.selection import Selection
+from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePaths
+from effpath.walk.request import Request
 
-_MOST_SAMPLES, _MOST_BYTES = 5000, 2 * 2**30
+_MOST_PATHS, _MOST_BYTES = 5000, 2 * 2**30
+_SAMPLES_TO_MEASURE = 4
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The samples of a set that are scored one by one."""
+
+    paths: SamplePaths
+    runner_up: SamplePaths | None
+    #: Whether they are all of the set.
+    whole: bool
 
 
 def open_other(job: Job, path: Path) -> Any:
@@ -24,29 +37,45 @@ def open_other(job: Job, path: Path) -> Any:
         return job.open(path, labelled=False)
 
 
-def both_ranks(
-    job: Job, samples: Any, select: Selection | None, most: int | None, *, check: bool
-) -> tuple[SamplePaths | None, SamplePaths | None]:
-    """The paths of ranks 1 and 2. With ``check``, accuracy near chance gets its warning."""
-    if samples is None:
-        return None, None
+def request_for(job: Job, samples: Any) -> Request:
+    """Against the rest unless told otherwise, and with the runner-up where classes compete for a sample."""
+    request = job.request(samples, usual="rest")
+    return job.request(samples, usual="rest", rank=(1, 2)) if request.task == "classification" else request
+
+
+def scored(job: Job, samples: Any, most: int | None) -> Scored:
+    request, whole = request_for(job, samples), True
     if isinstance(samples, Data):
         total = len(samples.samples)
-        samples = replace(samples, samples=samples.samples.drawn(most or _fitting(job, samples, select)))
-        if len(samples.samples) < total:
+        samples = samples.drawn(most or _fitting(job, samples, request))
+        if not (whole := len(samples.samples) == total):
             note(
                 f"Scoring {len(samples.samples):,} of {total:,} samples one by one. --samples sets how many."
             )
-    first, second = (sum(parts, SamplePaths()) for parts in zip(*job.paths(samples, select, (1, 2))))
+    first, *second = (sum(parts, SamplePaths()) for parts in zip(*job.paths(samples, request)))
     if not len(first):
         raise InputError(
-            "The file has no paths of rank 1, which a report starts from. Extract with --rank 1."
+            "There are no paths of rank 1, which a report starts from. Extract with --rank 1 or, for several "
+            "labels, give samples of which some have one."
         )
-    if check:
-        accuracy = Accuracy()
-        accuracy.add_paths(first)
-        accuracy.checked()
-    return first, second or None
+    return Scored(first, next(filter(len, second), None), whole)
+
+
+def check_accuracy(paths: SamplePaths) -> None:
+    accuracy = Accuracy()
+    accuracy.add_paths(paths)
+    accuracy.checked()
+
+
+def class_paths(job: Job, samples: Any, found: Scored, out: Path, examples: int) -> ClassPaths:
+    """Where the scored paths are all that is needed, the data does not go through the model again."""
+    request = job.request(samples, usual="rest")
+    if not counting.can_count(samples, request):
+        note("The samples have no labels, so each counts for its predicted class.")
+        samples = found.paths.annotate(labels=found.paths.predicted)
+    elif found.whole and request.task in ("classification", "tokens", "regression"):
+        samples = found.paths
+    return counting.class_paths(job, samples, request, out, "replace", examples=examples)
 
 
 def set_names(data: Path | None, other: Path | None) -> tuple[str, str]:
@@ -54,21 +83,22 @@ def set_names(data: Path | None, other: Path | None) -> tuple[str, str]:
     return (names[0], names[1]) if len(set(names)) == 2 else ("data", "other")
 
 
-def describe(path: Path, samples: Any, paths: SamplePaths | None, *, by_prediction: bool) -> str:
+def describe(path: Path, samples: Any, found: Scored, *, by_prediction: bool) -> str:
     name = path.resolve().name
     remark = " It has no labels, so each sample counts for its predicted class." * by_prediction
     if not isinstance(samples, Data):
         return f"{name}.{remark}"
-    total, scored = len(samples.samples), len(paths or ())
-    part = f", of which {scored:,} are scored one by one" if scored < total else ""
+    total, some = len(samples.samples), len(set(found.paths.ids))
+    part = f", of which {some:,} are scored one by one" if some < total else ""
     return f"{name}: {total:,} samples{part}.{remark} Preprocessing: {samples.samples.preprocessing}."
 
 
-def _fitting(job: Job, data: Data, select: Selection | None) -> int:
+def _fitting(job: Job, data: Data, request: Request) -> int:
     """How many samples' paths fit the budget, judged by a few."""
-    few = replace(data, samples=data.samples.drawn(16))
-    found = [paths for ranks in job.paths(few, select, (1, 2), quiet=True) for paths in ranks]
+    few = data.drawn(_SAMPLES_TO_MEASURE)
+    found = [paths for ranks in job.paths(few, request, quiet=True) for paths in ranks]
     size = sum(
         array.nbytes for paths in found for batch in paths.batches for layer in batch.found for array in layer
     )
-    return max(1, min(_MOST_SAMPLES, int(_MOST_BYTES * sum(map(len, found)) / 2 / max(size, 1))))
+    count = sum(map(len, found)) / len(request.ranks)
+    return max(1, int(len(few.samples) * min(_MOST_PATHS / max(count, 1), _MOST_BYTES / max(size, 1))))

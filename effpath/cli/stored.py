@@ -8,10 +8,13 @@ import click
 import numpy as np
 
 from effpath.cli.messages import InputError
+from effpath.extraction.extract import extract
 from effpath.loading import load
+from effpath.paths.batch import STANDING_ALONE, Origin
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit
 from effpath.paths.sample import SamplePaths
+from effpath.recording.run import Run
 from effpath.store.reading import Reader
 
 _KINDS = {
@@ -46,6 +49,32 @@ def opened(file: Path, *kinds: str) -> Any:
     return content
 
 
+def origin_of(stored: Any) -> Origin:
+    """How class paths or sample paths were found."""
+    if isinstance(stored, ClassPaths):
+        return stored.header.origin
+    if not len(stored):
+        raise InputError("The file holds no samples. Write it again from some data.")
+    return stored.batches[0].origin
+
+
+def found_like(run: Run, origin: Origin, rank: int | None = None) -> SamplePaths:
+    """A recording's paths, by the settings of other paths."""
+    asked = {name: getattr(origin, name) for name in ("select", "against", "direction", "task")}
+    return extract(run, rank=rank, **asked)
+
+
+def origin_figures(origin: Origin) -> dict[str, Any]:
+    against = origin.class_name(origin.against) if isinstance(origin.against, int) else origin.against
+    return {
+        "model": origin.model,
+        "fingerprint": origin.fingerprint,
+        "task": origin.task,
+        "selection": origin.select,
+        "against": against,
+    }
+
+
 def of_rank(paths: SamplePaths, rank: int) -> SamplePaths:
     """One file can hold several ranks. Paths to a named class count as the first."""
     return SamplePaths(batch for batch in paths.batches if (batch.origin.rank or 1) == rank)
@@ -62,14 +91,13 @@ def finest(units: Sequence[Unit]) -> Unit:
 def class_figures(classes: ClassPaths) -> dict[str, Any]:
     """Classes of which there was no sample are left out of the table."""
     unit, seen = finest(classes.units), int(classes.seen.sum())
-    return {
-        "model": classes.header.origin.model,
-        "fingerprint": classes.header.origin.fingerprint,
-        "selection": classes.select,
+    origin, share = classes.header.origin, classes.samples.sum() / seen if seen else None
+    return origin_figures(origin) | {
         "units": classes.units,
         "weighted_layers": len(classes.weighted_layers),
         "samples": seen,
-        "accuracy": classes.samples.sum() / seen if seen else None,
+        "accuracy": None if origin.task in STANDING_ALONE else share,
+        "recall": share if origin.task == "multi-label" else None,
         "classes_with_a_path": np.count_nonzero(classes.samples),
         "density_unit": unit,
         "classes": [

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from effpath.analysis.detector import Detector
-from effpath.cli.stored import class_figures, of_rank, ranks_of
+from effpath.cli.accuracy import Accuracy
+from effpath.cli.stored import class_figures, of_rank, origin_figures, ranks_of
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
 
@@ -15,21 +16,21 @@ def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
     if not len(paths):
         return {"samples": 0}
     origin, first = paths.batches[0].origin, of_rank(paths, ranks_of(paths)[0])
-    labelled = first.labels >= 0
-    return {
-        "model": origin.model,
-        "fingerprint": origin.fingerprint,
-        "selection": origin.select,
+    accuracy = Accuracy()
+    accuracy.add_paths(first)
+    return origin_figures(origin) | {
         "ranks": ranks_of(paths) if origin.rank else None,
         "weighted_layers": len(paths[0].weighted_layers),
-        "samples": len(first),
-        "accuracy": (first.labels == first.predicted)[labelled].mean() if labelled.any() else None,
+        "samples": len(first) if origin.task == "classification" else len(set(first.ids)),
+        "accuracy": accuracy.share,
         "mean_synapses": np.mean([path.size() for path in paths]),
         "paths": [
             {
                 "id": path.id,
                 "explains": origin.class_name(path.target),
+                "question": path.explains,
                 "logit": path.logit,
+                "score": path.score,
                 "synapses": path.size(),
             }
             for path in paths

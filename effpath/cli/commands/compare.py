@@ -36,7 +36,7 @@ def compare(
     import effpath
     from effpath.cli import comparisons
     from effpath.cli.messages import InputError
-    from effpath.cli.stored import finest, of_rank, opened, ranks_of
+    from effpath.cli.stored import finest, found_like, of_rank, opened, ranks_of
 
     first = opened(classes, "class_paths")
     second = None if other is None else opened(other, "class_paths", "sample_paths", "recording")
@@ -52,7 +52,7 @@ def compare(
     else:
         stored = isinstance(second, effpath.SamplePaths)
         paths = (
-            of_rank(second, ranks_of(second)[0]) if stored else effpath.extract(second, select=first.select)
+            of_rank(second, ranks_of(second)[0]) if stored else found_like(second, first.header.origin)
         )
         figures = comparisons.samples(first, paths, unit, layer, measure or "overlap")
     show({"unit": unit, "layer": layer} | figures, as_json)

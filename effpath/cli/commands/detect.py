@@ -65,8 +65,10 @@ def detect(
     job, figures = Job(**model_and_data), {}
     if saved:
         detector = opened(saved, "detector")
+        job.follow(detector.classes)
     elif classes and clean:
         counted = opened(classes, "class_paths")
+        job.follow(counted)
         detector = Detector(None, counted, unit="synapse" if finest(counted.units) == "synapse" else "weight")
         figures = detection.fit(detector, job, clean, adversarial, false_positive_rate or 0.05)
         if out:

@@ -20,6 +20,7 @@ from effpath.cli.figures import show
     help="1 for the predicted class, 2 for the runner-up. Repeatable.  [default: 1]",
 )
 @click.option("--target", metavar="CLASS", help="Explain this class, by name or index, in place of a rank.")
+@options.positions
 @options.method
 @options.model_and_data
 @options.as_json
@@ -29,46 +30,49 @@ def extract(
     if_exists: str,
     ranks: tuple[int, ...],
     target: str | None,
-    theta: float | None,
-    last_layers: int | None,
+    positions: list[int] | None,
     as_json: bool,
-    **model_and_data: Any,
+    **job_options: Any,
 ) -> None:
     """Write each sample's effective path to HDF5.
 
     \b
     Examples:
       effpath extract --model timm:resnet18 --data photos \\
-        --rank 1 --rank 2 --out paths.h5
+        --against rest --out paths.h5
       effpath extract --data run.h5 --theta 0.9 --out paths.h5
     """
     from effpath.cli.accuracy import Accuracy
-    from effpath.cli.data.labels import find_class
     from effpath.cli.job import Job
     from effpath.cli.messages import InputError
     from effpath.paths.sample import SamplePaths
     from effpath.paths.sample_files import save_paths
     from effpath.store.files import checked_destination
+    from effpath.walk.cautions import Cautions
 
     checked_destination(out, if_exists)
     if ranks and target is not None:
         raise InputError("--rank and --target each name the class to explain. Give one of them.")
-    job, select = Job(**model_and_data), options.selection(theta, last_layers)
+    job = Job(**job_options)
     if isinstance(samples := job.open(data), SamplePaths):
         raise InputError(f"{data} holds paths already. Give --data samples or a recording.")
-    if target is None or target.isdecimal():
-        index = None if target is None else int(target)
-    else:
-        index = find_class(target, samples.class_names or ())
-    accuracy = Accuracy()
+    request = job.request(samples, rank=sorted(set(ranks)) or None, target=target, positions=positions)
+    accuracy, cautions = Accuracy(), Cautions()
     sizes: list[int] = []
+    explained: set[int] = set()
 
     def parts() -> Iterator[SamplePaths]:
-        for found in job.paths(samples, select, sorted(set(ranks or [1])), index):
+        for found in job.paths(samples, request):
             accuracy.add_paths(found[0])
+            explained.update(found[0].column("number").tolist())
             sizes.extend(path.size() for paths in found for path in paths)
+            for batch in (batch for paths in found for batch in paths.batches):
+                cautions.note(batch)
             yield from found
+        if not sizes:
+            raise InputError("No sample has a label that is predicted, so there is no path. Give --target.")
 
     save_paths(parts(), out, if_exists)
-    figures = {"paths": len(sizes), "mean_synapses": sum(sizes) / len(sizes), "file": out}
-    show(accuracy.checked() | figures, as_json)
+    cautions.warn()
+    figures = {"samples": len(explained), "accuracy": accuracy.checked(), "paths": len(sizes)}
+    show(figures | {"mean_synapses": sum(sizes) / len(sizes), "file": out}, as_json)

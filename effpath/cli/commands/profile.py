@@ -18,6 +18,7 @@ from effpath.cli.figures import show
     multiple=True,
     help="What to count. Repeatable.  [default: all; for text, weight and channel]",
 )
+@options.examples
 @options.method
 @options.model_and_data
 @options.as_json
@@ -26,10 +27,9 @@ def profile(
     out: Path,
     if_exists: Any,
     units: Any,
-    theta: float | None,
-    last_layers: int | None,
+    examples: int,
     as_json: bool,
-    **model_and_data: Any,
+    **job_options: Any,
 ) -> None:
     """Count the paths of each class's correctly predicted samples.
 
@@ -41,13 +41,15 @@ def profile(
       torchrun --nproc-per-node 4 -m effpath profile --device cuda \\
         --model timm:resnet50 --data train --out classes.h5
     """
+    from effpath.cli.counting import class_paths
     from effpath.cli.job import Job
     from effpath.cli.stored import class_figures
     from effpath.store.files import checked_destination
 
     if not out.with_name(f"{out.name}.parts").exists():  # with parts, the library decides what can resume
         checked_destination(out, if_exists)
-    job = Job(**model_and_data)
-    with job.profile(job.open(data), options.selection(theta, last_layers), units, out, if_exists) as classes:
+    job = Job(**job_options)
+    samples = job.open(data)
+    with class_paths(job, samples, job.request(samples), out, if_exists, units, examples) as classes:
         if os.environ.get("RANK", "0") == "0":
             show(class_figures(classes) | {"file": out}, as_json)

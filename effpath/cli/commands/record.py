@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from effpath.cli.figures import show
 @click.option(
     "--layer", "layers", metavar="NAME", multiple=True, help="Keep only this layer or pattern. Repeatable."
 )
-@click.option("--gradients", is_flag=True, help="Also keep gradients of the summed cross-entropy.")
+@click.option("--gradients", is_flag=True, help="Also keep gradients of the summed loss.")
 @click.option("--paths", is_flag=True, help="Also keep each sample's path.")
 @click.option("--compress", is_flag=True, help="Compress with gzip.")
+@options.positions
 @options.method
 @options.model_and_data
 @options.as_json
@@ -27,10 +29,9 @@ def record(
     gradients: bool,
     paths: bool,
     compress: bool,
-    theta: float | None,
-    last_layers: int | None,
+    positions: list[int] | None,
     as_json: bool,
-    **model_and_data: Any,
+    **job_options: Any,
 ) -> None:
     """Write every layer's inputs and outputs to HDF5.
 
@@ -46,40 +47,45 @@ def record(
 
     import effpath
     from effpath.cli.accuracy import Accuracy
-    from effpath.cli.data import Data
-    from effpath.cli.job import Job
+    from effpath.cli.job import Job, tagged_positions
     from effpath.cli.messages import InputError
+    from effpath.cli.losses import loss
+    from effpath.core.class_indices import by_position
     from effpath.store.files import checked_destination
 
     checked_destination(out, if_exists)
-    if not paths and (theta or last_layers):
+    if not paths and (positions or any(job_options[name] for name in ("theta", "last_layers", "against"))):
         raise InputError(
-            "--theta and --last-layers say how paths are selected. Add --paths, or leave them out."
+            "--theta, --last-layers, --against and --position say which paths are selected. "
+            "Add --paths, or leave them out."
         )
-    job = Job(**model_and_data)
-    if not isinstance(samples := job.open(data), Data):
-        raise InputError(
-            f"{data} is one of effpath's own files. Give --data the samples to run the model on."
-        )
-    accuracy = Accuracy(len(samples.class_names))
+    job = Job(**job_options)
+    samples = job.data(data)
+    request = job.request(samples, positions=positions)
+    accuracy = Accuracy(len(samples.class_names), request.task)
     recording = effpath.record(
         job.classifier.module,
         out,
         layers=list(layers) or None,
         gradients=gradients,
         paths=paths,
-        select=options.selection(theta, last_layers),
+        select=request.select,
+        against=request.against,
+        task=request.task,  # type: ignore[arg-type]
         compression="gzip" if compress else None,
         if_exists=if_exists,
     )
     with recording as run, torch.set_grad_enabled(gradients):
         for batch in job.batches(samples, "record"):
             assert batch.x is not None
-            scores = job.classifier.scores(batch.x)
-            labels = scores.argmax(1) if batch.labels is None else batch.labels.to(scores.device)
+            with run.explaining(positions=tagged_positions(request, batch)) if paths else nullcontext():
+                scores = job.classifier.scores(batch.x)
+            labels = None if batch.labels is None else by_position(batch.labels, request.task)
             if gradients:
                 job.classifier.module.zero_grad()
-                torch.nn.functional.cross_entropy(scores, labels, reduction="sum").backward()
-            run.annotate(**job.annotations(samples, batch))
-            accuracy.add(scores.argmax(1).tolist(), None if batch.labels is None else labels.tolist())
-    show(accuracy.checked() | {"bytes": out.stat().st_size, "file": out}, as_json)
+                loss(scores, labels, request.task).backward()
+            run.annotate(**samples.annotations(batch))
+            if labels is not None:
+                accuracy.add(scores.argmax(-1).cpu().numpy(), labels.numpy())
+        figures = {"samples": run.samples, "accuracy": accuracy.checked()}
+    show(figures | {"bytes": out.stat().st_size, "file": out}, as_json)

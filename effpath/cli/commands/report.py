@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from effpath.cli.figures import show
     help="Score N of the model's samples one by one.  [default: up to 5,000, and 2 GiB of paths]",
 )
 @click.option("--title", help="The report's heading.")
+@options.examples
 @options.method
 @options.model_and_data
 @options.as_json
@@ -35,14 +37,14 @@ def report(
     detector: Path | None,
     most: int | None,
     title: str | None,
-    theta: float | None,
-    last_layers: int | None,
+    examples: int,
     as_json: bool,
-    **model_and_data: Any,
+    **job_options: Any,
 ) -> None:
     """Write the path-similarity report, as one HTML file.
 
-    Without --classes it profiles --data first, and keeps the class paths beside the report.
+    Without --classes it profiles --data first, and keeps the class paths beside the report. Paths are
+    found --against rest, unless the option or stored paths say otherwise.
 
     \b
     Examples:
@@ -54,52 +56,53 @@ def report(
     """
     import effpath
     from effpath.cli import reporting
+    from effpath.cli.counting import can_count
     from effpath.cli.job import Job
     from effpath.cli.messages import InputError, note
     from effpath.cli.stored import class_figures, opened
+    from effpath.cli.writing import held_back
     from effpath.report.write import checked_destinations
-    from effpath.store.files import checked_destination
 
     if not data and (other or not counted):
         raise InputError("Give --data, with --model unless it is an HDF5 file; or --classes on its own.")
-    if counted and (theta or last_layers):
-        raise InputError(
-            "Paths are selected as those of --classes were. Leave out --theta and --last-layers."
-        )
     checked_destinations(out, if_exists)
     kept = counted or out.with_suffix(".classes.h5")
-    if not counted:
-        checked_destination(kept, if_exists)
+    with held_back([] if counted else [kept], if_exists) as drafts, ExitStack() as files:
+        job = Job(**job_options)
+        fitted = opened(detector, "detector") if detector else None
+        classes: Any = opened(counted, "class_paths") if counted else None
+        if counted or fitted:
+            job.follow(classes if counted else fitted.classes)
+        samples = job.open(data) if data else None
+        others = reporting.open_other(job, other) if other else None
+        stored = [each for each in (samples, others) if isinstance(each, effpath.SamplePaths)]
+        if stored and not (counted or fitted):
+            job.follow(stored[0])
 
-    job, select = Job(**model_and_data), options.selection(theta, last_layers)
-    fitted = opened(detector, "detector") if detector else None
-    classes: Any = opened(counted, "class_paths") if counted else None
-    samples = job.open(data) if data else None
-    others = reporting.open_other(job, other) if other else None
-    by_prediction = classes is None and not job.has_labels(samples)
-    keep = click.get_current_context().with_resource
-    if classes is None and not by_prediction:
-        classes = keep(job.profile(samples, select, (), kept, if_exists))
-    select = select if classes is None else classes.select
-    paths, runner_up = reporting.both_ranks(job, samples, select, most, check=counted is not None)
-    if paths and by_prediction:
-        note("The samples have no labels, so each counts for its predicted class.")
-        classes = keep(job.profile(paths.annotate(labels=paths.predicted), None, (), kept, if_exists))
-    other_paths, other_runner_up = reporting.both_ranks(job, others, select, most, check=False)
+        content: dict[str, Any] = {}
+        by_prediction = not counted and not can_count(samples, job.request(samples))
+        if data:
+            found = reporting.scored(job, samples, most)
+            content |= {"paths": found.paths, "runner_up": found.runner_up}
+            content["data"] = reporting.describe(data, samples, found, by_prediction=by_prediction)
+            if counted:
+                reporting.check_accuracy(found.paths)
+            else:
+                classes = files.enter_context(reporting.class_paths(job, samples, found, drafts[0], examples))
+        if other:
+            found = reporting.scored(job, others, most)
+            content |= {"other": found.paths, "other_runner_up": found.runner_up}
 
-    note("Writing the report.")
-    effpath.write_report(
-        classes,
-        out,
-        paths=paths,
-        runner_up=runner_up,
-        other=other_paths,
-        other_runner_up=other_runner_up,
-        set_names=reporting.set_names(data, other),
-        detector=fitted,
-        title=title or (model_and_data["model"] and f"Effective paths of {job.classifier.name}"),
-        data=reporting.describe(data, samples, paths, by_prediction=by_prediction) if data else None,
-        if_exists=if_exists,
-    )
-    figures = class_figures(classes) | ({"accuracy": None} if by_prediction else {})
-    show(figures | {"samples_scored": len(paths or ()), "class_paths": kept, "report": out}, as_json)
+        note("Writing the report.")
+        effpath.write_report(
+            classes,
+            out,
+            set_names=reporting.set_names(data, other),
+            detector=fitted,
+            title=title or (job_options["model"] and f"Effective paths of {job_options['model']}"),
+            if_exists=if_exists,
+            **content,
+        )
+        figures = class_figures(classes) | ({"accuracy": None} if by_prediction else {})
+    scored = len(content.get("paths", ()))
+    show(figures | {"samples_scored": scored, "class_paths": kept, "report": out}, as_json)

@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from effpath.cli.data.arrays import is_array_file, read_arrays
 from effpath.cli.data.images import read_folder
-from effpath.cli.data.labels import map_labels
-from effpath.cli.data.samples import Sample, Samples
+from effpath.cli.data.samples import Batch, Sample, Samples
 from effpath.cli.data.source import Source
 from effpath.cli.data.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_table
+from effpath.cli.data.targets import read_targets
 from effpath.cli.messages import InputError, note
 from effpath.cli.models import Classifier
-from effpath.cli.models.preprocessing import Preprocessing
+from effpath.paths.batch import STANDING_ALONE
 
 __all__ = ["Data", "load_data"]
 
@@ -28,7 +29,20 @@ class Data:
 
     @property
     def labelled(self) -> bool:
-        return self.samples.classes is not None
+        return self.samples.targets is not None or self.samples.task == "next-token"
+
+    def drawn(self, count: int) -> "Data":
+        return replace(self, samples=self.samples.drawn(count))
+
+    def shown(self, batch: Batch) -> dict[str, Any]:
+        """What a report shows of each sample."""
+        assert batch.x is not None
+        preprocessing = self.samples.preprocessing
+        thumbnails, tokens = preprocessing.thumbnails(batch.x), preprocessing.tokens(batch.x)
+        return {"ids": batch.ids, "thumbnails": thumbnails, "tokens": tokens}
+
+    def annotations(self, batch: Batch) -> dict[str, Any]:
+        return self.shown(batch) | {"labels": batch.labels, "class_names": self.class_names}
 
 
 def load_data(
@@ -43,25 +57,18 @@ def load_data(
 ) -> Data:
     """Open the data, try the model on it, and map and show its labels. The keywords are the options."""
     preprocessing = classifier.preprocessing
-    source = _open(path, preprocessing, inputs, labels)
-    samples = Samples(source, preprocessing, range(len(source.ids)))
+    source = _open(path, classifier, inputs, labels)
+    samples = Samples(source, preprocessing, range(len(source.ids)), classifier.task)
     samples = samples if limit is None else samples.drawn(limit)
-    count = classifier.count_classes(preprocessing.stack([_first(path, samples).x]))
-    if source.labels is None or not labelled:
+    classifier, count = classifier.tried_on(preprocessing.stack([_first(path, samples).x]))
+    if source.labels is None or not labelled or classifier.task in ("regression", "next-token"):
         return Data(path, samples, classifier.class_names or tuple(map(str, range(count))))
-    mapping = map_labels(
-        source.labels,
-        count=count,
-        names=classifier.class_names,
-        ids=classifier.class_ids,
-        given=label_map,
-        folders=source.folders,
-    )
-    note(mapping.describe([source.labels[row] for row in samples.rows]))
-    return Data(path, replace(samples, classes=mapping.classes), mapping.names)
+    targets = read_targets(path, source, classifier, count, label_map, samples.rows)
+    return Data(path, replace(samples, targets=targets), targets.names)
 
 
-def _open(path: Path, preprocessing: Preprocessing, inputs: Sequence[str], labels: str | None) -> Source:
+def _open(path: Path, classifier: Classifier, inputs: Sequence[str], labels: str | None) -> Source:
+    preprocessing, task = classifier.preprocessing, classifier.task
     if path.is_dir():
         if inputs or labels:
             raise InputError(
@@ -69,9 +76,12 @@ def _open(path: Path, preprocessing: Preprocessing, inputs: Sequence[str], label
             )
         return read_folder(path)
     if is_array_file(path):
-        return read_arrays(path, inputs=inputs, labels=labels, pictures=not preprocessing.reads_sequences)
-    if path.suffix.lower() in CSV_SUFFIXES + JSON_SUFFIXES:
-        return read_table(path, inputs=inputs, labels=labels, text=preprocessing.tokenizer is not None)
+        pictures = not preprocessing.reads_sequences
+        return read_arrays(path, inputs=inputs, labels=labels, pictures=pictures, task=task)
+    if path.suffix.lower() in CSV_SUFFIXES + JSON_SUFFIXES or task == "tokens":
+        names = classifier.class_names if task in STANDING_ALONE else None
+        text = preprocessing.tokenizer is not None
+        return read_table(path, inputs=inputs, labels=labels, text=text, task=task, class_names=names or ())
     raise InputError(
         f"The kind of data in {path} cannot be told from its name. "
         "Give a folder of pictures, or an .npz, .npy, IDX, .csv, .tsv or .jsonl file."

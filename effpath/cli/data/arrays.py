@@ -6,10 +6,10 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -30,7 +30,7 @@ def is_array_file(file: Path) -> bool:
     return file.suffix.lower() in (".npy", ".npz") or _IDX_NAME.search(file.name) is not None
 
 
-def read_arrays(file: Path, *, inputs: Sequence[str], labels: str | None, pictures: bool) -> Source:
+def read_arrays(file: Path, *, inputs: Sequence[str], labels: str | None, pictures: bool, task: str) -> Source:
     """With ``pictures``, uint8 arrays that have the shape of pictures are read as pictures."""
     y = None
     if file.suffix.lower() == ".npz":
@@ -55,7 +55,22 @@ def read_arrays(file: Path, *, inputs: Sequence[str], labels: str | None, pictur
         )
     read = _picture if pictures and x.dtype == np.uint8 and _picture_layout(x.shape[1:]) else _numbers
     ids = [str(index) for index in range(len(x))]
-    return Source(ids, partial(read, x), None if y is None else _label_texts(y, len(x), labels or file))
+    texts = None if y is None or task in ("regression", "next-token") else _label_texts(y, len(x), labels or file, task)
+    return Source(ids, _Rows(read, x, file), texts)
+
+
+class _Rows:
+    """Reads an array's rows. A worker that gets it pickled maps the file again, in place of copying it all."""
+
+    def __init__(self, read: Callable[[np.ndarray], Raw], x: np.ndarray | None, file: Path) -> None:
+        self._read, self._file = read, file.resolve()
+        self._x = _read_single(file) if x is None else x
+
+    def __call__(self, index: int) -> Raw:
+        return self._read(self._x[index])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Rows, (self._read, None if isinstance(self._x, np.memmap) else self._x, self._file)
 
 
 def _picture_layout(shape: tuple[int, ...]) -> str | None:
@@ -64,19 +79,21 @@ def _picture_layout(shape: tuple[int, ...]) -> str | None:
     return "HW" if len(shape) == 2 else None
 
 
-def _picture(x: np.ndarray, index: int) -> Raw:
-    pixels = np.moveaxis(x[index], 0, -1) if _picture_layout(x.shape[1:]) == "CHW" else x[index]
+def _picture(row: np.ndarray) -> Raw:
+    pixels = np.moveaxis(row, 0, -1) if _picture_layout(row.shape) == "CHW" else row
     return flattened(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 
 
-def _numbers(x: np.ndarray, index: int) -> Raw:
-    row = np.array(x[index])
+def _numbers(row: np.ndarray) -> Raw:
+    row = np.array(row)
     if not np.isfinite(row).all():
         raise Unreadable("it holds NaN or infinity")
     return row
 
 
-def _label_texts(y: np.ndarray, samples: int, file: object) -> list[str]:
+def _label_texts(y: np.ndarray, samples: int, file: object, task: str) -> list[Any]:
+    if task != "classification" and y.ndim == 2 and len(y) == samples:
+        return [tuple(map(_label_text, row)) for row in y.tolist()]
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
@@ -84,11 +101,13 @@ def _label_texts(y: np.ndarray, samples: int, file: object) -> list[str]:
     if y.shape != (samples,):
         raise InputError(
             f"The labels in {file} have shape {list(y.shape)}, but there are {samples} samples. "
-            "Give one label, or one one-hot row, for each sample."
+            "Give one label, or one one-hot row, for each sample. For other rows, give --task."
         )
-    return [
-        label.decode(errors="replace") if isinstance(label, bytes) else str(label) for label in y.tolist()
-    ]
+    return list(map(_label_text, y.tolist()))
+
+
+def _label_text(label: object) -> str:
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
 
 
 def _labels_beside(file: Path) -> str | None:

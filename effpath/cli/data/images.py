@@ -1,7 +1,9 @@
 """Folders of pictures: one folder for each class, or no folders and no labels."""
 
+import math
 import os
-from functools import partial
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,8 @@ from effpath.cli.messages import InputError, cause, note, some
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
+_PICTURES_TO_FIND_WHITE = 100
 
 
 def read_folder(root: Path) -> Source:
@@ -32,29 +36,57 @@ def read_folder(root: Path) -> Source:
         note(f"Ignoring pictures that are in no class folder: {some(loose, 3)}.")
     ids = ["/".join(parts) for parts in labelled or files]
     labels = [parts[depth] for parts in labelled] or None
-    return Source([_printable(name) for name in ids], partial(_read, root, ids), labels, folders=True)
+    return Source([_printable(name) for name in ids], _Pictures([root / name for name in ids]), labels, folders=True)
 
 
-def open_picture(file: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit grey or RGB, with white behind any transparency."""
-    try:
-        with Image.open(file) as stored:
-            return flattened(ImageOps.exif_transpose(stored))
-    except Exception as error:  # Pillow's decoders raise many kinds, from SyntaxError to struct.error
-        raise Unreadable(cause(error)) from error
+class _Pictures:
+    """Reads each picture as a viewer shows it: upright, 8-bit grey or RGB, and white behind any transparency."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+        self._whites: dict[str, float] = {}
+
+    def __call__(self, index: int) -> Image.Image:
+        try:
+            with Image.open(self._files[index]) as image:
+                cut = any(re.search("(RGBA?|LA);16", str(tile[3])) for tile in image.tile)
+                ImageOps.exif_transpose(image, in_place=True)
+                if image.mode[0] in "IF":
+                    return self._in_eight_bits(np.asarray(image), image.mode[:2])
+                picture = flattened(image)
+        except Unreadable:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds, from SyntaxError to struct.error
+            raise Unreadable(cause(error)) from error
+        if cut and 0 < np.asarray(picture).max() < 16:  # Pillow keeps only the upper byte of deep colours
+            raise Unreadable("its 16-bit colours use 12 bits at most, and would be black. Save it with 8 bits")
+        return picture
+
+    def _in_eight_bits(self, pixels: np.ndarray, kind: str) -> Image.Image:
+        """A file does not say how many of its bits are used, so the folder's pictures of one kind share a white."""
+        if not np.isfinite(pixels).all() or pixels.min() < 0:
+            raise Unreadable("it has negative or undefined pixels. Save them as an array, which is not scaled")
+        if kind not in self._whites or pixels.max() > self._whites[kind]:
+            whites = (1, *_WHITES) if kind == "F" else _WHITES
+            brightest = max(float(pixels.max()), self._brightest(kind))
+            self._whites[kind] = white = next((each for each in whites if brightest <= each), brightest)
+            note(f"Grey pictures of more than 8 bits reach {brightest:,g}, so {white:,g} is taken for white.")
+        return Image.fromarray((pixels * (255 / self._whites[kind])).round().astype(np.uint8))
+
+    def _brightest(self, kind: str) -> float:
+        found = [0.0]
+        for file in self._files[:: max(1, len(self._files) // _PICTURES_TO_FIND_WHITE)]:
+            with suppress(Exception), Image.open(file) as image:  # a bad picture is named when its turn comes
+                if image.mode[:2] == kind:
+                    found.append(float(np.asarray(image).max()))
+        return max(filter(math.isfinite, found))
 
 
 def flattened(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit grey to white
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if grey else "RGB")
-
-
-def _read(root: Path, names: list[str], index: int) -> Image.Image:
-    return open_picture(root / names[index])
 
 
 def _printable(name: str) -> str:

@@ -9,12 +9,18 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from effpath.cli.messages import InputError, some
+from effpath.core.class_indices import IGNORED
 
 _LINES_SHOWN = 12
 
 
 class UnknownLabels(InputError):
     """The labels do not say which of the model's classes they are."""
+
+    def __init__(self, message: str, label: str) -> None:
+        super().__init__(message)
+        #: One label that has no class.
+        self.label = label
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class LabelMap:
     names: tuple[str, ...]
     how: str
 
-    def describe(self, labels: Sequence[str]) -> str:
+    def describe(self, labels: Sequence[str], noun: str = "samples") -> str:
         """The mapping as a table for a person to check. One that was assumed is shown whole."""
         counts = Counter(labels)
         shown = sorted(counts, key=lambda label: (self.classes[label], label))
@@ -35,7 +41,7 @@ class LabelMap:
         for label in shown:
             index = self.classes[label]
             name = "" if self.names[index] in (label, str(index)) else f" {self.names[index]}"
-            lines.append(f"  {label} -> {index}{name} ({counts[label]:,} samples)")
+            lines.append(f"  {label} -> {index}{name} ({counts[label]:,} {noun})")
         return "\n".join(lines + [f"  and {len(counts) - len(shown):,} more"] * (len(counts) > len(shown)))
 
 
@@ -60,6 +66,12 @@ def map_labels(
         label: index for label in rest if (index := _integer(label)) is not None and 0 <= index < count
     }
 
+    if ignored := [label for label in rest if is_ignored(label) and label not in named]:
+        raise UnknownLabels(
+            f"The label {ignored[0]} stands for none, as in torch's losses. Fill it in, or remove the sample.",
+            ignored[0],
+        )
+
     if len(named) == len(rest):
         found, how = named, "by name or WordNet id" if rest else "as given"
     elif len(numbered) == len(rest):
@@ -82,6 +94,10 @@ def find_class(text: str, names: Sequence[str]) -> int:
     return _Classes(len(names), names, None).resolve(text)
 
 
+def is_ignored(label: str) -> bool:
+    return _integer(label) == IGNORED
+
+
 def _in_order(spellings: list[str], folders: bool) -> dict[str, int]:
     """Folders sort as torchvision's ImageFolder has them. Cells sort by number, or without regard to case."""
     numeric = all(_integer(label) is not None for label in spellings)
@@ -93,14 +109,14 @@ def _in_order(spellings: list[str], folders: bool) -> dict[str, int]:
 
 
 def _integer(label: str) -> int | None:
-    match = re.fullmatch(r"(?:label_|class_?)?([-+]?\d{1,9})(?:[.,]0+)?", label.strip().lower())
+    match = re.fullmatch(r"(?:label_|class_?)?([-+]?\d{1,9})(?:[.,]0+)?", label.strip().lower().replace("−", "-"))
     return int(match[1]) if match else None
 
 
 def _key(label: str) -> str:
     if re.fullmatch(r"[-+]?\d{1,9}(\.0+)?", label.strip()):
         return str(_integer(label))
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFC", label)).strip().casefold()
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", label)).strip().casefold()
 
 
 class _Classes:
@@ -110,7 +126,7 @@ class _Classes:
         self.count = count
         if ids is None and count == 1000 and (names is None or names[0].startswith("tench")):
             ids = files(__package__).joinpath("imagenet_ids.txt").read_text().split()
-        self.ids = {name: index for index, name in enumerate(ids or ())}
+        self.ids = {_key(name): index for index, name in enumerate(ids or ())}
         self.whole: dict[str, list[int]] = defaultdict(list)
         self.synonyms: dict[str, list[int]] = defaultdict(list)
         for index, name in enumerate(names or ()):
@@ -121,8 +137,9 @@ class _Classes:
 
     def find(self, label: str) -> int | None:
         key = _key(label)
-        if key.partition(" ")[0] in self.ids:  # also n02085620-Chihuahua
-            return self.ids[key.partition(" ")[0]]
+        for known in (key, key.partition(" ")[0]):  # also n02085620-Chihuahua
+            if known in self.ids:
+                return self.ids[known]
         found = self.whole.get(key) or self.synonyms.get(key, [])
         found = [index for index in found if self.names[index] == label] or found
         if len(found) > 1:
@@ -149,5 +166,6 @@ class _Classes:
             f"The labels {some(labels)} are not names, "
             f"WordNet ids or indices of the model's {self.count} classes, "
             f"and {order}. Map each, as in --label-map '{labels[0]}={nearest[0] if nearest else 'INDEX'}', "
-            "or give the model's classes with --class-names."
+            "or give the model's classes with --class-names.",
+            labels[0],
         )

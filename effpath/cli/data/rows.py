@@ -1,4 +1,4 @@
-"""Splits a CSV or JSON Lines file into named columns, as spreadsheets and people save them."""
+"""Splits a CSV, JSON Lines or CoNLL file into named columns, as spreadsheets and people save them."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,10 @@ class Table:
 
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def cell_text(cell: Any) -> str:
+    return "" if cell is None else str(cell).strip()
 
 
 def read_csv(file: Path, expected: Collection[str]) -> Table:
@@ -76,6 +80,37 @@ def read_json_lines(file: Path) -> Table:
     return Table(
         file, list(records), {name: [record.get(name) for record in records.values()] for name in names}
     )
+
+
+def read_conll(file: Path) -> Table:
+    """The columns ``words`` and ``tags``, from a line for each word and an empty line after each sentence."""
+    lines = [
+        (line, re.split(r"\t+" if "\t" in text else " +", text.strip()) if text.strip() else [])
+        for line, text in enumerate(io.StringIO(_text(file)), 1)
+        if not re.match(r"-DOCSTART-|# [\w ]+ = ", text)
+    ]
+    width = next((len(cells) for _, cells in lines if cells), 0)
+    table = Table(file, [], {"words": []} | ({"tags": []} if width > 1 else {}))
+    for filled, group in groupby(lines, lambda each: bool(each[1])):
+        if not filled:
+            continue
+        sentence = list(group)
+        for line, cells in sentence:
+            if len(cells) != width:
+                raise InputError(
+                    f"{file}, line {line} has {len(cells)} columns, but the first word has {width}. Write a "
+                    "word and its tag on each line, or for whole sentences a first line with the word 'text'."
+                )
+        table.lines.append(sentence[0][0])
+        for column, index in zip(table.columns.values(), (0, -1)):
+            column.append([cells[index] for _, cells in sentence])
+    return table
+
+
+def has_header(file: Path, expected: Collection[str]) -> bool:
+    """Whether the first line names one of the ``expected`` columns, as that of a CoNLL file does not."""
+    first = _text(file).lstrip().partition("\n")[0]
+    return any(column_key(cell.strip('"')) in expected for cell in re.split(f"[{DELIMITERS}]", first))
 
 
 def _counted(header: list[str]) -> list[str]:

@@ -1,22 +1,27 @@
 """A source and a model's preprocessing as a map-style data set, and its batches."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from effpath.cli.data.source import Source, Unreadable
+from effpath.cli.data.targets import Targets
 from effpath.cli.messages import InputError, warn
-from effpath.cli.models.preprocessing import Preprocessed, Preprocessing
+from effpath.cli.models.classifier import first_input
+from effpath.cli.models.preprocessing import Preprocessed, Preprocessing, Raw
+from effpath.core.class_indices import IGNORED
 
 
 @dataclass(frozen=True)
 class Sample:
     id: str
-    label: int | None
+    #: A class, or a row: of 0s and 1s, or with a class for each token.
+    label: torch.Tensor | None
     x: Preprocessed | None
     #: Why there is no ``x``.
     problem: str = ""
@@ -37,8 +42,8 @@ class Samples(Dataset[Sample]):
     preprocessing: Preprocessing
     #: The rows of the source that are used.
     rows: Sequence[int]
-    #: The model's class for each of the source's labels.
-    classes: dict[str, int] | None = None
+    task: str = "classification"
+    targets: Targets | None = None
     #: The unreadable samples that have had their warning.
     named: set[str] = field(default_factory=set)
 
@@ -46,17 +51,34 @@ class Samples(Dataset[Sample]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Sample:
-        row, labels = self.rows[index], self.source.labels
-        label = self.classes[labels[row]] if self.classes and labels else None
+        row = self.rows[index]
         try:
-            return Sample(self.source.ids[row], label, self.preprocessing(self.source.read(row)))
+            raw = self.source.read(row)
         except Unreadable as problem:
-            return Sample(self.source.ids[row], label, None, str(problem))
+            return Sample(self.source.ids[row], None, None, str(problem))
+        x = self.preprocessing(raw)
+        return Sample(self.source.ids[row], self._label(row, raw, x), x)
+
+    def _label(self, row: int, raw: Raw, x: Preprocessed) -> torch.Tensor | None:
+        if self.task == "next-token":
+            return first_input(x)
+        if self.targets is None:
+            return None
+        if self.task == "multi-label":
+            return self.targets.row_of_labels(row)
+        if self.task == "tokens":
+            tokenizer, length = self.preprocessing.tokenizer, len(first_input(x))
+            places = tokenizer.first_tokens(raw[0]) if tokenizer and isinstance(raw, tuple) else range(length)
+            return self.targets.row_of_tags(row, places, length)
+        return torch.tensor(self.targets.classes[row])
 
     def drawn(self, count: int) -> "Samples":
         """At most ``count`` samples, drawn with a fixed seed: the first ones may all be of one class."""
         chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
         return replace(self, rows=[self.rows[index] for index in chosen.tolist()])
+
+    def picked(self, ids: Collection[object]) -> "Samples":
+        return replace(self, rows=[row for row in self.rows if self.source.ids[row] in ids])
 
     def name_skipped(self, batch: Batch) -> None:
         for sample in batch.skipped:
@@ -71,10 +93,16 @@ class Samples(Dataset[Sample]):
                 _check_same_shape(good[0], sample)
         return Batch(
             x=self.preprocessing.stack([sample.x for sample in good]) if good else None,
-            labels=torch.tensor([sample.label for sample in good]) if self.classes else None,
+            labels=_stacked([sample.label for sample in good if sample.label is not None]),
             ids=[sample.id for sample in good],
             skipped=[sample for sample in samples if sample.x is None],
         )
+
+
+def _stacked(labels: list[torch.Tensor]) -> torch.Tensor | None:
+    if not labels:
+        return None
+    return pad_sequence(labels, True, IGNORED) if labels[0].ndim else torch.stack(labels)
 
 
 def _check_same_shape(first: Sample, other: Sample) -> None:

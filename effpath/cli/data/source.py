@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from effpath.cli.models.preprocessing import Raw
 
@@ -17,7 +18,15 @@ class Unreadable(Exception):
 class Source:
     ids: Sequence[str]
     read: Callable[[int], Raw]
-    #: Each sample's label as the data spells it, or None for data without labels.
-    labels: Sequence[str] | None
+    #: Each sample's label as the data spells it: a string, or a tuple of them for several labels or for
+    #: one on each word. None for data without labels.
+    labels: Sequence[Any] | None
     #: Whether the labels are the names of folders, which training scripts number in plain string order.
     folders: bool = False
+    #: The line on which each sample starts, in a text file.
+    lines: Sequence[int] | None = None
+    #: The names of the columns, where each label has a column of 0s and 1s.
+    label_columns: tuple[str, ...] | None = None
+
+    def place(self, row: int) -> str:
+        return f"line {self.lines[row]}" if self.lines else f"sample {self.ids[row]}"

@@ -6,14 +6,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from effpath.cli.messages import InputError, cause, warn
+from effpath.cli.messages import InputError, cause, note, warn
 from effpath.cli.models.checkpoint import load_weights
 from effpath.cli.models.classifier import Classifier
-from effpath.cli.models.code import find_function
-from effpath.cli.models.libraries import LIBRARIES
+from effpath.cli.models.code import NamedFunction, find_function
+from effpath.cli.models.hugging_face import from_hugging_face
+from effpath.cli.models.libraries import from_timm, from_torchvision
+from effpath.cli.models.names import read_names
 from effpath.cli.models.preprocessing import Preprocessing
 
 __all__ = ["Classifier", "checked_device", "load_classifier"]
+
+_LIBRARIES = {"torchvision": from_torchvision, "timm": from_timm, "hf": from_hugging_face}
 
 
 def load_classifier(
@@ -25,6 +29,7 @@ def load_classifier(
     resize: tuple[int, int] | None = None,
     mean: tuple[float, ...] | None = None,
     std: tuple[float, ...] | None = None,
+    task: str | None = None,
     device: str = "cpu",
 ) -> Classifier:
     """Build the model that ``model`` names, in eval mode on ``device``. The keywords are the options."""
@@ -38,24 +43,29 @@ def load_classifier(
             f"{model!r} does not say where the model comes from. Write FILE.py:FACTORY, "
             "PACKAGE.MODULE:FACTORY, torchvision:NAME, timm:NAME or hf:NAME."
         )
-    found = LIBRARIES[library](name, weights) if library in LIBRARIES else _from_factory(model, weights)
+    found = _LIBRARIES[library](name, weights) if library in _LIBRARIES else _from_factory(model, weights)
     found.module.eval().to(target)
 
     preprocessing = found.preprocessing
     if preprocess:
-        preprocessing = Preprocessing(function=find_function(preprocess), description=preprocess)
+        preprocessing = Preprocessing(function=NamedFunction(preprocess), description=preprocess)
     elif plain:
         if preprocessing.tokenizer is not None:
             raise InputError(
                 f"{model} reads text, so --resize, --mean and --std do not apply. Leave them out."
             )
         preprocessing = replace(preprocessing, transform=None, description=None, **plain)  # type: ignore[arg-type]
+    if class_names:
+        names, ids = read_names(class_names)
+        found = replace(found, class_names=names, class_ids=ids or found.class_ids)
+    if task is None and found.task != "classification":
+        note(f"Following the model's own configuration, which says --task {found.task}.")
     return replace(
         found,
         name=model,
         device=target,
         preprocessing=preprocessing.fitted_to(found.module),
-        class_names=_read_names(class_names) if class_names else found.class_names,
+        task=task or found.task,
     )
 
 
@@ -84,13 +94,3 @@ def checked_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"The device {name!r} cannot be used ({cause(error)}). Try --device cpu.") from error
     return device
-
-
-def _read_names(file: Path) -> tuple[str, ...]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{file} is not UTF-8 text. Save it as UTF-8, with one class name a line."
-        ) from error
-    return tuple(line.strip() for line in lines if line.strip())

@@ -1,14 +1,12 @@
 """Reads a checkpoint without running any code in it, and finds the model's weights inside."""
 
-import argparse
 import pickle
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -17,37 +15,63 @@ from effpath.cli.messages import InputError, cause, note, some
 
 State = dict[str, torch.Tensor]
 
-# Plain data that training scripts commonly save beside the weights: their arguments and a best score.
-_PLAIN_DATA: list[Any] = [
-    argparse.Namespace,
-    np.float64().__reduce__()[0],
-    np.dtype,
-    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64")),
+
+class _Skipped:
+    """Takes the place of a plain value beside the weights. It is not built, so none of its code runs."""
+
+    def __init__(self, *_: object) -> None: ...
+    def __setstate__(self, _: object) -> None: ...
+
+
+class _AsDict:
+    """Takes the place of a kind of dict, which may hold the weights."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def _as_list(*_: object) -> list[Any]:
+    return []
+
+
+_PLAIN_VALUES = {
+    "argparse": "Namespace",
+    "builtins": "bool dict float frozenset int list range slice str tuple",
+    "datetime": "date datetime time timedelta timezone",
+    "decimal": "Decimal",
+    "fractions": "Fraction",
+    "numpy": "dtype ndarray float16 float32 float64 int32 int64 uint8",
+    "numpy.core.multiarray": "scalar _reconstruct",
+    "numpy._core.multiarray": "scalar _reconstruct",
+    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "types": "SimpleNamespace",
+    "uuid": "UUID",
+}
+_DICTS = (
+    "collections.defaultdict",
+    "easydict.EasyDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+)
+_STAND_INS: list[Any] = [
+    *((_Skipped, f"{module}.{name}") for module, names in _PLAIN_VALUES.items() for name in names.split()),
+    *((_AsDict, name) for name in _DICTS),
+    (_as_list, "collections.deque"),
 ]
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # DataParallel's and torch.compile's
 
 
 def load_weights(module: nn.Module, file: Path) -> None:
-    _load(module, _find_state(module, file), file)
-
-
-def build_with_weights(build: Callable[..., nn.Module], file: Path) -> tuple[nn.Module, bool]:
-    """Build a library's model with the checkpoint's number of classes, and say if that is the default."""
-    module = build()
-    state = _find_state(module, file)
-    head, weight = [item for item in module.named_parameters() if item[1].ndim > 1][-1]
-    classes = len(state.get(head, weight))
-    if classes != len(weight):
-        module = build(num_classes=classes)
-    _load(module, state, file)
-    return module, classes == len(weight)
+    load_state(module, find_state(module, file), file)
 
 
 def _read(file: Path) -> object:
     try:
         if file.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(file)
-        with torch.serialization.safe_globals(_PLAIN_DATA):
+        with torch.serialization.safe_globals(_STAND_INS):
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         pickled = (
@@ -73,7 +97,7 @@ def _states(value: object, where: str = "") -> Iterator[tuple[str, State]]:
         yield from _states(inner, f"{where}/{key}")
 
 
-def _find_state(module: nn.Module, file: Path) -> State:
+def find_state(module: nn.Module, file: Path) -> State:
     """The part of the checkpoint that has most of the model's names, under the model's names."""
     names = {_WRAPPERS.sub("", name): name for name in module.state_dict()}
     found = [(where, _renamed(state, names)) for where, state in _states(_read(file))]
@@ -98,7 +122,7 @@ def _renamed(state: State, names: Mapping[str, str]) -> State:
     return {names.get(key, key): value for key, value in inside.items()}
 
 
-def _load(module: nn.Module, state: State, file: Path) -> None:
+def load_state(module: nn.Module, state: State, file: Path) -> None:
     remedy = "Check that --model builds the network that was saved."
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)

@@ -39,6 +39,19 @@ def find_function(spec: str) -> Callable[..., Any]:
     return function
 
 
+class NamedFunction:
+    """A function that is pickled as its name, so that a spawned worker imports it as this process did."""
+
+    def __init__(self, spec: str) -> None:
+        self._spec, self._function = spec, find_function(spec)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NamedFunction, (self._spec,)
+
+
 @cache
 def _import_file(file: Path) -> ModuleType:
     _search(file.parent)  # as for a script, the file may import its neighbours

@@ -10,12 +10,13 @@ from PIL import Image, ImageOps
 from torch import nn
 
 from effpath.cli.messages import InputError, cause
+from effpath.cli.models.text import Tokenizer
 
 #: A sample as a reader gives it. Text is a tuple, since some models take a pair of sentences.
 Raw = Image.Image | np.ndarray | tuple[str, ...]
 Preprocessed = torch.Tensor | dict[str, torch.Tensor]
 
-THUMBNAIL_SIDE = 96
+THUMBNAIL_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class Preprocessing:
     size: tuple[int, int] | None = None
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    #: A library's own pipeline for pictures. ``size``, ``mean`` and ``std`` then only describe it.
+    blue_first: bool = False
+    #: A library's own pipeline for pictures. The fields above then only describe it.
     transform: Callable[[Image.Image], torch.Tensor] | None = None
-    tokenizer: Any = None
+    tokenizer: Tokenizer | None = None
     #: The user's ``--preprocess``, which replaces all of the above.
     function: Callable[..., Any] | None = None
     description: str | None = None
@@ -55,8 +57,9 @@ class Preprocessing:
         return self.description or ", ".join(steps) or "none (8-bit pixels are scaled to [0, 1])"
 
     def __call__(self, raw: Raw) -> Preprocessed:
-        if isinstance(raw, Image.Image) and self.channels in (1, 3):
-            raw = raw.convert("L" if self.channels == 1 else "RGB")
+        mode = {1: "L", 3: "RGB"}.get(self.channels or 0)
+        if isinstance(raw, Image.Image) and mode not in (None, raw.mode):
+            raw = raw.convert(mode)
         if self.function is not None:
             return self._apply(self.function, raw)
         if isinstance(raw, tuple):
@@ -67,29 +70,28 @@ class Preprocessing:
 
     def stack(self, samples: Sequence[Any]) -> Preprocessed:
         if self.tokenizer is not None:
-            return dict(self.tokenizer.pad(list(samples), return_tensors="pt"))
+            return self.tokenizer.stack(samples)
         if isinstance(samples[0], torch.Tensor):
             return torch.stack(list(samples))
         return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
     def tokens(self, x: Preprocessed) -> list[list[str]] | None:
-        """The text of each position of each sample in a batch, padding included."""
-        if self.tokenizer is None or isinstance(x, torch.Tensor):
-            return None
-        return [self.tokenizer.convert_ids_to_tokens(row) for row in x["input_ids"].tolist()]
+        return None if self.tokenizer is None or isinstance(x, torch.Tensor) else self.tokenizer.tokens(x)
 
     def thumbnails(self, x: Preprocessed) -> np.ndarray | None:
         """What the model sees, as uint8 [sample, height, width, 3], so that a map over the input fits it."""
         if not isinstance(x, torch.Tensor) or x.ndim != 4 or x.shape[1] not in (1, 3):
             return None
-        pixels = x.float() * _per_channel(self.std, x[0], "--std") + _per_channel(self.mean, x[0], "--mean")
+        mean, std = _per_channel(self.mean, x[0], "--mean"), _per_channel(self.std, x[0], "--std")
+        pixels = torch.addcmul(mean, x, std).float()
         low = pixels.amin((1, 2, 3), keepdim=True).clamp(max=0)  # an unknown scale is stretched to fit
         high = pixels.amax((1, 2, 3), keepdim=True).clamp(min=1)
-        pixels = (pixels - low) / (high - low)
         if (longest := max(x.shape[2:])) > THUMBNAIL_SIDE:
             size = [max(1, side * THUMBNAIL_SIDE // longest) for side in x.shape[2:]]
             pixels = nn.functional.interpolate(pixels, size, mode="area")
-        return (pixels * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
+        pixels = pixels.sub_(low).mul_(255 / (high - low)).round_().byte()
+        pixels = pixels.flip(1) if self.blue_first else pixels
+        return pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
 
     def _picture(self, image: Image.Image) -> torch.Tensor:
         if self.transform is not None:
@@ -97,7 +99,7 @@ class Preprocessing:
         if self.size is not None:
             image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BILINEAR)
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
-        return self._normalised(pixels / 255)
+        return self._normalised((pixels.flip(0) if self.blue_first else pixels) / 255)
 
     def _numbers(self, array: np.ndarray) -> torch.Tensor:
         x = torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("=")))
@@ -125,7 +127,7 @@ class Preprocessing:
                 "The data is text, and the model has no tokenizer. "
                 "Give --preprocess a function from a text to a tensor of token ids."
             )
-        return {key: torch.tensor(ids) for key, ids in self.tokenizer(*texts, truncation=True).items()}
+        return self.tokenizer(*texts)
 
     def _apply(self, function: Callable[..., Any], raw: Raw) -> Preprocessed:
         try:
