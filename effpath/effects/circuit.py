@@ -1,0 +1,298 @@
+"""The circuit of one sample, or the mean circuit of several."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from effpath.core.errors import NotRecordedError
+from effpath.effects.units import NODE_KINDS, SCORE, Units
+from effpath.kernels.select import Array
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+    from effpath.store.files import IfExists
+
+PORTS = ("input", "query", "key", "value")
+ESTIMATE = "effects are first-order estimates"
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """Each unit's mean over some inputs and all positions. Pass it as ``reference=`` to spare that work."""
+
+    means: Mapping[str, Array]
+    """For each layer, [unit, feature]. A channel has one feature."""
+    samples: int
+    fingerprint: str
+
+    def __repr__(self) -> str:
+        return f"<Reference: the means of {len(self.means)} layers over {self.samples:,} samples>"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The model and the settings that made some circuits."""
+
+    model: str
+    fingerprint: str
+    classes: int
+    against: int | str | None
+    """The contrast: a class, ``"rest"``, ``"runner-up"``, or ``"chosen"`` for a class given for each sample."""
+    stand_in: str
+    """``"baseline"``, ``"mean"`` or ``"zero"``."""
+    steps: int = 1
+    task: str = "classification"
+    own_layers: bool = False
+    """Whether ``layers=`` chose the units."""
+    class_names: tuple[str, ...] | None = None
+    reference: Reference | None = field(default=None, compare=False, repr=False)
+
+    def class_name(self, index: int) -> str:
+        return self.class_names[index] if self.class_names else str(index)
+
+    def differences(self, other: Settings) -> list[str]:
+        """What would keep effects of the two from being averaged."""
+        names = {
+            "fingerprint": "model weights",
+            "against": "contrast",
+            "stand_in": "stand-ins",
+            "task": "task",
+        }
+        pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
+        return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]
+
+
+class Edges(NamedTuple):
+    ends: Array
+    """[edge, 3]: the numbers of the source, the reader and the port. Samples share this array where they can."""
+    effects: Array
+    complete: bool
+    """Whether these are all the edges, and not only those among some nodes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """What each channel and head does for one score: to first order, what is lost when its stand-in replaces it."""
+
+    units: Units
+    row: Array
+    """The effects of all layers, side by side."""
+    settings: Settings
+    score: float
+    target: int | None = None
+    """The class explained. In a mean, this and the next fields are ``None`` unless all samples agree."""
+    against: int | None = None
+    """The other class of a contrast between two."""
+    predicted: int | None = None
+    label: int | None = None
+    position: int | None = None
+    """The token whose scores are explained, for a task on tokens."""
+    id: int | str | None = None
+    """The id that the sample was annotated with, or else its place in the input."""
+    key: int = 0
+    """A digest of the sample's input, the same as its path has."""
+    samples: int = 1
+    edges: Edges | None = None
+    by_position: Mapping[str, Array] = field(default_factory=dict)
+    chosen: Array | None = None
+    """The numbers of the nodes that ``top`` kept, strongest first."""
+    chosen_from: str | None = None
+    """The one kind of node that ``top`` chose among, if it was given one."""
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of the layers that hold units, in forward order."""
+        return [layer.name for layer in self.units]
+
+    @property
+    def array(self) -> Array:
+        """The effect of every unit. ``units.layers``, ``units.indices`` and ``units.kinds`` say which is which."""
+        return self.row[self.units.columns]
+
+    @property
+    def explains(self) -> str:
+        """The score in words, as in ``"bee rather than ant"``."""
+        name, contrast = self.settings.class_name, self.settings.against
+        target = "each sample's class" if self.target is None else name(self.target)
+        if contrast is None:
+            return target
+        rivals = {"rest": "the rest", "runner-up": "the runner-up"}.get(str(contrast), "another class")
+        return f"{target} rather than {rivals if self.against is None else name(self.against)}"
+
+    def effects(self, layer: str, *, by_position: bool = False) -> Array:
+        """A layer's effects: [unit] or, ``by_position``, [unit, token] or [unit, height, width]."""
+        span = self.units.span(layer)
+        if not by_position:
+            return self.row[span].copy()
+        if layer not in self.by_position:
+            raise NotRecordedError(
+                f"The effects of layer {layer!r} were not kept by position. Pass by_position= to circuits. "
+                "A mean has them only if all its samples have the same shape."
+            )
+        return self.by_position[layer].copy()
+
+    def heads(self) -> Array:
+        """The heads' effects, [attention step in forward order, head]. NaN fills up steps with fewer heads."""
+        steps = [self.effects(layer.name) for layer in self.units if layer.kind == "head"]
+        if not steps:
+            raise ValueError("This circuit has no heads: none of its layers is an attention step.")
+        width = max(map(len, steps))
+        return np.stack([np.pad(each, (0, width - len(each)), constant_values=np.nan) for each in steps])
+
+    def top(self, count: int, *, kind: str | None = None) -> Circuit:
+        """The nodes of largest absolute effect, and the edges among them. ``kind`` may be ``"head"``, say."""
+        if not isinstance(count, Integral) or count < 0:
+            raise ValueError(f"top takes a number of nodes, 0 or more, not {count!r}.")
+        numbers = self.node_numbers()
+        if kind is not None:
+            if kind not in (present := [each for each in NODE_KINDS if each in self.units.node_kinds]):
+                raise ValueError(f"This circuit has no node of kind {kind!r}, only {', '.join(present)}.")
+            numbers = numbers[self.units.node_kinds[numbers] == kind]
+        return replace(self, chosen=numbers[:count], chosen_from=kind or self.chosen_from)
+
+    def node_numbers(self) -> Array:
+        if self.chosen is not None:
+            return self.chosen
+        return np.argsort(-np.abs(self.units.node_effects(self.row)), kind="stable")
+
+    @property
+    def nodes(self) -> list[str]:
+        """The nodes' names, strongest first: ``"layer:index"`` for a channel or head, and else the block's."""
+        return [self.units.node_name(number) for number in self.node_numbers().tolist()]
+
+    def indices(self) -> dict[str, Array]:
+        """The units that make up the nodes, by layer. Layers that ``top`` passed over are there, and empty."""
+        numbers, found = np.sort(self.node_numbers()), {}
+        for layer, first in zip(self.units.all, self.units.node_starts):
+            mine = numbers[(first <= numbers) & (numbers < first + layer.nodes)] - first
+            if (
+                layer.nodes
+                and self.chosen_from in (None, layer.node)
+                and (len(mine) or layer.node != "embedding")
+            ):
+                found[layer.name] = np.arange(layer.size * len(mine)) if layer.nodes == 1 else mine
+        return found
+
+    def table(self, of: Literal["nodes", "edges", "units"] = "nodes") -> dict[str, Any]:
+        """Columns for ``pandas.DataFrame``, strongest first. Units are all of them, in forward order."""
+        units = self.units
+        if of == "units":
+            return {"layer": units.layers, "kind": units.kinds, "index": units.indices, "effect": self.array}
+        if of == "edges":
+            return self._edge_table()
+        if of != "nodes":
+            raise ValueError(f'A table is of "nodes", "edges" or "units", not {of!r}.')
+        numbers = self.node_numbers()
+        nodes = [units.node(number) for number in numbers.tolist()]
+        return {
+            "node": self.nodes,
+            "layer": [layer.name for layer, _ in nodes],
+            "kind": units.node_kinds[numbers],
+            "index": np.array([-1 if unit is None else unit for _, unit in nodes], np.int64),
+            "depth": units.node_layers[numbers],
+            "effect": units.node_effects(self.row)[numbers],
+        }
+
+    def _shown_edges(self) -> Array:
+        assert self.edges is not None
+        shown = np.zeros(self.units.node_starts[-1] + 1, bool)
+        shown[self.node_numbers()] = shown[-1] = True
+        return np.flatnonzero(shown[self.edges.ends[:, 0]] & shown[self.edges.ends[:, 1]])
+
+    def _edge_table(self, threshold: float = 0, limit: float = np.inf) -> dict[str, Any]:
+        if self.edges is None:
+            raise NotRecordedError(_NO_EDGES)
+        rows = self._shown_edges()
+        rows = rows[np.abs(self.edges.effects[rows]) >= threshold]
+        if len(rows) > limit:
+            raise ValueError(
+                f"The graph has {len(rows):,} edges, at about a kilobyte each. Keep fewer nodes with top(), "
+                "drop weak edges with threshold=, or raise max_edges=."
+            )
+        rows = rows[np.argsort(-np.abs(self.edges.effects[rows]), kind="stable")]
+        source, target, port = self.edges.ends[rows].T
+        names = np.array([self.units.node_name(n) for n in range(self.units.node_starts[-1] + 1)], object)
+        return {
+            "source": names[source],
+            "target": names[target],
+            "port": np.array(PORTS, object)[port],
+            "effect": self.edges.effects[rows],
+        }
+
+    def to_networkx(self, *, threshold: float = 0, max_edges: int = 1_000_000) -> nx.MultiDiGraph:
+        """The nodes, the node ``"score"``, and the edges among them. An edge's key is its ``port``.
+
+        Args:
+            threshold: Leave out edges whose absolute effect is below this.
+            max_edges: Refuse a larger graph. An edge takes about a kilobyte.
+        """
+        import networkx as nx
+
+        graph = nx.MultiDiGraph(explains=self.explains, note=ESTIMATE)
+        graph.add_nodes_from((row.pop("node"), row) for row in _rows(self.table()))
+        graph.add_node(SCORE, layer=SCORE, kind=SCORE, index=-1, depth=len(self.units.all), effect=self.score)
+        if self.edges is None:
+            warnings.warn(f"The graph has only nodes. {_NO_EDGES}", stacklevel=2)
+            return graph
+        for row in _rows(self._edge_table(threshold, max_edges)):
+            graph.add_edge(row.pop("source"), row.pop("target"), row["port"], **row)
+        return graph
+
+    def similarity(self, other: Circuit, *, layer: str | None = None) -> float:
+        """The cosine between the two circuits' effects: in one layer, or over all units. NaN if one has none."""
+        from effpath.effects.sets import Circuits
+
+        return float(Circuits([self]).similarity([other], layer=layer)[0, 0])
+
+    def within(self, wider: Units) -> Circuit:
+        """The same circuit among more layers, which have no effect."""
+        if wider is self.units or wider == self.units:
+            return self
+        effects, nodes = self.units.places_in(wider)
+        row, edges = np.zeros(wider.starts[-1], self.row.dtype), self.edges
+        row[effects] = self.row
+        if edges is not None:
+            ends = np.column_stack([nodes[edges.ends[:, :2]], edges.ends[:, 2]]).astype(np.int32)
+            known = ends.min(1) >= 0
+            edges = Edges(ends[known], edges.effects[known], edges.complete and bool(known.all()))
+        chosen = None if self.chosen is None else nodes[self.chosen][nodes[self.chosen] >= 0]
+        return replace(self, units=wider, row=row, edges=edges, chosen=chosen)
+
+    def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
+        """Write the circuit to HDF5. ``effpath.load`` gives it back."""
+        from effpath.effects.files import save_circuits
+
+        save_circuits(self, file, if_exists)
+
+    def close(self) -> None:
+        """Circuits are read whole, so there is nothing to close."""
+
+    def __enter__(self) -> Circuit:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        whose = f"of {self.samples:,} samples" if self.id is None else repr(self.id)
+        edges = "" if self.edges is None else f", {len(self._shown_edges()):,} edges"
+        return f"<Circuit {whose} for {self.explains}: {len(self.node_numbers()):,} nodes{edges}; {ESTIMATE}>"
+
+
+_NO_EDGES = (
+    "This circuit's edges were not measured. Pass edges=True to circuits, or edges=50 for those among each "
+    "sample's 50 strongest nodes."
+)
+
+
+def _rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+    columns = (np.asarray(column).tolist() for column in table.values())
+    return [dict(zip(table, values)) for values in zip(*columns)]

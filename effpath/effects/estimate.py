@@ -1,0 +1,255 @@
+"""The circuits of one batch: gradient × (value − stand-in), summed over each unit's elements."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from effpath.capture.running import ModelInputs
+from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
+from effpath.core.fingerprints import sample_keys
+from effpath.core.structure import map_once
+from effpath.effects.axes import POSITION, SAMPLE, UNIT
+from effpath.effects.circuit import Circuit, Edges, Settings
+from effpath.effects.nodes import Wiring
+from effpath.effects.passes import Layout, Pass, parameter_names
+from effpath.effects.sites import Key, Site
+from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
+from effpath.effects.taps import Tapper
+from effpath.effects.units import Units
+from effpath.trace.indexing import working
+from effpath.walk.aim import Aim, aim
+from effpath.walk.request import Request
+from effpath.walk.tasks import questions
+
+
+def one_question(layout: Layout, request: Request, mask: Tensor | None) -> tuple[Request, Tensor | None]:
+    """The request with one target for each sample and, for a task on tokens, each sample's position."""
+    request.check_samples(layout.samples)
+    if not request.per_token:
+        return request, None
+    first, *more = questions(layout, request, mask)  # type: ignore[arg-type]
+    if more or not first.wanted.all():
+        raise ValueError(
+            "A circuit explains one token of each sample. Name it with positions=, as in positions=-1."
+        )
+    return first.request, first.position
+
+
+def fixed(request: Request, first: Aim) -> Request:
+    """The request with its classes settled, so that it means the same score whatever the model then predicts."""
+    two = bool((first.against >= 0).all())
+    return replace(
+        request, ranks=(None,), target=first.target, against=first.against if two else request.against
+    )
+
+
+class Sums:
+    """The effects of a batch's sites, as their gradients arrive."""
+
+    def __init__(self, layout: Layout, sites: Iterable[Site], stand_ins: StandIns, by_position: Any) -> None:
+        self.layout, self.sites, self._stand_ins = layout, {site.key: site for site in sites}, stand_ins
+        self._by_position = _matching(by_position, [site.name for site in self.sites.values()])
+        self._changes: dict[Key, Tensor] = {}
+        self.effects: dict[Key, Tensor] = {}
+
+    def change(self, site: Site, keep: bool = True) -> Tensor:
+        """A site's values less its stand-ins. Without ``keep``, the memory is let go."""
+        if site.key not in self._changes:
+            assert site.data is not None
+            axes, data = self.layout.axes(site), site.data.to(working(site.data.dtype))
+            if self._stand_ins.kind != "zero":
+                data = (axes.split(data) - self._stand_ins.at(site, axes, data)).reshape(data.shape)
+            self._changes[site.key], site.data = data, None
+        return self._changes[site.key] if keep else self._changes.pop(site.key)
+
+    def add(self, key: Key, gradient: Tensor, keep: bool) -> None:
+        if (site := self.sites.get(key)) is None:
+            return
+        if gradient.numel() != site.value.size:
+            raise UnsupportedError(
+                f"Layer {site.name!r} changes its shape between the baseline and the input, as a routed expert "
+                "does, so its gradients cannot be averaged. Leave steps= out."
+            )
+        roles = (SAMPLE, UNIT, POSITION) if site.name in self._by_position else (SAMPLE, UNIT)
+        change = self.change(site, keep)
+        total = self.layout.axes(site).total(change * gradient.reshape(change.shape), *roles)
+        self.effects[key] = self.effects[key] + total if key in self.effects else total
+
+    def reached(self) -> list[Site]:
+        """The sites that have a gradient."""
+        return [site for key, site in self.sites.items() if key in self.effects]
+
+    def circuits(
+        self, units: Units, settings: Settings, aimed: Aim, **columns: Sequence[Any]
+    ) -> list[Circuit]:
+        found = {site: self.effects[site.key].cpu().numpy() for site in self.reached()}
+        if broken := [site.name for site, each in found.items() if not np.isfinite(each).all()]:
+            raise NonFiniteError(
+                f"The effects of layer {broken[-1]!r} are NaN or infinite, although the scores are not. Its "
+                "values are, or an op after it has no finite gradient there, such as a square root at 0."
+            )
+        rows = np.concatenate([each.sum(2) if each.ndim == 3 else each for each in found.values()], 1)
+        maps = {
+            site.name: each.reshape(*each.shape[:2], *self.layout.axes(site).positions or (1,))
+            for site, each in found.items()
+            if each.ndim == 3
+        }
+        classes = {
+            name: [None if c < 0 else c for c in getattr(aimed, name).tolist()]
+            for name in ("target", "against", "predicted")
+        }
+        facts = {"score": aimed.score.tolist(), **classes, **columns}
+        return [
+            Circuit(
+                units,
+                row,
+                settings,
+                by_position={name: each[i] for name, each in maps.items()},
+                **{name: column[i] for name, column in facts.items()},
+            )
+            for i, row in enumerate(rows)
+        ]
+
+
+def _matching(patterns: Any, names: list[str]) -> set[str]:
+    if isinstance(patterns, bool):
+        return set(names) if patterns else set()
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (some := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
+            raise unknown_layer(pattern, names)
+        found |= some
+    return found
+
+
+class Estimate:
+    """The passes over one batch: at the sample itself, and then at the other points of ``settings.steps``."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        request: Request,
+        rows_for: Callable[[int], Request],
+        stand_ins: StandIns,
+        chosen: dict[Key, str] | None,
+        tapper: Callable[..., Tapper] = Tapper,
+    ) -> None:
+        self._model, self._stand_ins, self._chosen, self._tapper = model, stand_ins, chosen, tapper
+        self.parameters = parameter_names(model)
+        self.first = self._run(inputs, request, None)
+        self.layout = self.first.layout
+        self.request, self.position = one_question(
+            self.layout, rows_for(self.layout.samples), inputs.kwargs.get("attention_mask")
+        )
+        self.aim = self._aimed(self.first, self.request)[1]
+        self.wiring = Wiring(self.layout, self.first.sites)
+        self._embeddings = {site.key: site for site in self.first.sites if site.kind == "embedding"}
+
+    def _run(self, inputs: ModelInputs, request: Request, blend: Any) -> Pass:
+        recurrent = torch.cuda.is_initialized() and any(
+            isinstance(m, nn.RNNBase) for m in self._model.modules()
+        )
+        # cuDNN's recurrent layers have no gradient in eval mode.
+        with (
+            torch.enable_grad(),
+            torch.backends.cudnn.flags(enabled=False) if recurrent else torch.enable_grad(),
+        ):
+            return Pass(self._model, inputs, self._tapper(self.parameters, self._chosen, blend), request)
+
+    def _aimed(self, run: Pass, request: Request) -> tuple[Tensor, Aim]:
+        with torch.enable_grad():
+            logits = run.logits(self.layout.score_index(self.position))
+        aimed = aim(logits, request)
+        if not aimed.score.isfinite().all():
+            raise NonFiniteError(
+                f"NaN or infinity appears first in {first_non_finite(run)}, so the score has no gradient."
+            )
+        return logits, aimed
+
+    def points(self, steps: int) -> Iterable[tuple[Pass, Tensor, Tensor]]:
+        """Each pass with its logits and their seeds, which are divided by ``steps``."""
+        request = fixed(self.request, self.aim)
+        blends = [self._toward_start(step / steps) for step in range(steps - 1, 0, -1)]
+        for blend in (None, *blends):
+            run = self.first if blend is None else self._run(blend[0], self.request, blend[1])
+            logits, aimed = self._aimed(run, self.request if blend is None else request)
+            if not logits.requires_grad:
+                raise ValueError(_NO_GRADIENT)
+            yield run, logits, (aimed.seeds / steps).to(logits)
+
+    def _toward_start(self, share: float) -> tuple[ModelInputs, Callable[[Site, Tensor], Tensor]]:
+        """The inputs, and a function for the embeddings, at ``share`` of the way from the stand-in to the sample."""
+
+        def blended(site: Site, tensor: Tensor) -> Tensor:
+            axes = self.layout.axes(site)
+            start = self._stand_ins.at(site, axes, tensor).to(tensor)
+            return (start + share * (axes.split(tensor) - start)).reshape(tensor.shape)
+
+        def embedding(site: Site, tensor: Tensor) -> Tensor:
+            mine = self._embeddings.get(site.key)
+            return blended(mine, tensor) if mine and self.layout.sample_of(mine.value) else tensor
+
+        sites = {site.data.data_ptr(): site for site in input_sites(self.first) if site.data is not None}
+        if not sites and not self._embeddings:
+            raise ValueError(
+                "steps= needs an input of real numbers or an embedding, and this model has neither."
+            )
+        inputs = map_once(
+            lambda t: blended(sites[t.data_ptr()], t) if t.data_ptr() in sites else t, self.first.inputs
+        )
+        return inputs, embedding
+
+    def sums(self, by_position: Any) -> Sums:
+        if not (sites := self.wiring.with_units()):
+            raise ValueError(
+                "The model has no weighted layer before the one that makes its scores. Name layers with layers=."
+            )
+        return Sums(self.layout, sites, self._stand_ins, by_position)
+
+    def units(self, sums: Sums) -> Units:
+        """The table of the sites that a gradient reached."""
+        if not (reached := sums.reached()) or all(site.kind == "embedding" for site in reached):
+            raise ValueError(_NO_GRADIENT)
+        if cut_off := [
+            s.name for s in sums.sites.values() if s in self.wiring.leading and s.key not in sums.effects
+        ]:
+            warnings.warn(
+                f"No gradient reaches layer {cut_off[-1]!r}"
+                + f" and {len(cut_off) - 1} before it" * (len(cut_off) > 1)
+                + ", so the circuit leaves that out. The model detaches it, runs it under no_grad, or quantises it.",
+                stacklevel=2,
+            )
+        return self.wiring.units(reached, self.parameters)
+
+    def circuits(self, sums: Sums, settings: Settings, edges: Sequence[Edges] | None = None) -> list[Circuit]:
+        samples, inputs = self.layout.samples, self.first.inputs
+        return sums.circuits(
+            self.units(sums),
+            replace(settings, classes=max(self.layout.outputs, 2)),
+            self.aim,
+            key=sample_keys(inputs.args, inputs.kwargs, samples, self.layout.batch_axis).tolist(),
+            position=[None] * samples if self.position is None else self.position.tolist(),
+            edges=edges or [None] * samples,
+        )
+
+    def unit_effects(self, settings: Settings, by_position: Any) -> list[Circuit]:
+        sums, keep = self.sums(by_position), settings.steps > 1
+        for run, logits, seeds in self.points(settings.steps):
+            assert isinstance(run.finder, Tapper)
+            run.finder.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, keep))
+        return self.circuits(sums, settings)
+
+
+_NO_GRADIENT = (
+    "The score has no gradient with respect to any unit. The model or scores= detaches it, runs under no_grad, "
+    "or passes through an op that has none, such as a quantised layer."
+)

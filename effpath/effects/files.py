@@ -1,0 +1,174 @@
+"""Circuits as the arrays of an HDF5 file, and back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from effpath.effects.circuit import PORTS, Circuit, Edges, Reference, Settings
+from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.effects.units import NODE_KINDS, UnitLayer, Units
+from effpath.store.files import FilePath, json_array, writing
+from effpath.store.reading import Reader, require
+from effpath.store.writer import Writer
+
+Result = Circuit | Circuits | ClassCircuits
+_FACTS = (
+    "score",
+    "target",
+    "against",
+    "predicted",
+    "label",
+    "position",
+    "id",
+    "key",
+    "samples",
+    "chosen_from",
+)
+
+
+class _Source(Protocol):
+    def has(self, name: str) -> bool: ...
+    def array(self, name: str) -> np.ndarray: ...
+    def json(self, name: str) -> Any: ...
+
+
+def save_circuits(result: Result, file: FilePath, if_exists: str) -> None:
+    with writing(file, "circuits", if_exists) as out:
+        write_circuits(out, result)
+
+
+def write_circuits(out: Writer, result: Result) -> None:
+    """Write circuits into a group. Neighbours that share their layers, settings and shapes make one part."""
+    members = [result] if isinstance(result, Circuit) else result.members
+    parts = [list(part) for _, part in itertools.groupby(members, _traits)]
+    references = list({id(r): r for part in parts if (r := part[0].settings.reference)}.values())
+    holds = {Circuit: "one", Circuits: "samples", ClassCircuits: "groups"}[type(result)]
+    groups = list(result) if isinstance(result, ClassCircuits) else None
+    out["meta"] = json_array(
+        {"holds": holds, "groups": groups, "parts": len(parts), "references": len(references)}
+    )
+    for number, reference in enumerate(references):
+        write_reference(out.create_group(f"references/{number}"), reference)
+    for number, part in enumerate(parts):
+        _write_part(out.create_group(f"parts/{number}"), part, references)
+
+
+def write_reference(out: Writer, reference: Reference) -> None:
+    shapes = {name: each.shape for name, each in reference.means.items()}
+    out["meta"] = json_array(
+        {"shapes": shapes, "samples": reference.samples, "fingerprint": reference.fingerprint}
+    )
+    out["means"] = np.concatenate([each.reshape(-1) for each in reference.means.values()])
+
+
+def _traits(circuit: Circuit) -> tuple[Any, ...]:
+    shapes = {name: each.shape for name, each in circuit.by_position.items()}
+    edges = circuit.edges and circuit.edges.complete
+    return circuit.units, circuit.settings, id(circuit.settings.reference), shapes, edges
+
+
+def _write_part(out: Writer, part: Sequence[Circuit], references: list[Reference]) -> None:
+    first = part[0]
+    reference = first.settings.reference
+    facts = {name: [getattr(each, name) for each in part] for name in _FACTS}
+    facts["chosen"] = [None if each.chosen is None else each.chosen.tolist() for each in part]
+    out["meta"] = json_array(
+        {
+            "layers": [layer._asdict() for layer in first.units.all],
+            "settings": vars(first.settings) | {"reference": reference and references.index(reference)},
+            "by_position": list(first.by_position),
+            "all_edges": first.edges and first.edges.complete,
+            "circuits": facts,
+        }
+    )
+    out["effects"] = np.stack([each.row for each in part])
+    for number, name in enumerate(first.by_position):
+        out[f"by_position/{number}"] = np.stack([each.by_position[name] for each in part])
+    if edges := [each.edges for each in part if each.edges]:
+        tables = {id(each.ends): each.ends for each in edges}
+        starts = dict(zip(tables, np.cumsum([0, *map(len, tables.values())])))
+        out["edges/ends"] = np.concatenate(list(tables.values()))
+        out["edges/spans"] = np.array([(starts[id(each.ends)], len(each.ends)) for each in edges], np.int64)
+        out["edges/effects"] = np.concatenate([each.effects for each in edges])
+
+
+def load_circuits(reader: Reader) -> Result:
+    with reader.checking():
+        result = read_circuits(reader)
+    reader.close()
+    return result
+
+
+def read_circuits(source: _Source, group: str = "") -> Result:
+    """What ``write_circuits`` wrote into ``group``, whose name ends in a slash."""
+    meta = source.json(f"{group}meta")
+    references = [read_reference(source, f"{group}references/{n}/") for n in range(meta["references"])]
+    members = [c for n in range(meta["parts"]) for c in _read_part(source, f"{group}parts/{n}/", references)]
+    if meta["holds"] == "samples":
+        return Circuits(members)
+    require(len(members) == (1 if meta["holds"] == "one" else len(meta["groups"])), "circuits are missing")
+    return members[0] if meta["holds"] == "one" else ClassCircuits(dict(zip(meta["groups"], members)))
+
+
+def read_reference(source: _Source, group: str) -> Reference:
+    meta, flat = source.json(f"{group}meta"), source.array(f"{group}means")
+    ends = np.cumsum([0, *(units * features for units, features in meta["shapes"].values())])
+    require(flat.shape == (ends[-1],), "the reference's means do not fit its layers")
+    parts = zip(meta["shapes"].items(), np.split(flat, ends[1:-1]))
+    return Reference(
+        {name: part.reshape(shape) for (name, shape), part in parts}, meta["samples"], meta["fingerprint"]
+    )
+
+
+def _read_part(source: _Source, group: str, references: list[Reference]) -> list[Circuit]:
+    meta, rows = source.json(f"{group}meta"), source.array(f"{group}effects")
+    units, facts = Units(tuple(UnitLayer(**each) for each in meta["layers"])), meta["circuits"]
+    require(
+        all(each.size > 0 and each.node in (None, *NODE_KINDS) for each in units.all), "a layer is impossible"
+    )
+    require(rows.shape == (len(facts["id"]), units.starts[-1]), "the effects do not fit the layers")
+    require(all(len(column) == len(rows) for column in facts.values()), "a column lacks some circuits")
+    plain = meta["settings"]
+    settings = replace(
+        Settings(**plain),
+        class_names=plain["class_names"] and tuple(plain["class_names"]),
+        reference=None if plain["reference"] is None else references[plain["reference"]],
+    )
+    maps = {name: source.array(f"{group}by_position/{n}") for n, name in enumerate(meta["by_position"])}
+    for name, each in maps.items():
+        require(each.shape[:2] == (len(rows), units.named(name).size), f"layer {name!r} has the wrong shape")
+    edges = _read_edges(source, group, units, meta["all_edges"]) if meta["all_edges"] is not None else None
+    require(edges is None or len(edges) == len(rows), "some circuits lack their edges")
+    chosen = [None if each is None else np.array(each, np.int64) for each in facts["chosen"]]
+    require(
+        all(((each >= 0) & (each < units.node_starts[-1])).all() for each in chosen if each is not None),
+        "a chosen node is unknown",
+    )
+    return [
+        Circuit(
+            units,
+            row,
+            settings,
+            edges=edges[i] if edges else None,
+            by_position={name: each[i] for name, each in maps.items()},
+            chosen=chosen[i],
+            **{name: facts[name][i] for name in _FACTS},
+        )
+        for i, row in enumerate(rows)
+    ]
+
+
+def _read_edges(source: _Source, group: str, units: Units, complete: bool) -> list[Edges]:
+    ends, spans, effects = (source.array(f"{group}edges/{name}") for name in ("ends", "spans", "effects"))
+    limits = (units.node_starts[-1], units.node_starts[-1] + 1, len(PORTS))
+    require(ends.shape[1:] == (3,) and ((ends >= 0) & (ends < limits)).all(), "an edge joins unknown nodes")
+    fits = spans.shape[1:] == (2,) and (spans >= 0).all() and (spans.sum(1) <= len(ends)).all()
+    require(fits and effects.shape == (spans[:, 1].sum(),), "the edges' effects do not fit their ends")
+    tables = {(start, count): ends[start : start + count] for start, count in spans.tolist()}
+    rows = np.split(effects, spans[:-1, 1].cumsum())
+    return [Edges(tables[start, count], row, complete) for (start, count), row in zip(spans.tolist(), rows)]

@@ -1,0 +1,176 @@
+"""One forward pass with its sites found: the logits, the samples, and each site's axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from effpath.capture.forward import Call, ForwardPass
+from effpath.capture.hooks import observing
+from effpath.capture.names import module_names
+from effpath.capture.running import ModelInputs
+from effpath.core.errors import UnsupportedError, unknown_layer
+from effpath.effects.axes import NO_AXIS, Axes
+from effpath.effects.sites import Key, Site, SiteFinder
+from effpath.recording.choice import Choice, Selectors
+from effpath.trace import Trace, Value
+from effpath.trace.indexing import strides_of
+from effpath.trace.layout import Coordinate, axis_holding, channel_coordinates, sample_coordinates
+from effpath.walk.request import Request
+from effpath.walk.samples import find_batch
+from effpath.walk.scores import SAY_WHICH, before_closing, default_scores
+
+
+def parameter_names(model: nn.Module) -> dict[int, str]:
+    return {id(each): name for name, each in model.named_parameters()}
+
+
+class Layout:
+    """The samples of a trace, and the axes of its sites."""
+
+    def __init__(self, trace: Trace, scores: Value, per_token: bool) -> None:
+        self.trace, self.scores = trace, scores
+        if per_token and len(scores.shape) != 3:
+            raise ValueError(
+                f"A task on tokens needs scores [sample, position, class], and these have shape {scores.shape}."
+            )
+        self.samples, self.batch_axis, self._batch = find_batch(trace, scores, per_token)
+        self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
+        self.positions = scores.size // self.samples // self.outputs
+        self._axes: dict[Site, Axes] = {}
+
+    @cached_property
+    def _channels(self) -> dict[Value, Coordinate]:
+        return channel_coordinates(self.trace.steps)
+
+    @cached_property
+    def _all_samples(self) -> dict[Value, Coordinate]:
+        return sample_coordinates(self.trace.steps, self.samples, self.batch_axis)
+
+    def sample_of(self, value: Value) -> Coordinate | None:
+        return self._batch.get(value) or self._all_samples.get(value)
+
+    def score_index(self, position: Tensor | None) -> Tensor:
+        """[sample, class]: where each sample's scores, at its ``position``, lie in the tensor of scores."""
+        stride = self._batch[self.scores].stride
+        within = torch.arange(self.outputs)[None] + (
+            0 if position is None else position[:, None] * self.outputs
+        )
+        sample = torch.arange(self.samples)[:, None]
+        return within // stride * stride * self.samples + within % stride + sample * stride
+
+    def axes(self, site: Site) -> Axes:
+        if site not in self._axes:
+            self._axes[site] = self._find_axes(site)
+        return self._axes[site]
+
+    def _find_axes(self, site: Site) -> Axes:
+        shape, sample = site.value.shape, self.sample_of(site.value)
+        if sample is not None:
+            if site.kind == "head":
+                axes = Axes(shape, sample, _heads(site, sample), _spanning(shape, site.features))
+            else:
+                channel = self._channels[site.value]
+                channel = NO_AXIS if channel == sample else channel
+                axes = Axes(shape, sample, *((channel,) if site.kind == "channel" else (NO_AXIS, channel)))
+            if axes.consistent:
+                return axes
+        raise UnsupportedError(
+            f"Layer {site.name!r} mixes the samples of a batch, shares a tensor among them, or handles them "
+            "apart, so its units belong to no one sample. Pass one sample at a time: batch_size=1."
+        )
+
+
+def _spanning(shape: tuple[int, ...], axes: Any) -> Coordinate:
+    return Coordinate(strides_of(shape)[axes[-1]], math.prod(shape[a] for a in axes)) if axes else NO_AXIS
+
+
+def _heads(site: Site, sample: Coordinate) -> Coordinate:
+    """Heads have the leading axes that the samples leave or, in ``nn.MultiheadAttention``, share one with them."""
+    shape, lead = site.value.shape, list(site.lead)
+    own = axis_holding(shape, sample) if sample.size > 1 else next(iter(lead), None)
+    if others := [axis for axis in lead if axis != own]:
+        return _spanning(shape, others)
+    if own not in lead:
+        return NO_AXIS
+    stride, size = _spanning(shape, [own])
+    return Coordinate(stride * sample.size if sample.stride == stride else stride, size // sample.size)
+
+
+class Pass:
+    """A finished forward pass. Run it inside ``evaluating``."""
+
+    def __init__(self, model: nn.Module, inputs: ModelInputs, finder: SiteFinder, request: Request) -> None:
+        args, kwargs = inputs.fresh_for(model)
+        with observing(model, finder):
+            output = model(*args, **kwargs)
+        self.finder, self.sites, self.inputs = finder, finder.sites, inputs
+        self.scores, self._per_token = _scores(finder, output, request.scores), request.per_token
+        if (value := finder.own_tracer.value(self.scores)) is None:
+            raise ValueError(
+                "The score has no gradient: it does not depend on the input through torch ops in this thread."
+            )
+        self._value = value
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.finder.own_tracer.trace, self._value, self._per_token)
+
+    def logits(self, index: Tensor) -> Tensor:
+        """The scores at ``index`` or, if a softmax or sigmoid made them, the logits behind them."""
+        index = index.to(self.scores.device)
+        start, behind = before_closing(self._value, index.flatten())
+        if start is self._value or start not in self.finder.logits:
+            return self.scores.reshape(-1)[index]
+        return self.finder.logits[start]().reshape(-1)[behind.view(index.shape)]
+
+
+def _scores(finder: SiteFinder, output: Any, pick: Callable[[Any], Tensor] | None) -> Tensor:
+    if pick is None:
+        tensor = default_scores(output)
+    else:
+        forward = ForwardPass(finder.own_tracer, {}, [finder])
+        forward.start()
+        try:
+            with forward.aside("scores"):
+                tensor = pick(output)
+        finally:
+            forward.stop()
+    if not isinstance(tensor, Tensor):
+        raise ValueError(
+            f"The output is not class scores: it is of type {type(tensor).__name__}. {SAY_WHICH}"
+        )
+    if not tensor.is_floating_point():
+        raise ValueError(f"The score has no gradient: it is a {tensor.dtype} tensor. {SAY_WHICH}")
+    return tensor
+
+
+class _Chooser(SiteFinder):
+    def __init__(self, model: nn.Module, layers: Selectors) -> None:
+        super().__init__({})
+        self.choice = Choice(layers, module_names(model))
+        self.names: list[str] = []
+
+    def wants(self, call: Call) -> bool:
+        return call in self.choice
+
+    def leave(self, forward: ForwardPass, call: Call) -> None:
+        self.names.append(call.name)
+
+
+def chosen_sites(
+    model: nn.Module, inputs: ModelInputs, layers: Selectors, request: Request
+) -> dict[Key, str]:
+    """Run the model once, to find the calls that make the outputs of ``layers``."""
+    Pass(model, inputs, chooser := _Chooser(model, layers), request)
+    outputs = chooser.own_tracer.trace.outputs
+    names = [name for name in chooser.names if name in outputs and outputs[name].base in chooser.made_by]
+    if not names:
+        raise unknown_layer(", ".join(chooser.choice.described()), outputs)
+    chooser.choice.warn_of_unmet(stacklevel=2)
+    return {chooser.made_by[outputs[name].base]: name for name in reversed(names)}

@@ -1,0 +1,145 @@
+"""Sites: the tensors of a forward pass that hold units. Each is an output of one call of a torch function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from effpath.capture.forward import Call, ForwardPass, Observer
+from effpath.capture.tracer import Tracer
+from effpath.core.structure import map_tensors, tensors
+from effpath.trace import Step, Value
+
+Key = tuple[str, int]
+"""A call's name and the number of its output. It is the same in every pass over like inputs."""
+_CLOSING = {"softmax": torch.log, "log_softmax": torch.clone, "sigmoid": torch.logit}
+_LOOK_BACK = 12
+
+
+@dataclass(eq=False)
+class Site:
+    key: Key
+    kind: str
+    """``"channel"``, ``"head"``, ``"embedding"`` or ``"input"``."""
+    value: Value
+    named_by: Step
+    """A layer has its final name only once its module has returned."""
+    given_name: str = ""
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    lead: Sequence[int] = ()
+    """An attention step's axes of samples and heads."""
+    features: Sequence[int] = ()
+    data: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.given_name or self.named_by.name
+
+
+def attention_axes(step: Step, tracer: Tracer) -> tuple[list[int], list[int]] | None:
+    """If a step is attention, fused or written by hand: its output's leading axes, and those of a head's width."""
+    last = len(step.output.shape) - 1
+    if step.kind == "attention":
+        return [*range(last - 1)], [last]
+    if step.kind != "mix" or not step.args:
+        return None
+    earlier = (each.output for each in tracer.trace.steps[max(step.index - _LOOK_BACK, 0) : step.index])
+    weights = step.args["weight"].numel()
+    if not any(tracer.patterns.is_probabilities(each) and each.size == weights for each in earlier):
+        return None
+    of_values, of_weights, of_output = step.args["labels"]
+    queries = [label for label in of_weights if label not in of_values][-1:]
+    features = [axis for axis, label in enumerate(of_output) if label not in of_weights]
+    return [a for a, label in enumerate(of_output) if label in of_weights and label not in queries], features
+
+
+def site_of(key: Key, value: Value, made: Sequence[Step], tracer: Tracer) -> Site | None:
+    """The site of an output, if the steps that its call ``made`` give it units by default."""
+    step = value.base.step
+    if step not in made or not value.size:
+        return None
+    if axes := attention_axes(step, tracer):
+        return Site(key, "head", step.output, step, lead=axes[0], features=axes[1])
+    if step.kind == "embedding":
+        return Site(key, "embedding", value, step)
+    return Site(key, "channel", value, step) if any(each.weighted for each in made) else None
+
+
+class SiteFinder(Observer):
+    """Finds the sites of a pass, and shows each to ``touch``. ``chosen`` names sites to take instead of the usual."""
+
+    takes_over = True
+
+    def __init__(self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None = None) -> None:
+        self.sites: list[Site] = []
+        self.own_tracer = Tracer(window=0)
+        self.parameters, self.chosen = parameters, chosen
+        self.made_by: dict[Value, Key] = {}
+        self.logits: dict[Value, Any] = {}
+        """For the input of each recent softmax or sigmoid, a function that gives its tensor."""
+
+    def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+        """Give the tensor that the model goes on with. It runs hidden from the trace."""
+        return tensor
+
+    def tracer(self) -> Tracer:
+        return self.own_tracer
+
+    def ran(self, forward: ForwardPass, call: Call) -> None:
+        tracer = self.own_tracer
+        made = tracer.trace.steps[call.first_step :]
+        outputs = tensors(call.output)
+        for number, tensor in enumerate(outputs):
+            if not tensor.is_floating_point() or not (value := tracer.value(tensor)):
+                continue
+            self.made_by.setdefault(value.base, (call.name, number))
+            self._note_closing(value, tensor, call)
+            if forward.open_calls and (site := self._site((call.name, number), value, made, call)):
+                if len(call.layers) == len(outputs):
+                    site.named_by = call.layers[number]
+                self.sites.append(site)
+                if (new := self.touch(site, tensor, call)) is not tensor:
+                    tracer.bind(new, value)
+                    call.output = map_tensors(lambda each: new if each is tensor else each, call.output)  # noqa: B023
+
+    def _site(self, key: Key, value: Value, made: Sequence[Step], call: Call) -> Site | None:
+        site = site_of(key, value, made, self.own_tracer)
+        if site and site.kind == "head":
+            self.logits.clear()
+        if site and site.kind == "channel":
+            constants = [
+                each for each in tensors((call.args, call.kwargs)) if not self.own_tracer.value(each)
+            ]
+            weights = [each for each in constants if each.ndim > 1]
+            biases = [each for each in constants if each.ndim == 1]
+            site.weight, site.bias = (found[0] if len(found) == 1 else None for found in (weights, biases))
+            learned = any(storage_key(each) in self.parameters for each in constants)
+            if not learned and all(map(self.own_tracer.patterns.is_mask, value.base.step.inputs)):
+                site = None  # such as the angles of a rotary embedding
+        if self.chosen is None:
+            return site
+        if key not in self.chosen:
+            return site if site and site.kind == "embedding" else None
+        site = site or Site(key, "channel", value, value.base.step)
+        site.kind, site.given_name = "head" if site.kind == "head" else "channel", self.chosen[key]
+        return site
+
+    def _note_closing(self, value: Value, output: Tensor, call: Call) -> None:
+        step = value.base.step
+        function = step.args.get("function", "")
+        if step.index >= call.first_step and ("softmax" in function or "sigmoid" in function):
+            given = [each for each in tensors(call.args) if self.own_tracer.value(each) is step.inputs[0]]
+            if given:
+                self.logits[step.inputs[0]] = lambda: given[0]
+            elif function in _CLOSING:  # written by hand, or in place
+                self.logits[step.inputs[0]] = lambda: _CLOSING[function](output)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """What a parameter shares with its transposes and slices."""
+    return id(tensor if tensor._base is None else tensor._base)

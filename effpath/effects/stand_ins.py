@@ -1,0 +1,201 @@
+"""Stand-ins: what a unit would hold if it said nothing about the sample."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from effpath.capture.forward import Call
+from effpath.capture.running import ModelInputs
+from effpath.core.errors import MismatchError, NonFiniteError
+from effpath.core.fingerprints import model_fingerprint
+from effpath.core.structure import map_tensors, named_tensors
+from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
+from effpath.effects.batches import batches_of
+from effpath.effects.circuit import Reference
+from effpath.effects.passes import Pass, chosen_sites, parameter_names
+from effpath.effects.sites import Key, Site, SiteFinder
+from effpath.recording.choice import Selectors
+from effpath.trace.indexing import working
+from effpath.walk.request import Request
+
+_REFERENCE_BYTES = 1 << 28
+
+
+class Keeper(SiteFinder):
+    """Keeps each site's values."""
+
+    def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+        site.data = self.own_tracer.memory.hold(tensor)
+        return tensor
+
+
+def input_sites(run: Pass) -> list[Site]:
+    """The model's inputs of real numbers, as sites. Masks are left out."""
+    found, values = [], iter(run.finder.own_tracer.trace.inputs)
+    distinct = {
+        id(tensor): (path, tensor) for path, tensor in named_tensors(tuple(run.inputs)) if tensor.numel()
+    }
+    for number, ((path, tensor), value) in enumerate(zip(distinct.values(), values)):
+        if tensor.is_floating_point() and "mask" not in str(path) and run.layout.sample_of(value):
+            found.append(Site(("", number), "input", value, value.step, data=tensor.detach()))
+    return found
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """The stand-ins for one batch: the values on a baseline, a reference's means, or with neither, zero."""
+
+    values: dict[Key, Tensor] | None = None
+    reference: Reference | None = None
+
+    @staticmethod
+    def of(
+        model: nn.Module,
+        baseline: ModelInputs | None,
+        reference: Reference | None,
+        chosen: dict[Key, str] | None,
+        request: Request,
+    ) -> StandIns:
+        if baseline is None:
+            return StandIns(reference=reference)
+        run = Pass(model, baseline, Keeper(parameter_names(model), chosen), request)
+        values = {site.key: site.data for site in (*input_sites(run), *run.sites) if site.data is not None}
+        if not run.scores.isfinite().any() or run.scores.isnan().any():
+            raise NonFiniteError(f"The baseline gives NaN or infinity, first in {first_non_finite(run)}.")
+        return StandIns(values)
+
+    @property
+    def kind(self) -> str:
+        return "baseline" if self.values is not None else "mean" if self.reference else "zero"
+
+    def at(self, site: Site, axes: Axes, like: Tensor) -> Tensor:
+        """A site's stand-in, which broadcasts against ``axes.split``."""
+        if self.values is not None:
+            found = self.values.get(site.key)
+            if found is None or found.numel() != like.numel():
+                has = "does not run" if found is None else f"has shape {tuple(found.shape)}"
+                raise MismatchError(
+                    f"Layer {site.name!r} has shape {tuple(like.shape)} for the input, and {has} for the "
+                    "baseline, so its units cannot be paired. Use reference= instead."
+                )
+            return axes.split(found)
+        if self.reference is None:
+            return like.new_zeros(())
+        means = self.reference.means.get(site.name)
+        if means is None or means.shape != (axes.unit.size, axes.feature.size):
+            why = "never ran for the reference" if means is None else "has another width for the reference"
+            raise MismatchError(f"Layer {site.name!r} {why}, so it has no mean. Give more or other inputs.")
+        return axes.spread(torch.as_tensor(means).to(like.device, working(like.dtype)), UNIT, FEATURE)
+
+
+def first_non_finite(run: Pass) -> str:
+    """In words, where NaN or infinity first appears."""
+    for site in (*input_sites(run), *run.sites):
+        if site.data is not None and not site.data.isfinite().all():
+            return "the input" if site.kind == "input" else f"layer {site.name!r}"
+    return "the scores"
+
+
+def check_one_kind(baseline: Any, reference: Any) -> None:
+    if baseline is not None and reference is not None:
+        raise ValueError("Pass baseline= or reference=, not both: each gives the units their stand-ins.")
+
+
+def paired(inputs: ModelInputs, baseline: Any) -> ModelInputs | None:
+    """The baseline as the model's arguments, checked against the input's."""
+    if baseline is None:
+        return None
+    other = baseline if isinstance(baseline, ModelInputs) else ModelInputs.of(baseline)
+    mine, theirs = (dict(named_tensors((each.args, each.kwargs))) for each in (inputs, other))
+    if mine.keys() != theirs.keys():
+        names = [", ".join(str(path[-1]) for path in each) for each in (theirs, mine)]
+        raise MismatchError(f"The baseline has the arguments {names[0]}, and the input has {names[1]}.")
+    for path, tensor in mine.items():
+        whose = f"baseline's {path[-1]}" if isinstance(path[-1], str) else "baseline"
+        if theirs[path].shape != tensor.shape:
+            tokens = not tensor.is_floating_point() and theirs[path].shape[:-1] == tensor.shape[:-1]
+            need = "as many tokens as its sample" if tokens else "the shape of its sample"
+            raise MismatchError(
+                f"The {whose} has shape {tuple(theirs[path].shape)}, and the input has {tuple(tensor.shape)}. "
+                f"Each baseline needs {need}. For unpaired inputs, use reference=."
+            )
+        if path[-1] == "attention_mask" and len(odd := (theirs[path].to(tensor) != tensor).nonzero()):
+            row = int(odd[0, 0])
+            raise MismatchError(
+                f"The baseline of sample {row} has {int(theirs[path][row].sum())} tokens and the sample has "
+                f"{int(tensor[row].sum())}, or they are padded differently. Each token needs a partner."
+            )
+    in_order = (theirs[path] for path in mine)
+    return map_tensors(lambda _: next(in_order), inputs)
+
+
+def reference_of(model: nn.Module, data: Any, layers: Selectors | None, request: Request) -> Reference | None:
+    """Each unit's mean over ``data``, a batch or a loader, and over all positions that are not padding."""
+    if data is None:
+        return None
+    fingerprint = model_fingerprint(model)
+    if isinstance(data, Reference):
+        if data.fingerprint != fingerprint:
+            raise MismatchError(
+                "The reference holds the means of a model with other weights. Pass its inputs again."
+            )
+        return data
+    sums: dict[str, Any] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    samples = 0
+    for run in _reference_passes(model, data, layers, request):
+        samples += run.layout.samples
+        mask = run.inputs.kwargs.get("attention_mask")
+        for site in (*input_sites(run), *run.sites):
+            if site.data is not None and run.layout.sample_of(site.value):
+                total, count = _summed(site.data, run.layout.axes(site), mask)
+                if not total.isfinite().all():
+                    raise NonFiniteError(
+                        f"The reference gives NaN or infinity, first in {first_non_finite(run)}."
+                    )
+                if site.kind != "input" or getattr(sums[site.name], "shape", total.shape) == total.shape:
+                    sums[site.name], counts[site.name] = sums[site.name] + total, counts[site.name] + count
+            site.data = None
+    if not samples:
+        raise ValueError("The reference is empty: its loader gave no batch.")
+    return Reference({name: (sums[name] / counts[name]).numpy() for name in sums}, samples, fingerprint)
+
+
+def _summed(data: Tensor, axes: Axes, mask: Any) -> tuple[Tensor, float]:
+    data = data.to(working(data.dtype))
+    count = data.numel() // (axes.unit.size * axes.feature.size)
+    if isinstance(mask, Tensor) and mask.shape == (axes.sample.size, *axes.positions):
+        data, count = (
+            axes.split(data) * axes.spread(mask.to(data.device) != 0, SAMPLE, POSITION),
+            int((mask != 0).sum()),
+        )
+    return axes.total(data, UNIT, FEATURE).cpu().double(), count
+
+
+def _reference_passes(
+    model: nn.Module, data: Any, layers: Selectors | None, request: Request
+) -> Iterator[Pass]:
+    """A lone tensor, which may be a whole training set, is cut into parts that fit in memory."""
+    parameters = parameter_names(model)
+
+    def run(inputs: ModelInputs) -> Pass:
+        chosen = None if layers is None else chosen_sites(model, inputs, layers, request)
+        return Pass(model, inputs, Keeper(parameters, chosen), request)
+
+    if isinstance(data, Tensor) and data.ndim > 1 and len(data) > 8:
+        try:
+            first: Pass | None = run(ModelInputs.of(data[:7]))
+        except RuntimeError:
+            first = None
+        if first and (first.layout.samples, first.layout.batch_axis) == (7, 0):
+            size = max(1, 7 * _REFERENCE_BYTES // sum(4 * site.value.size for site in first.sites))
+            yield first
+            yield from (run(ModelInputs.of(part)) for part in data[7:].split(size))
+            return
+    yield from (run(inputs) for inputs, _ in batches_of(data))
