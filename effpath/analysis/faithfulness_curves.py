@@ -84,7 +84,7 @@ class Faithfulness:
         )
 
     def __repr__(self) -> str:
-        head = f"Faithfulness over {self.samples:,} samples and {self.units:,} {self.unit}s; the score is {self.score:.3g}."
+        head = f"Faithfulness over {self.samples:,} samples and {self.units:,} {self.unit}s. Score: {self.score:.3g}"
         rows = [["score (changed)", *(f"{100 * share:.3g}%" for share in self.shares)]]
         for mode in ("replaced", "kept"):
             for ranking, curve in getattr(self, mode).items():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from effpath.effects.passes import Layout
 from effpath.effects.sites import Site, storage_key
@@ -128,4 +128,5 @@ def _is_whole(view: object) -> bool:
 
 
 def _common_module(names: Sequence[str]) -> str:
-    return ".".join(os.path.commonprefix([name.split(".") for name in names]))
+    levels = zip(*(name.split(".") for name in names))
+    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))

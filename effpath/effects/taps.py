@@ -16,7 +16,7 @@ Blend = Callable[[Site, Tensor], Tensor]
 
 
 class _Tap(torch.autograd.Function):
-    """Every tap depends on one anchor. Asking for its gradient visits all taps, even in a frozen model, and no weight."""
+    """All taps depend on one anchor, whose gradient visits them all, even in a frozen model, and no weight."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, anchor: Tensor, in_place: bool, receive: Any) -> Tensor:
