@@ -72,9 +72,9 @@ def synapses(paths):
     return {(layer, *pair) for layer, s in found for pair in zip(s.source.tolist(), s.target.tolist())}
 
 
-def unions(task, theta=0.5):
+def unions(task, theta=0.5, against=None):
     model, x, y, _ = task
-    paths = effpath.extract(model, x, theta=theta)
+    paths = effpath.extract(model, x, theta=theta, against=against)
     return [synapses(paths[(y.numpy() == c) & (paths.predicted == c)]) for c in range(3)]
 
 
@@ -251,7 +251,7 @@ def test_report_from_a_model_and_from_files_alone(task):
     figures = run("report MODEL --data data.npz --samples 50 -o r.html")
     assert (figures["samples"], figures["samples_scored"]) == (120, 50)
     with effpath.load("r.classes.h5") as classes:
-        assert [synapses([path]) for path in classes.values()] == unions(task)
+        assert [synapses([path]) for path in classes.values()] == unions(task, against="rest")
     assert NAMES[1] not in Path("r.html").read_text()
     assert run("report MODEL --data noise.npy -o unlabelled.html")["accuracy"] is None
 
@@ -319,7 +319,7 @@ def test_demo():
     assert figures["overlap_of_clean_digits"] > figures["overlap_of_attacked_digits"]
     assert figures["detection_auc"] > 0.8
     with effpath.load("out/run.h5") as recording:
-        assert recording.paths == effpath.extract(recording)
+        assert recording.paths == effpath.extract(recording, against="rest")
     assert nx.is_directed_acyclic_graph(nx.read_graphml("out/graphs/three.graphml"))
     assert Path(figures["report"]).is_file()
     assert "--force" in invoke("demo -o out").stderr

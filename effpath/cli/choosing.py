@@ -1,0 +1,51 @@
+"""Picks one class or one sample out of a stored file, as ``effpath export``'s options say."""
+
+from pathlib import Path
+from typing import Any
+
+from effpath.cli.data.labels import find_class
+from effpath.cli.messages import InputError, some
+from effpath.cli.stored import found_like, of_rank, origin_of, ranks_of
+from effpath.paths.sample import SamplePaths
+from effpath.recording.run import Run
+
+
+def one_class(file: Path, classes: Any, wanted: str | None) -> tuple[str, Any]:
+    """The name and the path or circuit of a class that has samples."""
+    keys, names = list(classes), classes.names
+    counted = [name for key, name in zip(keys, names) if classes[key].samples]
+    if wanted is None:
+        raise InputError(f"{file} holds classes. Choose one with --class alone: {some(counted)}.")
+    index = keys.index(int(wanted)) if wanted.isdecimal() and int(wanted) in keys else find_class(wanted, names)
+    if not classes[keys[index]].samples:
+        raise InputError(f"No sample was counted for class {names[index]!r}. These have one: {some(counted)}.")
+    return names[index], classes[keys[index]]
+
+
+def paths_of_rank(file: Path, content: SamplePaths | Run, rank: int | None) -> SamplePaths:
+    """A recording gives a rank that it lacks by the settings of the paths that it has."""
+    paths = content if isinstance(content, SamplePaths) else content.paths
+    paths = sum(paths, SamplePaths()) if isinstance(paths, tuple) else paths
+    origin = origin_of(paths)
+    if len(found := of_rank(paths, rank or ranks_of(paths)[0])):
+        return found
+    if isinstance(content, Run):
+        return found_like(content, origin, rank)
+    raise InputError(f"{file} has no paths of rank {rank}. Extract with --rank {rank}.")
+
+
+def one_sample(file: Path, found: Any, wanted: str | None, group: str | None, position: int | None) -> tuple[str, Any]:
+    """The id and the path or circuit of a sample. One with several is narrowed by class or position."""
+    ids = list(dict.fromkeys(str(each.id) for each in found))
+    name = ids[0] if wanted is None and len(ids) == 1 else wanted
+    if name is None or name not in ids:
+        raise InputError(f"{file} holds samples. Choose one with --sample: {some(ids)}.")
+    every = [each for each in found if str(each.id) == name]
+    target = group and (int(group) if group.isdecimal() else find_class(group, found.class_names or ()))
+    left = [each for each in every if target in (None, each.target) and position in (None, each.position)]
+    if len({(each.target, each.position) for each in left}) != 1:
+        raise InputError(
+            f"For sample {name!r}, {file} has {some(each.explains for each in every)}. "
+            "Choose one with --class or --position."
+        )
+    return name, left[0]
