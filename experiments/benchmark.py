@@ -33,7 +33,12 @@ WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ResNet-50, last 3": ("resnet50.a1_in1k", 8, {"select": effpath.LastLayers(3)}),
     "LeNet": ("lenet", 1000, {}),
     "ViT-B/16": ("google/vit-base-patch16-224", 4, {}),
+    "GPT-2": ("openai-community/gpt2", 16, {"scores": lambda out: out.logits[:, -1], "direction": 1}),
 }
+SENTENCE = (
+    "When the teacher and the doctor went to the store, the doctor gave a drink to the teacher, who thanked her "
+    "for it and went home to read a book."
+)
 PHASES = {
     "fingerprint": (live, "model_fingerprint"),
     "traced forward": (live, "traced"),
@@ -46,6 +51,11 @@ PHASES = {
 def prepare(name: str, batch: int, arguments: argparse.Namespace) -> tuple[nn.Module, Tensor]:
     if name == "lenet":
         return fashion.lenet(), fashion.load("test", arguments.fashion)[0][:batch]
+    if "gpt2" in name:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        tokens = AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt")["input_ids"][0]
+        return AutoModelForCausalLM.from_pretrained(name).eval(), tokens.unfold(0, 16, 1)[:batch]
     images = photos.load(
         arguments.photos, 224, stride=max(1, len(list(arguments.photos.glob("*/*"))) // batch)
     )[0][:batch]
@@ -96,10 +106,11 @@ def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]
     jobs = {
         "extract": extract,
         "ranks 1 and 2": partial(extract, rank=(1, 2)),
+        "against the rest": partial(extract, against="rest"),
         "counting": partial(effpath.ClassPaths.from_paths, paths),
         "scoring": partial(classes.similarity, paths),
     }
-    more = measuring.interleaved(jobs, max(1, arguments.rounds // 3))
+    more = measuring.interleaved(jobs, max(1, arguments.rounds // 2))
     cost = {
         "batch": str(batch),
         "synapses per sample": f"{sum(path.size() for path in paths) // batch:,}",

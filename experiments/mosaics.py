@@ -7,8 +7,11 @@ A map scores the share of its positive mass that lies in that class's tile. Chan
 """
 
 import argparse
+import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,52 +49,57 @@ def strongest(maps: Tensor, share: float) -> Tensor:
     return torch.zeros_like(kept).scatter_(1, order, kept).view_as(maps)
 
 
-def methods(model: nn.Module, x: Tensor, target: Tensor) -> dict[str, Callable[[], Tensor]]:
-    def path_maps(layer: str | None = None, signed: bool = True, **options: object) -> Callable[[], Tensor]:
-        def maps() -> Tensor:
-            paths = effpath.extract(model, x, target=target, **options)
-            return torch.tensor(np.stack([path.input_map(layer=layer, signed=signed) for path in paths]))
-
-        return maps
+def maps_of(model: nn.Module, x: Tensor, target: Tensor) -> dict[str, Tensor]:
+    def path_maps(signed: bool = True, **options: Any) -> Tensor:
+        paths = effpath.extract(model, x, target=target, **options)
+        return torch.tensor(np.stack([path.input_map(signed=signed) for path in paths]))
 
     def log_odds(images: Tensor) -> Tensor:
         return model(images).double().softmax(1).logit(1e-15)
 
-    def grad_cam(function: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
-        return lambda: LayerGradCam(function, model.get_submodule(LAST_BLOCK)).attribute(x, target)[:, 0]
+    def grad_cam(function: Callable[[Tensor], Tensor]) -> Tensor:
+        return LayerGradCam(function, model.get_submodule(LAST_BLOCK)).attribute(x, target)[:, 0]
 
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # of the negative logits, which this row is meant to include
+        plain = path_maps(signed=False)
+    contrast, cam = path_maps(against="rest"), grad_cam(model)
+    both = contrast + path_maps(against="rest", direction=-1)
+    integrated = IntegratedGradients(model).attribute(
+        x, target=target, n_steps=16, internal_batch_size=len(x)
+    )
     return {
-        "Path of the logit, at the pixels": path_maps(signed=False),
-        "Path against the rest, at the pixels": path_maps(against="rest"),
-        "Path against the rest, at the last block": path_maps(LAST_BLOCK, against="rest"),
-        "Path against the rest at θ = 0.25, at the pixels": path_maps(against="rest", theta=0.25),
-        "Gradient × input": lambda: (
-            InputXGradient(model).attribute(x.clone().requires_grad_(), target).sum(1)
-        ),
-        "Integrated gradients": lambda: (
-            IntegratedGradients(model)
-            .attribute(x, target=target, n_steps=16, internal_batch_size=len(x))
-            .sum(1)
-        ),
-        "Grad-CAM, at the last block": grad_cam(model),
-        "Grad-CAM of the log odds, at the last block": grad_cam(log_odds),
-        "Grad-CAM cut to the cells that hold half its mass": lambda: strongest(grad_cam(model)(), 0.5),
+        "Path of the logit": plain,
+        "Path against the rest": contrast,
+        "Signed map: the paths for and against": both,
+        "Gradient × input": InputXGradient(model).attribute(x.clone().requires_grad_(), target).sum(1),
+        "Integrated gradients": integrated.sum(1),
+        "Grad-CAM": cam,
+        "Grad-CAM of the log odds": grad_cam(log_odds),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cifar.add_options(parser, required=True)
-    parser.add_argument("--mosaics", type=int, default=50)
+    parser.add_argument("--mosaics", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
     model = cifar.resnet20(options.cifar, options.weights)
     x, classes = mosaics(*cifar.load("test", options.cifar), options.mosaics, options.seed)
-    tile, rows = torch.arange(4).repeat(len(x)), {}
-    for name, maps in methods(model, x.repeat_interleave(4, 0), classes.flatten()).items():
-        shares = share_in_tile(maps(), tile).view(-1, 4).mean(1)
-        rows[name] = {"share in the asked tile": f"{shares.mean():.3f} ± {shares.std() / len(x) ** 0.5:.3f}"}
+    shares, tile = defaultdict(list), torch.arange(4)
+    for mosaic, asked in zip(x, classes):
+        for name, maps in maps_of(model, mosaic.expand(4, -1, -1, -1), asked).items():
+            shares[name].append([share_in_tile(each, tile).mean() for each in (maps, strongest(maps, 0.5))])
+    rows = {
+        name: {
+            column: f"{np.mean(each):.3f} ± {np.std(each, ddof=1) / len(x) ** 0.5:.3f}"
+            for column, each in zip(("whole map", "strongest half of its mass"), np.array(found).T)
+        }
+        for name, found in shares.items()
+    }
     Results(options.out, "mosaics").table(f"{4 * len(x)} maps, ± the standard error over mosaics", rows)
 
 
