@@ -3,6 +3,10 @@
 from .analysis.ablation import ablate as ablate
 from .analysis.calibration import calibrate as calibrate
 from .analysis.detector import Detector as Detector
+from .analysis.differences import differences as differences
+from .analysis.faithfulness import faithfulness as faithfulness
+from .analysis.outliers import clusters as clusters
+from .analysis.outliers import outliers as outliers
 from .analysis.support import unsupported_ops as unsupported_ops
 from .core.errors import EffpathError as EffpathError
 from .core.errors import FileFormatError as FileFormatError
@@ -14,6 +18,11 @@ from .core.selection import Cumulative as Cumulative
 from .core.selection import Forward as Forward
 from .core.selection import Hybrid as Hybrid
 from .core.selection import LastLayers as LastLayers
+from .effects.circuit import Circuit as Circuit
+from .effects.circuits import circuits as circuits
+from .effects.patching import patch as patch
+from .effects.sets import Circuits as Circuits
+from .effects.sets import ClassCircuits as ClassCircuits
 from .extraction.extract import extract as extract
 from .loading import load as load
 from .paths.classes import ClassPath as ClassPath

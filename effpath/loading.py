@@ -6,6 +6,7 @@ from typing import Any
 
 from effpath.analysis.detector_files import load_detector
 from effpath.core.errors import FileFormatError
+from effpath.effects.files import load_circuits
 from effpath.paths.class_files import StoredCounts
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample_files import load_paths
@@ -16,12 +17,13 @@ _LOADERS: dict[str, Callable[[Reader], Any]] = {
     "sample_paths": load_paths,
     "class_paths": lambda reader: ClassPaths(StoredCounts(reader)),
     "recording": load_run,
+    "circuits": load_circuits,
     "detector": load_detector,
 }
 
 
 def load(file: str | os.PathLike[str]) -> Any:
-    """Open a file that effpath wrote: ``SamplePaths``, ``ClassPaths``, a ``Run`` or a ``Detector``.
+    """Open a file that effpath wrote: ``SamplePaths``, ``ClassPaths``, circuits, a ``Run`` or a ``Detector``.
 
     Loading runs no code from the file, and follows no link out of it. Class paths and recordings are read
     as they are used, so close them, or use them in a ``with`` block.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -155,10 +155,14 @@ def checked_annotations(samples: int, classes: int | None, **given: Any) -> dict
     for name, items in given.items():
         if items is None:
             continue
+        if isinstance(items, Set | Mapping):
+            raise ValueError(
+                f"{name} must be listed in order, and a {type(items).__name__} has none to go by."
+            )
         if name == "labels":
             items = _checked_labels(items, samples, classes)
         elif name == "class_names":
-            if isinstance(items, str | Mapping) or len(items) != (classes or len(items)):
+            if isinstance(items, str) or len(items) != (classes or len(items)):
                 raise ValueError(f"class_names must list one name for each of the {classes} classes.")
         elif isinstance(items, str) or len(items) != samples:
             raise ValueError(f"There are {len(items)} {name} for {samples} samples: give one each.")
@@ -173,7 +177,8 @@ def checked_annotations(samples: int, classes: int | None, **given: Any) -> dict
         elif name == "class_names":
             result[name] = list(map(str, items))
         else:
-            result[name] = [int(each) if isinstance(each, int | np.integer) else str(each) for each in items]
+            ids = (each.tolist() if isinstance(each, Tensor | np.generic) else each for each in items)
+            result[name] = [int(each) if isinstance(each, int) else str(each) for each in ids]
     return result
 
 
