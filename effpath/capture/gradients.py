@@ -28,7 +28,7 @@ def next_node() -> int:
 
 
 def backward_number() -> int:
-    """The number of the backward pass that is running. Numbers rise, and one that runs inside another is later."""
+    """The number of the backward pass that is running, or -1. One that runs inside another has a higher number."""
     return torch._C._current_graph_task_id()
 
 

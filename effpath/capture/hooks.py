@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
+from effpath.capture.gradients import backward_number
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.threads import calling, in_own_work
 from effpath.capture.tracer import Tracer, quiet
@@ -116,10 +117,11 @@ class ModelHooks:
         elsewhere = current is not None and current.forward.thread != threading.get_ident()
         if not elsewhere and not getattr(module, "_is_replica", False):
             return
+        name = self.paths.get(module, type(module).__name__)
         refusal = UnsupportedError(
-            f"{f'Layer {name!r}' if (name := self.paths.get(module, type(module).__name__)) else 'The model'} "
-            "runs in another thread, where ops cannot be traced. Run the model in one thread at a time: for "
-            "DataParallel on several GPUs, call model.module or use DistributedDataParallel."
+            f"{f'Layer {name!r}' if name else 'The model'} runs in another thread, where ops cannot be traced. "
+            "Run the model in one thread at a time: for DataParallel on several GPUs, call model.module or use "
+            "DistributedDataParallel."
         )
         if current and module is not self.model:  # it may be a piece of the open pass, which then lacks it
             current.refusal = refusal
@@ -128,7 +130,7 @@ class ModelHooks:
     def _observers_of(self, module: nn.Module) -> list[Observer]:
         """Those that follow a pass which begins at ``module``."""
         me, watchers = threading.get_ident(), list(self.watchers)
-        recomputing = torch._C._current_graph_task_id() != -1  # checkpointing, during backward()
+        recomputing = backward_number() != -1  # checkpointing, during backward()
         if module is not self.model or recomputing:
             hidden = recomputing or in_own_work(module)
             watchers = [each for each in watchers if each.parts and (each.observer.edits or not hidden)]

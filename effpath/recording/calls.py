@@ -78,7 +78,8 @@ class RecordedCall:
         """Autograd's total for each of the module's own parameters, over the backward passes of these batches."""
         if self._chosen is not None:
             raise NotRecordedError("Autograd gives parameter gradients for whole batches, not for samples.")
-        batches = self._batches([self._batch.number] if self._batch else self._run._index.having(self.name))
+        numbers = [self._batch.number] if self._batch else self._run._index.having(self.name)
+        batches = [batch for batch in self._batches(numbers) if self.name in batch]
         totals: dict[str, Tensor] = {}
         counted = set()
         for batch in batches:
@@ -97,9 +98,7 @@ class RecordedCall:
 
     def _parameter_gradients(self, batch: Batch) -> dict[str, Tensor]:
         found = {}
-        for name, (dtype, trained) in (
-            batch._entry(self.name)["parameters"].items() if self.name in batch else ()
-        ):
+        for name, (dtype, trained) in batch._entry(self.name)["parameters"].items():
             if (gradient := self._gradient(batch, "grad_parameters", name, dtype, ())) is not None:
                 found[name] = gradient
             elif trained and self._arriving is not None:

@@ -67,6 +67,11 @@ class Choice:
         self._unmet = [each for each in self._unmet if not any(each is other for other in matching)]
         return bool(matching)
 
+    def counts_calls_of(self, call: Call) -> bool:
+        """Whether it names one of this layer's calls by its number."""
+        stems = (each.partition("#")[0] for each in self._selectors if isinstance(each, str) and "#" in each)
+        return any(fnmatchcase(call.name.partition("#")[0], stem) for stem in stems)
+
     def warn_of_unmet(self, stacklevel: int) -> None:
         """Some names, such as those of functional ops, can only be checked once the model has run."""
         for selector in self._unmet if self._met else ():

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
+from effpath.capture.gradients import backward_number
 from effpath.capture.hooks import observing
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.tracer import quiet
+from effpath.core.errors import UnsupportedError
 from effpath.core.structure import map_once, tensors
 from effpath.recording.choice import Choice, Selectors, input_of
 
@@ -58,6 +60,11 @@ class _Intervention(Observer):
         self.active = True
 
     def wants(self, call: Call) -> bool:
+        if backward_number() != -1 and self._choice.counts_calls_of(call):
+            raise UnsupportedError(
+                f"A checkpoint runs layer {call.name!r} again during backward(), where its calls cannot be told "
+                "apart by number. Intervene in all of its calls, or turn checkpointing off."
+            )
         return call in self._choice
 
     def enter(self, forward: ForwardPass, call: Call) -> None:

@@ -106,7 +106,7 @@ class Run:
         given = self._annotated("labels")
         if not any(isinstance(each, list) for each in given):
             return np.array([-1 if each is None else each for each in given], np.int64)
-        rows = [[] if each is None else np.ravel(each).tolist() for each in given]
+        rows: list[Any] = [[] if each is None else np.ravel(each).tolist() for each in given]
         width = max(map(len, rows))
         return np.array([row + [IGNORED] * (width - len(row)) for row in rows], np.int64)
 
