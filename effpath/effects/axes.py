@@ -77,8 +77,8 @@ class Axes:
         return tensor.reshape(self._split[0])
 
     def rows(self, tensor: Tensor) -> Tensor:
-        """Each sample's elements in a row."""
-        return self.total(tensor, SAMPLE, POSITION, UNIT, FEATURE).flatten(1)
+        """Each sample's elements in a row, in the order in which a path numbers them."""
+        return tensor.reshape(-1, self.sample.size, self.sample.stride).transpose(0, 1).flatten(1)
 
     def where(self, chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """``old`` with ``new``, which broadcasts against ``split``, in the units ``chosen`` [sample, unit]."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import repeat
 from numbers import Integral
 from typing import Any, Literal, overload
 
+import numpy as np
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -16,10 +18,12 @@ from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.effects.batches import batches_of, is_loader, parts_of
 from effpath.effects.circuit import Circuit, Settings
+from effpath.effects.cuts import Cutter
 from effpath.effects.estimate import Estimate
 from effpath.effects.passes import chosen_sites
 from effpath.effects.sets import CLASS_FIELDS, Circuits, ClassCircuits
 from effpath.effects.stand_ins import StandIns, check_one_kind, paired, reference_of
+from effpath.kernels.select import Array
 from effpath.recording.choice import Selectors
 from effpath.recording.run import Run
 from effpath.walk.request import Request
@@ -152,10 +156,7 @@ class Job:
                 job._batch(model, inputs, paired(inputs, other[0]), labels, settings, first), labels
             )
             for circuit in found:
-                same = known is not None and (circuit.units is known.units or circuit.units == known.units)
-                known = replace(
-                    circuit, id=first, **({"units": known.units, "settings": known.settings} if same else {})
-                )  # type: ignore[union-attr, arg-type]
+                known = _sharing(replace(circuit, id=first), known)
                 first += 1
                 yield known
         self.request.check_samples(first)
@@ -193,6 +194,45 @@ class Job:
                 mine = labels[low : low + samples] if self.to_labels and labels is not None else None
                 return self.aimed_at(mine, first + low, samples)
 
-            estimate = Estimate(model, part, self.request, ask, stand_ins, chosen)
-            found += estimate.unit_effects(settings, self.by_position)
+            found += self._estimated(
+                partial(Estimate, model, part, self.request, ask, stand_ins, chosen), settings
+            )
         return found
+
+    def _estimated(self, estimate: Callable[..., Estimate], settings: Settings) -> list[Circuit]:
+        edges = self.edges
+        if edges is False or (edges is None and self.layers is not None):
+            return estimate().unit_effects(settings, self.by_position)
+        if edges is None or edges is True:
+            return estimate(Cutter).with_edges(settings, self.by_position, None, if_few=edges is None)
+        plain = estimate().unit_effects(settings, False)
+        return estimate(Cutter).with_edges(
+            settings, self.by_position, _wanted_nodes(plain, edges), if_few=False
+        )
+
+
+def _sharing(circuit: Circuit, earlier: Circuit | None) -> Circuit:
+    """The circuit with an earlier one's tables where they are equal, so that many circuits hold them once."""
+    if earlier is None or not (circuit.units is earlier.units or circuit.units == earlier.units):
+        return circuit
+    edges = circuit.edges
+    if edges and earlier.edges and np.array_equal(edges.ends, earlier.edges.ends):
+        edges = edges._replace(ends=earlier.edges.ends)
+    return replace(circuit, units=earlier.units, settings=earlier.settings, edges=edges)
+
+
+def _wanted_nodes(found: list[Circuit], edges: int | Circuit) -> Array:
+    """[sample, node]: each sample's strongest nodes, or those of one circuit."""
+    units = found[0].units
+    wanted = np.zeros((len(found), units.node_starts[-1]), bool)
+    if isinstance(edges, Circuit):
+        names = set(edges.nodes)
+        wanted[:] = [units.node_name(number) in names for number in range(wanted.shape[1])]
+        if names and not wanted.any():
+            raise MismatchError(
+                f"The model has none of the nodes of the circuit in edges=, such as {min(names)!r}."
+            )
+    else:
+        for row, circuit in zip(wanted, found):
+            row[circuit.top(edges).node_numbers()] = True
+    return wanted

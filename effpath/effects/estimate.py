@@ -1,30 +1,30 @@
-"""The circuits of one batch: gradient × (value − stand-in), summed over each unit's elements."""
+"""The passes that give one batch its circuits."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from effpath.capture.running import ModelInputs
-from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
+from effpath.core.errors import NonFiniteError
 from effpath.core.fingerprints import sample_keys
 from effpath.core.structure import map_once
-from effpath.effects.axes import POSITION, SAMPLE, UNIT
 from effpath.effects.circuit import Circuit, Edges, Settings
+from effpath.effects.cuts import Cutter
+from effpath.effects.edges import EdgeSums
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout, Pass, parameter_names
 from effpath.effects.sites import Key, Site
 from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
+from effpath.effects.sums import Sums
 from effpath.effects.taps import Tapper
 from effpath.effects.units import Units
-from effpath.trace.indexing import working
+from effpath.kernels.select import Array
 from effpath.walk.aim import Aim, aim
 from effpath.walk.request import Request
 from effpath.walk.tasks import questions
@@ -49,85 +49,6 @@ def fixed(request: Request, first: Aim) -> Request:
     return replace(
         request, ranks=(None,), target=first.target, against=first.against if two else request.against
     )
-
-
-class Sums:
-    """The effects of a batch's sites, as their gradients arrive."""
-
-    def __init__(self, layout: Layout, sites: Iterable[Site], stand_ins: StandIns, by_position: Any) -> None:
-        self.layout, self.sites, self._stand_ins = layout, {site.key: site for site in sites}, stand_ins
-        self._by_position = _matching(by_position, [site.name for site in self.sites.values()])
-        self._changes: dict[Key, Tensor] = {}
-        self.effects: dict[Key, Tensor] = {}
-
-    def change(self, site: Site, keep: bool = True) -> Tensor:
-        """A site's values less its stand-ins. Without ``keep``, the memory is let go."""
-        if site.key not in self._changes:
-            assert site.data is not None
-            axes, data = self.layout.axes(site), site.data.to(working(site.data.dtype))
-            if self._stand_ins.kind != "zero":
-                data = (axes.split(data) - self._stand_ins.at(site, axes, data)).reshape(data.shape)
-            self._changes[site.key], site.data = data, None
-        return self._changes[site.key] if keep else self._changes.pop(site.key)
-
-    def add(self, key: Key, gradient: Tensor, keep: bool) -> None:
-        if (site := self.sites.get(key)) is None:
-            return
-        if gradient.numel() != site.value.size:
-            raise UnsupportedError(
-                f"Layer {site.name!r} changes its shape between the baseline and the input, as a routed expert "
-                "does, so its gradients cannot be averaged. Leave steps= out."
-            )
-        roles = (SAMPLE, UNIT, POSITION) if site.name in self._by_position else (SAMPLE, UNIT)
-        change = self.change(site, keep)
-        total = self.layout.axes(site).total(change * gradient.reshape(change.shape), *roles)
-        self.effects[key] = self.effects[key] + total if key in self.effects else total
-
-    def reached(self) -> list[Site]:
-        """The sites that have a gradient."""
-        return [site for key, site in self.sites.items() if key in self.effects]
-
-    def circuits(
-        self, units: Units, settings: Settings, aimed: Aim, **columns: Sequence[Any]
-    ) -> list[Circuit]:
-        found = {site: self.effects[site.key].cpu().numpy() for site in self.reached()}
-        if broken := [site.name for site, each in found.items() if not np.isfinite(each).all()]:
-            raise NonFiniteError(
-                f"The effects of layer {broken[-1]!r} are NaN or infinite, although the scores are not. Its "
-                "values are, or an op after it has no finite gradient there, such as a square root at 0."
-            )
-        rows = np.concatenate([each.sum(2) if each.ndim == 3 else each for each in found.values()], 1)
-        maps = {
-            site.name: each.reshape(*each.shape[:2], *self.layout.axes(site).positions or (1,))
-            for site, each in found.items()
-            if each.ndim == 3
-        }
-        classes = {
-            name: [None if c < 0 else c for c in getattr(aimed, name).tolist()]
-            for name in ("target", "against", "predicted")
-        }
-        facts = {"score": aimed.score.tolist(), **classes, **columns}
-        return [
-            Circuit(
-                units,
-                row,
-                settings,
-                by_position={name: each[i] for name, each in maps.items()},
-                **{name: column[i] for name, column in facts.items()},
-            )
-            for i, row in enumerate(rows)
-        ]
-
-
-def _matching(patterns: Any, names: list[str]) -> set[str]:
-    if isinstance(patterns, bool):
-        return set(names) if patterns else set()
-    found: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (some := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
-            raise unknown_layer(pattern, names)
-        found |= some
-    return found
 
 
 class Estimate:
@@ -247,6 +168,23 @@ class Estimate:
             assert isinstance(run.finder, Tapper)
             run.finder.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, keep))
         return self.circuits(sums, settings)
+
+    def with_edges(
+        self, settings: Settings, by_position: Any, wanted: Array | None, if_few: bool
+    ) -> list[Circuit]:
+        """The circuits with the edges among the ``wanted`` nodes [sample, node], by default all."""
+        sums, edges = self.sums(by_position), None
+        for number, (run, logits, seeds) in enumerate(self.points(settings.steps)):
+            cutter = run.finder
+            assert isinstance(cutter, Cutter)
+            cutter.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, True))
+            if not number:
+                edges = EdgeSums(sums, self.units(sums), wanted)
+                edges = None if if_few and not edges.are_few(cutter) else edges
+            if edges:
+                edges.add(cutter)
+            cutter.release()
+        return self.circuits(sums, settings, edges and edges.edges())
 
 
 _NO_GRADIENT = (

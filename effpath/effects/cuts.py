@@ -1,0 +1,203 @@
+"""Autograd's graph, cut at every site, so that a gradient can be taken back one stretch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from effpath.capture.forward import Call, ForwardPass
+from effpath.core.errors import UnsupportedError
+from effpath.core.structure import map_tensors, tensors
+from effpath.effects.circuit import PORTS
+from effpath.effects.sites import Key, Site
+from effpath.effects.taps import Blend, Tapper, is_in_place, tapped
+from effpath.trace import Step
+
+_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
+_FUSED = "scaled_dot_product_attention"
+QUERY, KEY, VALUE = (PORTS.index(name) for name in ("query", "key", "value"))
+
+
+@dataclass(eq=False)
+class Cut:
+    """A site, or an operand of attention. The model goes on from ``after``, which knows nothing of ``before``."""
+
+    before: GradientEdge | None
+    after: GradientEdge
+    like: Tensor
+    """A tensor without data, of the shape and type of this one."""
+    order: int
+    site: Site | None = None
+    port: int = 0
+    reads: list[Cut] = field(default_factory=list)
+    """The cuts that lead here with none between."""
+    step: Step | None = None
+    """The weighted step that makes the tensor, if its call does nothing else."""
+    input: GradientEdge | None = None
+    """That step's input."""
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The weights [output, input] of a linear layer that works on the last axis."""
+        if self.step is None or self.step.kind != "linear":
+            return None
+        weight, (of_input, of_weight, of_output) = self.step.args["weight"], self.step.args["labels"]
+        if of_input[:-1] != of_output[:-1] or sorted(of_weight) != sorted(of_input[-1:] + of_output[-1:]):
+            return None
+        plain = weight.ndim == 2 and self.step.args["factor"] == 1 and weight.dtype == self.like.dtype
+        return (weight if of_weight[0] == of_output[-1] else weight.T) if plain else None
+
+
+def pull(
+    start: GradientEdge | None, reads: Sequence[Cut], gradient: Tensor, **options: Any
+) -> dict[Cut, Tensor]:
+    """From a gradient at ``start``, its share at each cut that it reaches."""
+    if start is None or not reads:
+        return {}
+    ends = [cut.after for cut in reads]
+    found = torch.autograd.grad([start], ends, [gradient], retain_graph=True, allow_unused=True, **options)
+    return {cut: each for cut, each in zip(reads, found) if each is not None}
+
+
+def pusher(reader: Cut) -> Callable[[Cut, Tensor], Tensor]:
+    """The reverse of ``pull``: a function from a change at a cut to the change in a weighted layer's input."""
+    assert reader.step is not None
+    source = reader.step.inputs[0]
+    with torch.enable_grad():
+        free = torch.zeros(
+            source.shape, dtype=source.dtype, device=reader.step.args["weight"].device, requires_grad=True
+        )
+        pulled = pull(reader.input, reader.reads, free, create_graph=True)
+
+    def push(cut: Cut, change: Tensor) -> Tensor:
+        if cut not in pulled or not pulled[cut].requires_grad:
+            return torch.zeros_like(free)
+        return torch.autograd.grad(
+            pulled[cut], free, change.to(cut.like.dtype).view(cut.like.shape), retain_graph=True
+        )[0]
+
+    return push
+
+
+def times_matrix(rows: Tensor, matrix: Tensor) -> Tensor:
+    """``rows @ matrix``, from only the columns that are not all zero: those of one head, say."""
+    flat = rows.reshape(-1, rows.shape[-1])
+    used = flat.any(0).nonzero()[:, 0]
+    if 2 * len(used) <= len(matrix):
+        flat, matrix = flat[:, used], matrix[used]
+    return (flat @ matrix).view(*rows.shape[:-1], -1)
+
+
+class Cutter(Tapper):
+    """Cuts the graph at every site, and at the queries, keys and values of attention."""
+
+    def __init__(
+        self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None
+    ) -> None:
+        super().__init__(parameters, chosen, blend)
+        self.cuts: list[Cut] = []
+        self._by_node: dict[Any, Cut] = {}
+        self._operands: list[tuple[Cut, Tensor]] = []
+        self.gradients: dict[Cut, Tensor] = {}
+        self.from_score: dict[Cut, Tensor] = {}
+
+    def _cut(self, tensor: Tensor, site: Site | None, in_place: bool = False) -> Tensor:
+        before = get_gradient_edge(tensor) if tensor.requires_grad else None
+        free = tensor.detach_() if in_place else tensor.detach()
+        result = tapped(free, self.anchor, in_place)
+        like = torch.empty_like(result, device="meta")
+        cut = Cut(
+            before, get_gradient_edge(result), like, len(self.cuts), site, reads=self.leading_to(before)
+        )
+        self.cuts.append(cut)
+        self._by_node[cut.after.node] = cut
+        return result
+
+    def leading_to(self, edge: GradientEdge | None) -> list[Cut]:
+        found, seen = [], {None}
+        waiting: list[Any] = [edge and edge.node]
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                if node in self._by_node:
+                    found.append(self._by_node[node])
+                else:
+                    waiting += [each for each, _ in node.next_functions]
+        return sorted(found, key=lambda cut: cut.order)
+
+    def tap(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+        in_place = is_in_place(tensor, call)
+        if in_place and tensor._base is not None:
+            raise UnsupportedError(
+                f"Layer {site.name!r} works in place on a view, so has no edges. Pass edges=False."
+            )
+        result, step = self._cut(tensor, site, in_place), site.value.step
+        operands = [each for each in tensors((call.args, call.kwargs)) if self.own_tracer.value(each)]
+        if step.weighted and len(operands) == 1 and operands[0].requires_grad:  # noqa: SIM102
+            if self.own_tracer.value(operands[0]) is step.inputs[0]:
+                self.cuts[-1].step, self.cuts[-1].input = step, get_gradient_edge(operands[0])
+        return result
+
+    def wants(self, call: Call) -> bool:
+        op = call.name.rpartition(".")[2].partition("#")[0].removesuffix("_op")
+        return call.module is None and (op in _PRODUCTS or op == _FUSED) and torch.is_grad_enabled()
+
+    def enter(self, forward: ForwardPass, call: Call) -> None:
+        tracer = self.own_tracer
+
+        def cut(tensor: Tensor) -> Tensor:
+            if not tensor.requires_grad or not (value := tracer.value(tensor)):
+                return tensor
+            tracer.bind(result := self._cut(tensor, None), value)
+            self._operands.append((self.cuts[-1], result))
+            return result
+
+        if (
+            _FUSED in call.name.rpartition(".")[2]
+            or sum(bool(tracer.value(t)) for t in tensors(call.args)) > 1
+        ):
+            call.args, call.kwargs = map_tensors(cut, (call.args, call.kwargs))
+
+    def ran(self, forward: ForwardPass, call: Call) -> None:
+        operands, self._operands = self._operands, []
+        for step in self.own_tracer.trace.steps[call.first_step :] if operands else ():
+            for cut, tensor in operands:
+                cut.port = cut.port or self._port(step, tensor, call)
+        super().ran(forward, call)
+
+    def _port(self, step: Step, operand: Tensor, call: Call) -> int:
+        if step.kind == "attention":
+            given = dict(zip(PORTS[1:], call.args)) | call.kwargs
+            return next((PORTS.index(port) for port in PORTS[1:] if given[port] is operand), 0)
+        if step.kind == "mix":
+            return VALUE if self.own_tracer.value(operand) is step.inputs[0] else 0
+        factors = tensors(call.args)[-2:]
+        if step.kind != "bilinear" or not any(operand is each for each in factors):
+            return 0
+        *of_factors, of_output = step.args["labels"]  # keys lie along the last axis
+        return KEY if of_output[-1] in of_factors[operand is factors[1]] else QUERY
+
+    def backward(self, logits: Tensor, seeds: Tensor, receive: Callable[[Site, Tensor], None]) -> None:
+        """Each cut's whole gradient is the sum of what its readers send it."""
+        start = get_gradient_edge(logits)
+        self.from_score = pull(start, self.leading_to(start), seeds)
+        totals = dict(self.from_score)
+        for cut in reversed(self.cuts):
+            if (gradient := totals.pop(cut, None)) is None:
+                continue
+            if cut.site is not None:
+                receive(cut.site, gradient)
+                self.gradients[cut] = gradient
+            for source, share in pull(cut.before, cut.reads, gradient).items():
+                totals[source] = totals[source] + share if source in totals else share
+
+    def release(self) -> None:
+        """Free the graph now. Cuts refer to sites and steps, which would wait for the collector."""
+        for cut in self.cuts:
+            vars(cut).clear()
+        self.cuts, self._by_node, self.gradients, self.from_score = [], {}, {}, {}

@@ -1,0 +1,212 @@
+"""Edges: the part of each node's effect that passes to each node that reads it.
+
+A reader's gradient is taken back through whatever is no node, and meets each source's change from its stand-in.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from effpath.effects.axes import SAMPLE, UNIT, Axes
+from effpath.effects.channel_edges import channel_edges, is_plain
+from effpath.effects.circuit import Edges
+from effpath.effects.cuts import QUERY, Cut, Cutter, pull, pusher, times_matrix
+from effpath.effects.sites import Key
+from effpath.effects.sums import Sums
+from effpath.effects.units import Units
+from effpath.kernels.select import Array
+
+FEW_EDGES, FEW_BYTES = 250_000, 1 << 30
+"""By default, edges are measured if a sample has at most this many, and a batch's take at most this much memory."""
+_AT_ONCE, _WORTH_A_PUSH = 16, 4
+Gradients = list[Tensor]
+Link = tuple[Key, Key | None, int]
+"""The layers of a source and its reader, and the port. The score reads as ``None``."""
+
+
+class EdgeSums:
+    """The edges among the ``wanted`` nodes [sample, node] of one batch, summed over its passes."""
+
+    def __init__(self, sums: Sums, units: Units, wanted: Array | None) -> None:
+        self._sums, self._units, self._wanted = sums, units, wanted
+        self._first: dict[Key, int] = {}
+        self._nodes: dict[Key, Tensor] = {}
+        """For each layer of nodes, those that some sample wants."""
+        for site, layer, first in zip(sums.reached(), units.all, units.node_starts):
+            if layer.nodes:
+                mine = (
+                    np.ones(layer.nodes) if wanted is None else wanted[:, first : first + layer.nodes].any(0)
+                )
+                self._first[site.key], self._nodes[site.key] = first, torch.from_numpy(np.flatnonzero(mine))
+        self._whole = {
+            site.key for site, layer in zip(sums.reached(), units.all) if layer.node in ("mlp", "embedding")
+        }
+        self._blocks: dict[Link, Tensor] = {}
+        """[sample, reader, source]."""
+        self._writes: dict[Cut, tuple[Key, Tensor]] = {}
+        """For a block, and for the projection after some heads: the change [sample, node, element] of each node."""
+
+    def _key(self, cut: Cut) -> Key | None:
+        """The key of a cut that holds nodes."""
+        return cut.site.key if cut.site is not None and cut.site.key in self._nodes else None
+
+    def _axes(self, key: Key) -> Axes:
+        return self._sums.layout.axes(self._sums.sites[key])
+
+    def _change(self, key: Key) -> Tensor:
+        return self._sums.change(self._sums.sites[key])
+
+    def are_few(self, cutter: Cutter) -> bool:
+        sources: dict[Cut, set[Key]] = {}
+        edges = held = 0
+        for cut in cutter.cuts:
+            sources[cut] = set().union(
+                *({key} if (key := self._key(each)) else sources[each] for each in cut.reads)
+            )
+            if key := self._key(cut):
+                head = self._sums.sites[key].kind == "head"
+                edges += (
+                    len(self._nodes[key])
+                    * (3 if head else 1)
+                    * sum(len(self._nodes[s]) for s in sources[cut])
+                )
+                held += cut.like.numel() * len(self._nodes[key]) * head
+        return edges <= FEW_EDGES and 4 * (held + edges * self._sums.layout.samples) <= FEW_BYTES
+
+    def add(self, cutter: Cutter) -> None:
+        """Add the edges of a pass whose gradients have been taken."""
+        self._writes = dict(filter(None, map(self._write, cutter.cuts)))
+        self._send({(cut, 0): [each] for cut, each in cutter.from_score.items()}, None, slice(0, 1))
+        for cut, gradient in cutter.gradients.items():
+            if not (key := self._key(cut)) or not len(nodes := self._nodes[key]) or not cut.reads:
+                continue
+            if key in self._whole:
+                self._send(self._back(cut, 0, [gradient]), key, slice(0, 1))
+            elif len(nodes) <= _WORTH_A_PUSH or not self._add_channels(cut, key, gradient):
+                for low in range(0, len(nodes), _AT_ONCE):
+                    apart = self._apart(key, gradient, nodes[low : low + _AT_ONCE])
+                    self._send(self._back(cut, 0, apart), key, slice(low, low + _AT_ONCE))
+        self._writes = {}
+
+    def _apart(self, key: Key, tensor: Tensor, units: Tensor) -> Gradients:
+        """For each unit, the tensor with zeros in all others."""
+        axes = self._axes(key)
+        masks = (torch.arange(axes.unit.size) == units[:, None]).to(tensor.device)
+        return [(axes.split(tensor) * axes.spread(mask, UNIT)).reshape(tensor.shape) for mask in masks]
+
+    def _write(self, cut: Cut) -> tuple[Cut, tuple[Key, Tensor]] | None:
+        if (key := self._key(cut)) in self._whole and key:
+            return cut, (key, self._axes(key).rows(self._change(key))[:, None][:, : len(self._nodes[key])])
+        heads = self._key(cut.reads[0]) if len(cut.reads) == 1 and not key else None
+        matrix, projection = cut.matrix, self._sums.sites.get(cut.site.key) if cut.site else None
+        if not heads or self._sums.sites[heads].kind != "head" or matrix is None or projection is None:
+            return None
+        push, axes, change = pusher(cut), self._sums.layout.axes(projection), self._change(heads)
+        written = change.new_empty(
+            axes.sample.size, len(self._nodes[heads]), cut.like.numel() // axes.sample.size
+        )
+        for number, each in enumerate(self._apart(heads, change, self._nodes[heads])):
+            written[:, number] = axes.rows(times_matrix(push(cut.reads[0], each), matrix.T))
+        return cut, (heads, written)
+
+    def _back(self, cut: Cut, port: int, gradients: Gradients) -> dict[tuple[Cut, int], Gradients]:
+        """Take gradients from a cut to those that it reads."""
+        if (matrix := cut.matrix) is not None:
+            pulled = [pull(cut.input, cut.reads, times_matrix(each, matrix)) for each in gradients]
+        else:
+            pulled = [pull(cut.before, cut.reads, each) for each in gradients]
+        return {(source, port): [each[source] for each in pulled] for source in pulled[0]}
+
+    def _send(self, arrived: dict[tuple[Cut, int], Gradients], reader: Key | None, rows: slice) -> None:
+        """Take some readers' gradients on, until each has met a source."""
+        head = reader is not None and self._sums.sites[reader].kind == "head"
+        waiting: dict[tuple[Cut, int], Gradients] = {}
+        while True:
+            stacks: dict[object, Tensor] = {}
+            for (cut, port), gradients in arrived.items():
+                if cut in self._writes or self._key(cut):
+                    source, effects = self._met(cut, gradients, stacks)
+                    self._note((source, reader, (port or QUERY) * head), rows, effects)
+                    continue
+                place = cut, (port or cut.port) * head
+                waiting[place] = (
+                    list(map(torch.add, waiting[place], gradients)) if place in waiting else gradients
+                )
+            if not waiting:
+                return
+            place = max(waiting, key=lambda each: each[0].order)
+            arrived = self._back(*place, waiting.pop(place))
+
+    def _met(self, cut: Cut, gradients: Gradients, stacks: dict[object, Tensor]) -> tuple[Key, Tensor]:
+        """A source's layer, and the effects [sample, reader, source]."""
+        assert cut.site is not None
+        axes = self._axes(cut.site.key)
+        if cut not in self._writes:
+            key, change = cut.site.key, self._change(cut.site.key)
+            by_unit = [axes.total(change * each.reshape(change.shape), SAMPLE, UNIT) for each in gradients]
+            return key, torch.stack(by_unit, 1)[:, :, self._nodes[key]]
+        key, written = self._writes[cut]
+        # All that write into one residual stream get the very same gradients, which are stacked once.
+        same = (
+            axes.sample,
+            cut.like.numel(),
+            *(e.data_ptr() if e.is_contiguous() else id(e) for e in gradients),
+        )
+        if same not in stacks:
+            stacks.clear()
+            stacks[same] = torch.stack([axes.rows(each) for each in gradients], 1).to(written.dtype)
+        return key, stacks[same] @ written.mT
+
+    def _note(self, link: Link, rows: slice, effects: Tensor) -> None:
+        if link not in self._blocks:
+            readers = 1 if link[1] is None else len(self._nodes[link[1]])
+            self._blocks[link] = effects.new_zeros(len(effects), readers, effects.shape[2])
+        self._blocks[link][:, rows] += effects
+
+    def _add_channels(self, cut: Cut, key: Key, gradient: Tensor) -> bool:
+        """Try the quick way to a layer's edges."""
+        sources = {each: self._key(each) for each in cut.reads}
+        if not is_plain(cut) or not all(
+            k and self._sums.sites[k].kind == "channel" and k not in self._whole for k in sources.values()
+        ):
+            return False
+        found: dict[Key, Tensor] = {}
+        try:
+            push = pusher(cut)
+            for each, source in sources.items():
+                if source and len(self._nodes[source]):
+                    change = self._change(source)
+                    effects = channel_edges(
+                        cut, self._axes(key), gradient, partial(push, each), self._axes(source), change
+                    )
+                    if effects is None:
+                        return False
+                    found[source] = effects[:, self._nodes[key][:, None], self._nodes[source]]
+        except NotImplementedError:  # a push takes the derivative of a gradient, which a few ops lack
+            return False
+        for source, effects in found.items():
+            self._note((source, key, 0), slice(None), effects)
+        return True
+
+    def edges(self) -> list[Edges]:
+        """Each sample's edges, in the order of their ends."""
+        samples, score = self._sums.layout.samples, self._units.node_starts[-1:]
+        ends, columns = [np.empty((0, 3), np.int32)], [np.empty((samples, 0), np.float32)]
+        order = {key: number for number, key in enumerate((*self._nodes, None))}
+        for link in sorted(self._blocks, key=lambda link: (order[link[1]], order[link[0]], link[2])):
+            sources, readers = (
+                score if k is None else self._first[k] + self._nodes[k].numpy() for k in link[:2]
+            )
+            grid = np.broadcast_arrays(sources[None], readers[:, None], np.int32(link[2]))
+            ends.append(np.stack(grid, -1, dtype=np.int32).reshape(-1, 3))
+            columns.append(self._blocks.pop(link).flatten(1).cpu().numpy())
+        every, effects = np.concatenate(ends), np.concatenate(columns, 1)
+        if self._wanted is None or (self._wanted == self._wanted[0]).all():
+            return [Edges(every, row, self._wanted is None) for row in effects]
+        wanted = np.column_stack([self._wanted, np.ones(samples, bool)])
+        masks = (mine[every[:, 0]] & mine[every[:, 1]] for mine in wanted)
+        return [Edges(every[mask], row[mask], False) for mask, row in zip(masks, effects)]
