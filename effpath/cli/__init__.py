@@ -21,7 +21,9 @@ _AS_OPTIONS: dict[str, Any] = {
     r"\bmax_edges=": "--max-edges",
     r"\bthreshold=(?!\d)": "--threshold",
     r"\bunits?=": "--unit",
-    r"""\b(against|task|target)=(?:["']([\w-]+)["'])?""": lambda found: f"--{found[1]} {found[2] or ''}".strip(),
+    r"""\b(against|task|target)=(?:["']([\w-]+)["'])?""": lambda found: (
+        f"--{found[1]} {found[2] or ''}".strip()
+    ),
     r", or direction=\+1 to ask what raised the logit": "",
     r"\bpositions=": "--position",
     r"\brank=(?![\d(])": "--rank",

@@ -48,7 +48,9 @@ class Accuracy:
 
     def checked(self) -> float | None:
         """The share, after a warning if it is near chance."""
-        if self.task in ("classification", "tokens") and near_chance(self.correct, self.labelled, self.classes):
+        if self.task in ("classification", "tokens") and near_chance(
+            self.correct, self.labelled, self.classes
+        ):
             warn(
                 f"accuracy is {self.share:.1%} on {self.labelled:,} {'words' if self.task == 'tokens' else 'samples'}, "
                 f"and guessing gives {1 / self.classes:.1%}. "

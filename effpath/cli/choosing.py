@@ -16,9 +16,13 @@ def one_class(file: Path, classes: Any, wanted: str | None) -> tuple[str, Any]:
     counted = [name for key, name in zip(keys, names) if classes[key].samples]
     if wanted is None:
         raise InputError(f"{file} holds classes. Choose one with --class alone: {some(counted)}.")
-    index = keys.index(int(wanted)) if wanted.isdecimal() and int(wanted) in keys else find_class(wanted, names)
+    index = (
+        keys.index(int(wanted)) if wanted.isdecimal() and int(wanted) in keys else find_class(wanted, names)
+    )
     if not classes[keys[index]].samples:
-        raise InputError(f"No sample was counted for class {names[index]!r}. These have one: {some(counted)}.")
+        raise InputError(
+            f"No sample was counted for class {names[index]!r}. These have one: {some(counted)}."
+        )
     return names[index], classes[keys[index]]
 
 
@@ -34,7 +38,9 @@ def paths_of_rank(file: Path, content: SamplePaths | Run, rank: int | None) -> S
     raise InputError(f"{file} has no paths of rank {rank}. Extract with --rank {rank}.")
 
 
-def one_sample(file: Path, found: Any, wanted: str | None, group: str | None, position: int | None) -> tuple[str, Any]:
+def one_sample(
+    file: Path, found: Any, wanted: str | None, group: str | None, position: int | None
+) -> tuple[str, Any]:
     """The id and the path or circuit of a sample. One with several is narrowed by class or position."""
     ids = list(dict.fromkeys(str(each.id) for each in found))
     name = ids[0] if wanted is None and len(ids) == 1 else wanted

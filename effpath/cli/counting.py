@@ -83,7 +83,9 @@ def _from_paths(
     paths: SamplePaths, units: Sequence[Unit], examples: int, out: Path, if_exists: IfExists
 ) -> ClassPaths:
     """What ``profile`` would give for the samples of these paths."""
-    batches = [b for b in paths.batches if b.origin.rank == 1 or b.origin.task in ("regression", "multi-label")]
+    batches = [
+        b for b in paths.batches if b.origin.rank == 1 or b.origin.task in ("regression", "multi-label")
+    ]
     if not batches:
         raise InputError("Class paths count paths of rank 1, and the file has none. Extract with --rank 1.")
     parts = Parts(checked_units(units), out, if_exists, Team(shard=False), math.inf, DEFAULT_MEMORY, examples)

@@ -26,7 +26,9 @@ class Demonstration:
         self.model = digits.trained(self.x[self.train], self.y[self.train])
         self.against = against
 
-    def write_files(self, weights: Path, recording: Path, class_paths: Path, graphs: Sequence[Path]) -> effpath.ClassPaths:
+    def write_files(
+        self, weights: Path, recording: Path, class_paths: Path, graphs: Sequence[Path]
+    ) -> effpath.ClassPaths:
         write_weights(self.model, weights, "replace")
         rows, options = self.test[:32], {"against": self.against, "if_exists": "replace"}
         with effpath.record(self.model, recording, gradients=True, paths=True, **options) as run:

@@ -86,7 +86,9 @@ class Job:
         if origin.task != "classification":
             self._model_options["task"] = origin.task
 
-    def request(self, data: Any, *, usual: str | None = None, target: str | None = None, **more: Any) -> Request:
+    def request(
+        self, data: Any, *, usual: str | None = None, target: str | None = None, **more: Any
+    ) -> Request:
         """What the options ask of ``data``. The contrast is ``usual`` if neither they nor stored paths name one."""
         if isinstance(data, SamplePaths) and self._followed is None:
             self.follow(data)
@@ -96,7 +98,9 @@ class Job:
             against = _class(against, names)
         if self._followed is not None:
             if self._against is not None and against != self._followed.against:
-                raise InputError("The stored paths have another contrast, and say which. Leave out --against.")
+                raise InputError(
+                    "The stored paths have another contrast, and say which. Leave out --against."
+                )
             against, more["direction"] = self._followed.against, self._followed.direction
             if against == "chosen" and not isinstance(data, SamplePaths):
                 raise InputError(

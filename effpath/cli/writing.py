@@ -34,7 +34,9 @@ def write_graph(graph: nx.DiGraph, file: Path, if_exists: str, *, name: str) -> 
 def write_csv(rows: Iterable[Mapping[str, Any]], columns: Iterable[str], file: Path, if_exists: str) -> None:
     header = list(dict.fromkeys(columns))
     with Drafts(if_exists) as drafts:
-        spreadsheets.write_csv(drafts.text(file), header, ([row.get(name) for name in header] for row in rows))
+        spreadsheets.write_csv(
+            drafts.text(file), header, ([row.get(name) for name in header] for row in rows)
+        )
 
 
 def write_weights(model: nn.Module, file: Path, if_exists: str) -> None:

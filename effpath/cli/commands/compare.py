@@ -51,8 +51,6 @@ def compare(
         )
     else:
         stored = isinstance(second, effpath.SamplePaths)
-        paths = (
-            of_rank(second, ranks_of(second)[0]) if stored else found_like(second, first.header.origin)
-        )
+        paths = of_rank(second, ranks_of(second)[0]) if stored else found_like(second, first.header.origin)
         figures = comparisons.samples(first, paths, unit, layer, measure or "overlap")
     show({"unit": unit, "layer": layer} | figures, as_json)

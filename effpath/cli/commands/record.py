@@ -48,8 +48,8 @@ def record(
     import effpath
     from effpath.cli.accuracy import Accuracy
     from effpath.cli.job import Job, tagged_positions
-    from effpath.cli.messages import InputError
     from effpath.cli.losses import loss
+    from effpath.cli.messages import InputError
     from effpath.core.class_indices import by_position
     from effpath.store.files import checked_destination
 

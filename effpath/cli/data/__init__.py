@@ -11,7 +11,7 @@ from effpath.cli.data.samples import Batch, Sample, Samples
 from effpath.cli.data.source import Source
 from effpath.cli.data.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_table
 from effpath.cli.data.targets import read_targets
-from effpath.cli.messages import InputError, note
+from effpath.cli.messages import InputError
 from effpath.cli.models import Classifier
 from effpath.paths.batch import STANDING_ALONE
 

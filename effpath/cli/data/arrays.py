@@ -30,7 +30,9 @@ def is_array_file(file: Path) -> bool:
     return file.suffix.lower() in (".npy", ".npz") or _IDX_NAME.search(file.name) is not None
 
 
-def read_arrays(file: Path, *, inputs: Sequence[str], labels: str | None, pictures: bool, task: str) -> Source:
+def read_arrays(
+    file: Path, *, inputs: Sequence[str], labels: str | None, pictures: bool, task: str
+) -> Source:
     """With ``pictures``, uint8 arrays that have the shape of pictures are read as pictures."""
     y = None
     if file.suffix.lower() == ".npz":
@@ -55,7 +57,11 @@ def read_arrays(file: Path, *, inputs: Sequence[str], labels: str | None, pictur
         )
     read = _picture if pictures and x.dtype == np.uint8 and _picture_layout(x.shape[1:]) else _numbers
     ids = [str(index) for index in range(len(x))]
-    texts = None if y is None or task in ("regression", "next-token") else _label_texts(y, len(x), labels or file, task)
+    texts = (
+        None
+        if y is None or task in ("regression", "next-token")
+        else _label_texts(y, len(x), labels or file, task)
+    )
     return Source(ids, _Rows(read, x, file), texts)
 
 

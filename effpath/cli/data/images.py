@@ -36,7 +36,9 @@ def read_folder(root: Path) -> Source:
         note(f"Ignoring pictures that are in no class folder: {some(loose, 3)}.")
     ids = ["/".join(parts) for parts in labelled or files]
     labels = [parts[depth] for parts in labelled] or None
-    return Source([_printable(name) for name in ids], _Pictures([root / name for name in ids]), labels, folders=True)
+    return Source(
+        [_printable(name) for name in ids], _Pictures([root / name for name in ids]), labels, folders=True
+    )
 
 
 class _Pictures:
@@ -59,13 +61,17 @@ class _Pictures:
         except Exception as error:  # Pillow's decoders raise many kinds, from SyntaxError to struct.error
             raise Unreadable(cause(error)) from error
         if cut and 0 < np.asarray(picture).max() < 16:  # Pillow keeps only the upper byte of deep colours
-            raise Unreadable("its 16-bit colours use 12 bits at most, and would be black. Save it with 8 bits")
+            raise Unreadable(
+                "its 16-bit colours use 12 bits at most, and would be black. Save it with 8 bits"
+            )
         return picture
 
     def _in_eight_bits(self, pixels: np.ndarray, kind: str) -> Image.Image:
         """A file does not say how many of its bits are used, so the folder's pictures of one kind share a white."""
         if not np.isfinite(pixels).all() or pixels.min() < 0:
-            raise Unreadable("it has negative or undefined pixels. Save them as an array, which is not scaled")
+            raise Unreadable(
+                "it has negative or undefined pixels. Save them as an array, which is not scaled"
+            )
         if kind not in self._whites or pixels.max() > self._whites[kind]:
             whites = (1, *_WHITES) if kind == "F" else _WHITES
             brightest = max(float(pixels.max()), self._brightest(kind))

@@ -109,7 +109,9 @@ def _in_order(spellings: list[str], folders: bool) -> dict[str, int]:
 
 
 def _integer(label: str) -> int | None:
-    match = re.fullmatch(r"(?:label_|class_?)?([-+]?\d{1,9})(?:[.,]0+)?", label.strip().lower().replace("−", "-"))
+    match = re.fullmatch(
+        r"(?:label_|class_?)?([-+]?\d{1,9})(?:[.,]0+)?", label.strip().lower().replace("−", "-")
+    )
     return int(match[1]) if match else None
 
 

@@ -21,9 +21,7 @@ def read_numbers(cells: Iterable[str]) -> dict[str, float]:
     plain = {cell: _value(text, None) for cell, text in texts.items()}
     if _read(plain) == len(plain):
         return plain
-    readings = [
-        {cell: _value(text, locale) for cell, text in texts.items()} for locale in _LOCALES
-    ]
+    readings = [{cell: _value(text, locale) for cell, text in texts.items()} for locale in _LOCALES]
     most = max(map(_read, readings))
     if _read(plain) >= most:
         return plain

@@ -11,7 +11,15 @@ import numpy as np
 
 from effpath.cli.data import lists
 from effpath.cli.data.numbers import is_number, read_numbers
-from effpath.cli.data.rows import Table, cell_text, column_key, has_header, read_conll, read_csv, read_json_lines
+from effpath.cli.data.rows import (
+    Table,
+    cell_text,
+    column_key,
+    has_header,
+    read_conll,
+    read_csv,
+    read_json_lines,
+)
 from effpath.cli.data.source import LABEL_NAMES, Source, Unreadable
 from effpath.cli.messages import InputError, note, some
 

@@ -39,7 +39,12 @@ class Targets:
 
 
 def read_targets(
-    path: Path, source: Source, classifier: Classifier, count: int, given: Mapping[str, str] | None, rows: Sequence[int]
+    path: Path,
+    source: Source,
+    classifier: Classifier,
+    count: int,
+    given: Mapping[str, str] | None,
+    rows: Sequence[int],
 ) -> Targets:
     """Map the labels to the model's ``count`` classes, and show the mapping for the ``rows`` that are used."""
     assert source.labels is not None
@@ -47,7 +52,9 @@ def read_targets(
     lists = [label if isinstance(label, tuple) else (label,) for label in source.labels]
     if task == "multi-label" and (marked := _marked(path, source, lists, count)) is not None:
         note(f"Labels are rows of 0s and 1s, with the model's {count} classes in order.")
-        return Targets(marked, classifier.class_names or source.label_columns or tuple(map(str, range(count))))
+        return Targets(
+            marked, classifier.class_names or source.label_columns or tuple(map(str, range(count)))
+        )
     spellings = {label for labels in lists for label in labels}
     untagged = {label: IGNORED for label in spellings if task == "tokens" and is_ignored(label)}
     try:
@@ -69,7 +76,9 @@ def read_targets(
     return Targets([each[0] for each in found] if task == "classification" else found, mapping.names)
 
 
-def _marked(path: Path, source: Source, lists: list[tuple[str, ...]], count: int) -> list[tuple[int, ...]] | None:
+def _marked(
+    path: Path, source: Source, lists: list[tuple[str, ...]], count: int
+) -> list[tuple[int, ...]] | None:
     """The classes that rows of 0s and 1s mark, or None if the labels are lists of classes."""
     wrong = [row for row, labels in enumerate(lists) if len(labels) != count or not _all_truths(labels)]
     if not wrong:

@@ -12,7 +12,9 @@ from effpath.cli.models.checkpoint import State, find_state, load_state
 _AUXILIARY_HEADS = ("AuxLogits", "aux1", "aux2")
 
 
-def build_with_weights(build: Callable[..., nn.Module], file: Path, size_keyword: str) -> tuple[Any, dict[str, int]]:
+def build_with_weights(
+    build: Callable[..., nn.Module], file: Path, size_keyword: str
+) -> tuple[Any, dict[str, int]]:
     """The model, and the keywords with which ``build`` had to depart from its defaults."""
     module = build()
     state = find_state(module, file)

@@ -33,7 +33,9 @@ def from_hugging_face(name: str, weights: Path | None) -> Classifier:
     transformers.logging.disable_progress_bar()
 
     def load(kind: str) -> Any:
-        return fetch(name, partial(getattr(transformers, kind).from_pretrained, name, trust_remote_code=False))
+        return fetch(
+            name, partial(getattr(transformers, kind).from_pretrained, name, trust_remote_code=False)
+        )
 
     architecture = (load("AutoConfig").architectures or ["model of unknown kind"])[0]
     head = next((head for head in _HEADS if head in architecture), None)

@@ -28,7 +28,9 @@ def from_torchvision(name: str, weights: Path | None) -> Classifier:
         # These two rescale their input inside the model when torchvision loads its own weights.
         inception = {"transform_input": True, "init_weights": False}
         options = inception if architecture in ("googlenet", "inception_v3") else {}
-        module, changed = build_with_weights(partial(models.get_model, architecture, **options), weights, "image_size")
+        module, changed = build_with_weights(
+            partial(models.get_model, architecture, **options), weights, "image_size"
+        )
     else:
         module = fetch(name, lambda: models.get_model(architecture, weights=published))
     if (side := getattr(module, "image_size", own.crop_size[0])) != own.crop_size[0]:
@@ -53,7 +55,9 @@ def from_timm(name: str, weights: Path | None) -> Classifier:
     def build(**options: Any) -> Any:
         return fetch(name, partial(timm.create_model, name, **options))
 
-    model, changed = build_with_weights(build, weights, "img_size") if weights else (build(pretrained=True), {})
+    model, changed = (
+        build_with_weights(build, weights, "img_size") if weights else (build(pretrained=True), {})
+    )
     if not model.num_classes:
         raise InputError(f"timm's {name} has no classification head. Choose weights that were fine-tuned.")
     config = timm.data.resolve_model_data_config(model)

@@ -48,7 +48,11 @@ def _entries(file: Path) -> list[Any]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     numbered = {int(found[1]): found[2] for found in map(_NUMBERED.fullmatch, lines) if found}
     distinct = len(set(numbered.values())) > 0.9 * len(lines)  # unlike "0 stars", "1 star", "2 stars"
-    if distinct and sorted(numbered) == list(range(len(lines))) and not any(map(str.isdecimal, numbered.values())):
+    if (
+        distinct
+        and sorted(numbered) == list(range(len(lines)))
+        and not any(map(str.isdecimal, numbered.values()))
+    ):
         return [name.strip('"') for name in in_order(numbered)]
     return lines
 
