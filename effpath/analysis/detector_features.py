@@ -50,6 +50,7 @@ class Features:
         self.columns = [column for each in product(self.layers, ranks) for column in self._columns(*each)]
         # In the paper's method the sizes only mark the empty layers.
         self.used = [i for i, c in enumerate(self.columns) if measure == "counts" or c.measure == "overlap"]
+        self.evidence_layers = [self.columns[i].layer for i in self.used]
         self.names = [*map(str, self.columns), *(f"{_AGAINST[rank]} has a class path" for rank in ranks)]
 
     def _columns(self, layer: str, rank: int) -> Iterator[Column]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
+from effpath.effects.batches import is_loader
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import PathBatch
@@ -34,16 +36,26 @@ def path_batches(
     else:
         with evaluating(model) as inner:
             extractor = Extractor(inner, request, batch_size, DEFAULT_MEMORY)
-            for batch in _input_batches(x):
-                yield from extractor(ModelInputs.of(batch))
+            for inputs in input_batches(x):
+                yield from extractor(inputs)
 
 
-def _input_batches(x: Any) -> Iterable[Any]:
-    if isinstance(x, Tensor | Mapping | tuple | str) or not isinstance(x, Iterable):
-        return [x]
-    if isinstance(x, list) and not all(isinstance(item, tuple | list) for item in x):
-        return [x]
-    return (item[0] if isinstance(item, tuple | list) else item for item in x)
+def is_stored(x: Any) -> bool:
+    """Whether ``x`` is paths or a recording, and not something to run the model on."""
+    return isinstance(x, Run) or _stored_paths(x) is not None
+
+
+def input_batches(x: Any) -> Iterator[ModelInputs]:
+    """The batches of a loader without their labels, or ``x`` as the one batch."""
+    if isinstance(x, str | os.PathLike):
+        raise TypeError(f"A detector takes samples, not a file's name. Pass effpath.load({str(x)!r}).")
+    if isinstance(x, ModelInputs) or not is_loader(x):
+        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x)
+        return
+    for item in (each for each in x if each is not None):  # a collate function may give None for no samples
+        if isinstance(item, Mapping):
+            item = {name: each for name, each in item.items() if name not in ("labels", "label")}
+        yield ModelInputs.of(item[0] if isinstance(item, tuple | list) else item)
 
 
 def _stored_paths(x: Any) -> SamplePaths | None:

@@ -41,12 +41,15 @@ class Linear:
     offset: float
 
     @classmethod
-    def fit(cls, features: np.ndarray, adversarial: np.ndarray, *, penalty: float) -> Linear:
+    def fit(cls, features: np.ndarray, adversarial: np.ndarray, *, penalties: np.ndarray) -> Linear:
+        """Each feature's weight has its own L2 penalty."""
         from sklearn.linear_model import LogisticRegression
 
-        fitted = LogisticRegression(C=1 / penalty, class_weight="balanced", max_iter=2000)
-        fitted.fit(features, adversarial)
-        return cls(fitted.coef_[0], float(fitted.intercept_[0]))
+        least = penalties.min()
+        shrink = np.sqrt(least / penalties)
+        fitted = LogisticRegression(C=1 / least, class_weight="balanced", max_iter=2000)
+        fitted.fit(features * shrink, adversarial)
+        return cls(fitted.coef_[0] * shrink, float(fitted.intercept_[0]))
 
     def accepts(self, width: int) -> bool:
         return self.weights.shape == (width,) and np.ndim(self.offset) == 0

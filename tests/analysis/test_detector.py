@@ -175,3 +175,51 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises((ValueError, effpath.NotRecordedError), match=message):
             mistake()
+
+
+@pytest.mark.parametrize("against", ["rest", "runner-up"])
+def test_inputs_are_extracted_with_the_contrast_of_the_class_paths(against):
+    data = digits()
+    classes = effpath.profile(data.model, [(data.known[:100], data.labels[:100])], against=against)
+    detector, x = effpath.Detector(data.model, classes, measure="overlap"), data.attacked[:8]
+    ranks = effpath.extract(data.model, x, rank=(1, 2), against=against)
+    for rank, paths in enumerate(ranks, 1):
+        overlaps = [f"rank {rank}: synapse overlap" in name for name in detector.feature_names]
+        np.testing.assert_allclose(detector.features(x)[:, overlaps], classes.similarity(paths).values)
+    with pytest.warns(UserWarning, match=f"contrast.*against='{against}'"):
+        detector.features(effpath.extract(data.model, x, rank=(1, 2)))
+
+
+def test_class_paths_of_other_questions_are_refused():
+    data = digits()
+    x, y = data.known[:100], data.labels[:100]
+    chosen = effpath.ClassPaths.from_paths(effpath.extract(data.model, x, against=(y + 1) % 10))
+    with pytest.raises(ValueError, match="chosen for each sample"):
+        effpath.Detector(data.model, chosen)
+    with pytest.raises(ValueError, match="task='multi-label'"):
+        effpath.Detector(data.model, effpath.profile(data.model, [(x, torch.eye(10)[y])], task="multi-label"))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"runner_up": "no"},
+        {"seed": 0.5},
+        {"batch_size": True},
+        {"scores": 0},
+        {"unit": ["weight"]},
+        {"shared": 0.5},
+    ],
+    ids=str,
+)
+def test_an_option_of_the_wrong_kind_is_named_at_once(option):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(option))} must be"):
+        effpath.Detector(digits().model, digits().classes, **option)
+
+
+def test_a_loaders_labels_and_empty_batches_are_passed_over_and_a_files_name_is_refused():
+    detector, x = fitted(), digits().clean[:4]
+    loader = ({"input": x, "labels": torch.zeros(4)}, None)
+    np.testing.assert_array_equal(detector.suspicion(iter(loader)), detector.suspicion(x))
+    with pytest.raises(TypeError, match=r"effpath\.load\('paths.h5'\)"):
+        detector.suspicion("paths.h5")
