@@ -1,62 +1,47 @@
-"""Detectors that don't use paths. Each gives features, for the same linear model as the path detector's."""
-
-import math
+"""Detectors that use neither paths nor circuits. Each gives features for a logistic regression."""
 
 import numpy as np
 import torch
-from sklearn.covariance import ledoit_wolf
 from torch import Tensor, nn
 
-from experiments.attacks import batches, correct, logits
-from experiments.layers import outputs, weighted
+from experiments.attacks import BATCH, correct
+from experiments.layers import outputs, pooled, weighted
+
+NEIGHBOURS = "Margin with neighbours"
 
 
 class Baselines:
-    """The logit margin, and two distances to the training images at each weighted layer."""
+    """The margin; each weighted layer's 10 nearest training images; and the size of each layer's gradient."""
 
     def __init__(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
-        self.model = model
+        self.model, self.layers = model, weighted(model)
         known = correct(model, images, labels)
         self.labels = labels[known.sources]
-        self.known = self._activations(known.images)
-        self.gaussians = [self._gaussians(layer) for layer in self.known]
+        with torch.no_grad():
+            parts = [
+                [*map(pooled, outputs(model, batch, self.layers))] for batch in known.images.split(BATCH)
+            ]
+        self.known = [torch.cat(layer) for layer in zip(*parts)]
 
     def features(self, images: Tensor) -> dict[str, np.ndarray]:
-        top = logits(self.model, images).topk(2)
-        predicted = top.indices[:, 0]
-        mahalanobis, neighbours = [], []
-        for layer, known, (means, whiten) in zip(self._activations(images), self.known, self.gaussians):
-            distances = torch.cdist(layer @ whiten, means @ whiten)
-            mahalanobis += [distances.min(1).values, distances.gather(1, predicted[:, None])[:, 0]]
-            nearest = torch.cdist(layer, known).topk(10, largest=False)
-            disagree = self.labels[nearest.indices] != predicted[:, None]
-            neighbours += [nearest.values.mean(1), disagree.float().mean(1)]
-        return {
-            "Logit margin": (top.values[:, :1] - top.values[:, 1:]).numpy(),
-            "Mahalanobis": torch.stack(mahalanobis, 1).numpy(),
-            "Nearest neighbours": torch.stack(neighbours, 1).numpy(),
+        """The network's last weighted layer must give its logits."""
+        values = outputs(self.model, images.clone().requires_grad_(), self.layers)
+        best, classes = values[-1].topk(2)
+        predicted = classes[:, :1]
+        odds = best[:, 0] - values[-1].scatter(1, predicted, -torch.inf).logsumexp(1)
+        gradients = [each.flatten(1).norm(dim=1).log() for each in torch.autograd.grad(odds.sum(), values)]
+
+        # With its logarithm, a linear model can suspect both a tiny margin (DeepFool) and a huge one (PGD).
+        gap = (best[:, 0] - best[:, 1]).detach()
+        margin, neighbours = [gap, (gap + 0.01).log()], []
+        for layer, known in zip(values, self.known):
+            nearest = torch.cdist(pooled(layer.detach()), known).topk(10, largest=False)
+            neighbours += [
+                nearest.values.mean(1),
+                (self.labels[nearest.indices] != predicted).float().mean(1),
+            ]
+        methods = {
+            NEIGHBOURS: margin + neighbours,
+            f"{NEIGHBOURS} and gradients' sizes": margin + neighbours + gradients,
         }
-
-    @torch.no_grad()
-    def _activations(self, images: Tensor) -> list[Tensor]:
-        """Each weighted layer's output as a vector, with feature maps pooled."""
-        layers = weighted(self.model)
-        parts = [
-            [_pooled(output) for output in outputs(self.model, images[rows], layers)]
-            for rows in batches(images)
-        ]
-        return [torch.cat(layer) for layer in zip(*parts)]
-
-    def _gaussians(self, layer: Tensor) -> tuple[Tensor, Tensor]:
-        """The classes' means, and a matrix that whitens the covariance that they share."""
-        means = torch.stack([layer[self.labels == label].mean(0) for label in range(self.labels.max() + 1)])
-        covariance, _ = ledoit_wolf((layer - means[self.labels]).double().numpy())
-        return means, torch.from_numpy(np.linalg.cholesky(np.linalg.inv(covariance))).float()
-
-
-def _pooled(output: Tensor) -> Tensor:
-    """A 4 × 4 grid, which detects better than one mean per map, or a coarser one where maps are many."""
-    if output.ndim != 4:
-        return output
-    side = min(4, max(1, math.isqrt(512 // output.shape[1])))
-    return nn.functional.adaptive_avg_pool2d(output, side).flatten(1)
+        return {name: torch.stack(columns, 1).numpy() for name, columns in methods.items()}

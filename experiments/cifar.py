@@ -1,4 +1,4 @@
-"""CIFAR-10, and the 20-layer residual network that He et al. (arXiv 1512.03385) made for it."""
+"""CIFAR-10, the 20-layer residual network that He et al. (arXiv 1512.03385) made for it, and a plain one."""
 
 import argparse
 import zipfile
@@ -104,6 +104,23 @@ class ResNet20(Standardising):
         for stage in (self.layer1, self.layer2, self.layer3):
             maps = stage(maps)
         return self.linear(maps.mean(dim=(2, 3)))
+
+
+class PlainNetwork(Standardising):
+    """A small network in the style of VGG, with max pooling and a hidden linear layer, and no shortcuts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        def unit(inputs: int, outputs: int) -> list[nn.Module]:
+            return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+        stages = [unit(3, 16), unit(16, 32) + unit(32, 32), unit(32, 64) + unit(64, 64)]
+        self.features = nn.Sequential(*(each for stage in stages for each in (*stage, nn.MaxPool2d(2))))
+        self.head = nn.Sequential(nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, len(CLASSES)))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head(self.features(self.standardised(pixels)))
 
 
 def resnet20(folder: str | Path, weights: str | Path | None = None, *, epochs: int = EPOCHS) -> nn.Module:

@@ -1,149 +1,137 @@
-"""What the detection experiments share: the data, the split by source image, and the competing detectors."""
+"""The protocol of the detection experiment: the images, the split by source image, and the competing detectors."""
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 import effpath
-from effpath.core.selection import Selection
-from experiments import fashion
-from experiments.attacks import ATTACKS, Examples, batches, correct, successful
+from experiments import cifar, fashion
+from experiments.attacks import ATTACKS, BATCH, SIZES, Examples, correct, harmless, successful
 from experiments.baselines import Baselines
 from experiments.roc import Scores
 
-NETWORKS = {"lenet": fashion.lenet, "residual": fashion.residual}
-CLEAN = "clean"
-FIT_SHARE = 0.1
-
-#: By name, the options of each path detector. The first is the default one.
-DETECTORS: dict[str, dict[str, str]] = {
-    "Default": {},
-    "Default, forest": {"classifier": "forest"},
-    "Paper, synapses, linear": {"measure": "overlap"},
-    "Paper, synapses, forest": {"measure": "overlap", "classifier": "forest"},
-    "Paper, weights, linear": {"measure": "overlap", "unit": "weight"},
-    "Paper, weights, forest": {"measure": "overlap", "unit": "weight", "classifier": "forest"},
-}
-
-
-def parser(description: str | None, data: Path | None = fashion.FOLDER) -> argparse.ArgumentParser:
-    """The options that every experiment takes."""
-    options = argparse.ArgumentParser(description=description)
-    options.add_argument("--quick", action="store_true", help="a few images and steps, to check that it runs")
-    options.add_argument("--data", type=Path, default=data, required=data is None, help="the data's folder")
-    options.add_argument("--out", type=Path, default=Path("experiments/out"), help="folder for the results")
-    return options
-
-
-def fashion_parser(description: str | None, networks: Sequence[str]) -> argparse.ArgumentParser:
-    options = parser(description)
-    options.add_argument("--networks", nargs="+", choices=NETWORKS, default=networks)
-    options.add_argument(
-        "--split", choices=["validation", "test"], default="test", help="choose settings on validation only"
-    )
-    return options
+NETWORKS = ("resnet20", "plain", "lenet")
+CLEAN, MISTAKEN = "Clean", "Clean, misclassified"
+NEGATIVES = (CLEAN, *(f"Noise {size}" for size in SIZES))
+WITH_REFERENCE, PATHS, PAPER = "With reference", "Paths alone", "The paper's overlap"
+PROFILED = 10_000
+FIT_SHARE = 0.2
+#: Two parts of the test set that share no image. Settings are chosen on one, and figures come from the other.
+SPLITS = {"report": slice(0, 2000), "tune": slice(3500, 5000)}
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A model, the training images that give its class paths, and the images to judge: clean and attacked."""
+    """A model, the training images that are profiled, and the sets of images to judge."""
 
     model: nn.Module
     images: Tensor
     labels: Tensor
     sets: dict[str, Examples]
 
-    @property
-    def attacks(self) -> list[str]:
-        return [name for name in self.sets if name != CLEAN]
+    @staticmethod
+    def of(options: argparse.Namespace) -> "Trial":
+        if options.network == "lenet":
+            model, data, folder = fashion.lenet(), fashion, options.fashion
+        elif options.network == "plain":
+            model, data, folder = (
+                cifar.trained(cifar.PlainNetwork, options.cifar, epochs=10),
+                cifar,
+                options.cifar,
+            )
+        else:
+            model, data, folder = cifar.resnet20(options.cifar, options.weights), cifar, options.cifar
+        model.requires_grad_(False)
+        profiled, judged = (300, 120) if options.quick else (PROFILED, None)
+        images, labels = (part[SPLITS[options.split]][:judged] for part in data.load("test", folder))
+
+        clean = correct(model, images, labels)
+        wrong = np.setdiff1d(np.arange(len(images)), clean.sources)
+        sets = {CLEAN: clean, MISTAKEN: Examples(images[wrong], wrong)}
+        sets |= {f"Noise {name}": harmless(model, clean, size) for name, size in SIZES.items()}
+        sets |= {name: successful(model, clean, attack) for name, attack in ATTACKS.items()}
+        return Trial(model, *(part[:profiled].clone() for part in data.load("train", folder)), sets)
 
     @cached_property
     def fit_sources(self) -> np.ndarray:
-        """The source images that detectors are fitted on, with their attacks. All others evaluate."""
+        """The source images that detectors are fitted on, with all their copies. The others evaluate."""
         sources = np.random.default_rng(0).permutation(self.sets[CLEAN].sources)
-        return sources[: max(2, round(FIT_SHARE * len(sources)))]
+        return sources[: round(FIT_SHARE * len(sources))]
 
     def fits(self, name: str) -> np.ndarray:
         return np.isin(self.sets[name].sources, self.fit_sources)
 
-    def profile(self, select: Selection, count: int | None = None) -> effpath.ClassPaths:
-        """The class paths of the first `count` training images."""
-        loader = [(self.images[rows], self.labels[rows]) for rows in batches(self.images[:count])]
-        return effpath.profile(self.model, loader, select=select, units=("synapse", "weight"), progress=False)
-
-
-def fashion_trial(network: str, options: argparse.Namespace, attacks: Iterable[str] = ATTACKS) -> Trial:
-    """Profile the start of the training set; judge its end (validation) or the start of the test set."""
-    profiled, judged, effort = (300, 60, 0.1) if options.quick else (20_000, 2_000, 1.0)
-    model = NETWORKS[network]().requires_grad_(False)
-    images, labels = fashion.load("train", options.data)
-    if options.split == "validation":
-        clean = correct(model, images[-judged:], labels[-judged:])
-    else:
-        clean = correct(model, *(part[:judged] for part in fashion.load("test", options.data)))
-    attacked = {name: successful(model, clean, ATTACKS[name], effort=effort) for name in attacks}
-    return Trial(model, images[:profiled], labels[:profiled], {CLEAN: clean} | attacked)
-
 
 class Contest:
-    """Path detectors and baselines on one trial. Features are computed once, for any number of fits."""
+    """Detectors and baselines on one trial. Features are computed once, for any number of fits."""
 
-    def __init__(
-        self,
-        trial: Trial,
-        classes: effpath.ClassPaths,
-        detectors: Mapping[str, Mapping[str, str]],
-        *,
-        baselines: bool = True,
-    ) -> None:
-        self.trial = trial
-        self.detectors = {name: effpath.Detector(trial.model, classes, **o) for name, o in detectors.items()}
-        others = Baselines(trial.model, trial.images, trial.labels) if baselines else None
+    def __init__(self, trial: Trial, theta: float, against: str | None) -> None:
+        self.trial, model = trial, trial.model
+        loader = list(zip(trial.images.split(BATCH), trial.labels.split(BATCH)))
+        classes = effpath.profile(
+            model, loader, theta=theta, against=against, units=["synapse"], progress=False
+        )
+        self.detectors = {
+            WITH_REFERENCE: effpath.Detector(model, classes, reference=loader),
+            PATHS: effpath.Detector(model, classes),
+            PAPER: effpath.Detector(model, classes, measure="overlap"),
+        }
+        self._baselines = Baselines(model, trial.images, trial.labels)
         self.features: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for name, examples in trial.sets.items():
-            parts = [self._measure(examples.images[r], classes, others) for r in batches(examples.images)]
-            for method in parts[0]:
-                self.features[method][name] = np.concatenate([part[method] for part in parts])
+            self.add(name, examples)
 
-    @property
-    def methods(self) -> list[str]:
-        return list(self.features)
+    def add(self, name: str, examples: Examples) -> None:
+        """Measure one more set of images."""
+        self.trial.sets[name] = examples
+        parts = [self._measure(batch) for batch in examples.images.split(4 * BATCH)]
+        for method in parts[0]:
+            self.features[method][name] = np.concatenate([part[method] for part in parts])
 
-    def scores(self, method: str, fit_on: Sequence[str]) -> dict[str, Scores]:
-        """Fit on the fitting part of the clean set and of the `fit_on` sets, pooled; score the other part."""
-        features, trial = self.features[method], self.trial
-        clean, *attacked = (features[name][trial.fits(name)] for name in (CLEAN, *fit_on))
-        adversarial = np.concatenate(attacked) if attacked else None
+    def scores(self, method: str, fit_on: Sequence[str], used: np.ndarray | bool = True) -> dict[str, Scores]:
+        """Fit on the negatives and the `fit_on` attacks, pooled, of the fitting part. Score the other part.
+
+        `used` says which features count. The others are set to 0.
+        """
+        trial, features = self.trial, {name: rows * used for name, rows in self.features[method].items()}
+
+        def fitting(names: Sequence[str]) -> np.ndarray:
+            return np.concatenate([features[name][trial.fits(name)] for name in names])
+
+        negatives, attacked = fitting(NEGATIVES), fitting(fit_on) if fit_on else None
         if method in self.detectors:
-            score = self.detectors[method].fit(clean, adversarial).suspicion
+            score = self.detectors[method].fit(negatives, attacked).suspicion
         else:
             linear = make_pipeline(
                 StandardScaler(), LogisticRegression(class_weight="balanced", max_iter=1000)
             )
-            rows = np.concatenate([clean, adversarial])
-            score = linear.fit(rows, np.arange(len(rows)) >= len(clean)).decision_function
+            rows = np.concatenate([negatives, attacked])
+            score = linear.fit(rows, np.arange(len(rows)) >= len(negatives)).decision_function
         return {
             name: Scores(score(features[name])[~trial.fits(name)], examples.sources[~trial.fits(name)])
             for name, examples in trial.sets.items()
         }
 
-    def _measure(
-        self, images: Tensor, classes: effpath.ClassPaths, baselines: Baselines | None
-    ) -> dict[str, np.ndarray]:
-        paths = effpath.extract(self.trial.model, images, select=classes.select, rank=(1, 2))
-        # Detectors that differ in their classifier alone have the same features.
-        kinds = {(d.measure, d.unit): d for d in self.detectors.values()}
-        shared = {kind: detector.features(paths) for kind, detector in kinds.items()}
-        features = {name: shared[d.measure, d.unit] for name, d in self.detectors.items()}
-        with torch.no_grad():
-            return features | (baselines.features(images) if baselines else {})
+    def _measure(self, images: Tensor) -> dict[str, np.ndarray]:
+        # The features of paths alone are the last ones of the detector with a reference.
+        full = self.detectors[WITH_REFERENCE].features(images)
+        return {
+            WITH_REFERENCE: full,
+            PATHS: full[:, -len(self.detectors[PATHS].feature_names) :],
+            PAPER: self.detectors[PAPER].features(images),
+            **self._baselines.features(images),
+        }
+
+
+def against_negatives(scores: dict[str, Scores], attacks: Sequence[str]) -> tuple[Scores, list[Scores]]:
+    """The clean and the noisy images as one set, and the attacks that are to be told from it."""
+    negatives = Scores(*map(np.concatenate, zip(*(scores[name] for name in NEGATIVES))))
+    return negatives, [scores[name] for name in attacks]

@@ -33,7 +33,21 @@ class Detection(NamedTuple):
 
 
 def detection(clean: Scores, attacks: Sequence[Scores]) -> Detection:
-    """The mean figures over `attacks`. An image and its attacks are resampled together, being dependent."""
+    """The mean figures over `attacks`."""
+    return Detection(*map(_estimate, _resampled(clean, attacks)))
+
+
+def advantage(first: tuple[Scores, Sequence[Scores]], second: tuple[Scores, Sequence[Scores]]) -> Estimate:
+    """One detector's mean AUC less another's, from their scores for the same clean and attacked images."""
+    return _estimate(_resampled(*first)[0] - _resampled(*second)[0])
+
+
+def _estimate(figures: np.ndarray) -> Estimate:
+    return Estimate(figures[0], *np.nanpercentile(figures[1:], [2.5, 97.5]))
+
+
+def _resampled(clean: Scores, attacks: Sequence[Scores]) -> np.ndarray:
+    """[figure, resample]. An image and its copies are resampled together, being dependent."""
     sources = np.unique(np.concatenate([scores.sources for scores in (clean, *attacks)]))
     draws = np.random.default_rng(0).multinomial(len(sources), [1 / len(sources)] * len(sources), RESAMPLES)
     repeats = np.vstack([np.ones(len(sources)), draws])  # row 0 is the sample itself
@@ -50,4 +64,4 @@ def detection(clean: Scores, attacks: Sequence[Scores]) -> Detection:
         weights = repeats[:, np.searchsorted(sources, attack.sources)]
         with np.errstate(invalid="ignore"):  # a resample of a tiny set can hold no attack
             figures.append([(f * weights).sum(1) / weights.sum(1) for f in ((below + up_to) / 2, caught)])
-    return Detection(*(Estimate(f[0], *np.nanpercentile(f[1:], [2.5, 97.5])) for f in np.mean(figures, 0)))
+    return np.mean(figures, 0)

@@ -1,60 +1,67 @@
-"""Each detection experiment runs at its quick setting, and writes tables and a figure."""
+"""The detection experiment runs at its quick setting and keeps to its protocol, and CIFAR-10 loads."""
 
-import importlib
 import re
+import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
+
+from experiments import cifar, fashion
 
 pytestmark = pytest.mark.slow
 
 
-def run(name, folder, *arguments):
-    importlib.import_module(f"experiments.detect_{name}").main(["--quick", "--out", str(folder), *arguments])
-    assert list(folder.glob(f"{name}-*.png"))
-    return (folder / f"{name}.md").read_text(encoding="utf-8")
+@pytest.fixture(scope="module", autouse=True)
+def empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EFFPATH_EXPERIMENTS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
+def test_the_detector_beats_chance_and_every_table_is_written(tmp_path):
     pytest.importorskip("foolbox")
-    monkeypatch.setattr("experiments.attacks.CACHE", tmp_path / "cache")
+    from experiments.detect_attacks import main
+
+    main(["--quick", "--network", "lenet", "--out", str(tmp_path)])
+    tables = (tmp_path / "detection-lenet.md").read_text(encoding="utf-8")
+    assert "nan" not in tables.split() and len(list(tmp_path.glob("*.png"))) == 2
+    assert float(re.search(r"\| Mean \| (\S+)", tables)[1]) > 0.6
+    assert (
+        "| Margin, paths, circuits, neighbours |" in tables and "| Lowering the detector's score |" in tables
+    )
 
 
-@pytest.mark.parametrize(
-    ("name", "row"),
-    [("attacks", "Mean of all"), ("unseen", "Uniform noise"), ("adaptive", "PGD 0.1"), ("settings", "300")],
-)
-def test_the_default_detector_beats_chance_on_fashion_mnist(name, row, tmp_path):
-    tables = run(name, tmp_path, "--networks", "lenet")
-    assert "nan" not in tables.split()
-    assert float(re.search(rf"\| {row} \| (\S+)", tables)[1]) > 0.6
+def test_attacks_change_the_class_noise_does_not_and_both_have_their_size():
+    pytest.importorskip("foolbox")
+    from experiments.protocol import CLEAN, MISTAKEN, NEGATIVES, Trial
+
+    trial = Trial.of(SimpleNamespace(network="lenet", fashion=fashion.FOLDER, quick=True, split="report"))
+    images, labels = fashion.load("test")
+    for name, examples in trial.sets.items():
+        right = trial.model(examples.images).argmax(1) == labels[examples.sources]
+        assert right.all() if name in NEGATIVES else not right.any()
+        if name.endswith("/255"):
+            moved = (examples.images - images[examples.sources]).flatten(1).abs().amax(1)
+            np.testing.assert_allclose(moved * 255, int(name[-5]), atol=1e-3)
+    assert trial.fits(CLEAN).mean() == pytest.approx(0.2, abs=0.01) and not trial.fits(MISTAKEN).any()
 
 
-def test_photos(tmp_path):
-    rng = np.random.default_rng(0)
-    for split in ("train", "val"):
-        for name, colour in [("n02206856", (220, 180, 30)), ("n02219486", (90, 40, 20))]:
-            (tmp_path / split / name).mkdir(parents=True)
-            for number in range(96):
-                blotches = rng.normal(colour, 50, (6, 6, 3)).clip(0, 255).astype(np.uint8)
-                Image.fromarray(blotches).resize((64, 64)).save(tmp_path / split / name / f"{number}.png")
-    tables = run("photos", tmp_path, "--data", str(tmp_path))
-    assert "| Mean |" in tables and "nan" not in tables.split()
+def test_cifar_loads_with_its_labels_and_a_network_trains_or_loads(tmp_path):
+    with zipfile.ZipFile(tmp_path / "images.zip", "w") as archive:
+        for label, name in enumerate(cifar.CLASSES):
+            with archive.open(f"train/{name}/0000.jpg", "w") as file:
+                Image.new("RGB", (32, 32), (25 * label, 0, 255)).save(file, "JPEG")
+    images, labels = cifar.load("train", tmp_path)
+    assert sorted(labels.tolist()) == list(range(10)) != labels.tolist()
+    np.testing.assert_allclose(
+        images.mean((2, 3)) * 255, [(25 * each, 0, 255) for each in labels.tolist()], atol=3
+    )
 
-
-def test_no_source_image_is_on_both_sides_and_every_attack_works():
-    import effpath
-    from experiments.protocol import CLEAN, Contest, fashion_parser, fashion_trial
-
-    trial = fashion_trial("lenet", fashion_parser("", []).parse_args(["--quick"]))
-    clean = trial.sets[CLEAN]
-    truth = dict(zip(clean.sources, trial.model(clean.images).argmax(1).tolist()))
-    contest = Contest(trial, trial.profile(effpath.Cumulative(0.5)), {"Default": {}}, baselines=False)
-    judged = {s for scores in contest.scores("Default", trial.attacks).values() for s in scores.sources}
-    fitted = {s for name, examples in trial.sets.items() for s in examples.sources[trial.fits(name)]}
-    assert not judged & fitted and len(fitted) == round(len(clean) / 10)
-    for name in trial.attacks:
-        predicted = trial.model(trial.sets[name].images).argmax(1).tolist()
-        assert all(truth[source] != each for source, each in zip(trial.sets[name].sources, predicted))
+    trained = cifar.resnet20(tmp_path, epochs=2)
+    save_file(trained.state_dict(), tmp_path / "weights.safetensors")
+    assert trained.bn1.num_batches_tracked == 2
+    assert torch.equal(cifar.resnet20(tmp_path, tmp_path / "weights.safetensors")(images), trained(images))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from experiments.roc import Scores, detection
+from experiments.roc import Scores, advantage, detection
 
 
 def test_figures_match_scikit_learn_with_ties():
@@ -30,3 +30,12 @@ def test_interval_is_as_wide_as_the_spread_over_fresh_samples():
     clean, attack = (Scores(values, np.arange(200)) for values in sample())
     auc = detection(clean, [attack]).auc
     assert auc.high - auc.low == pytest.approx(spread, rel=0.2)
+
+
+def test_an_advantage_is_paired_so_a_detector_has_none_over_its_own_ranking():
+    rng = np.random.default_rng(0)
+    clean, attack = (Scores(rng.normal(shift, size=100), np.arange(100)) for shift in (0, 1))
+    rescaled = [each._replace(values=np.exp(each.values)) for each in (clean, attack)]
+    assert advantage((clean, [attack]), (rescaled[0], rescaled[1:])) == (0, 0, 0)
+    auc = roc_auc_score(np.repeat([0, 1], 100), np.r_[clean.values, attack.values])
+    assert advantage((clean, [attack]), (clean, [clean])).value == pytest.approx(auc - 0.5)
