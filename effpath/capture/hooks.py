@@ -15,10 +15,12 @@ from torch import nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.gradients import backward_number
+from effpath.capture.interrupts import Interrupts
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.threads import calling, in_own_work
 from effpath.capture.tracer import Tracer, quiet
 from effpath.core.errors import UnsupportedError
+from effpath.store.shield import uninterrupted
 
 _hooked: dict[nn.Module, ModelHooks] = {}
 _hooking = threading.RLock()
@@ -34,19 +36,22 @@ def observing(model: nn.Module, observer: Observer, parts: bool = False) -> Iter
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     model, watcher = unwrap(model), _Watcher(observer, parts)
-    with _hooking:
-        hooks = _hooked[model] = _hooked.get(model) or ModelHooks(model)
-        hooks.watchers.append(watcher)
-    try:
+    with ExitStack() as undo:
+        with uninterrupted(), _hooking:
+            hooks = _hooked[model] = _hooked.get(model) or ModelHooks(model)
+            hooks.watchers.append(watcher)
+            undo.callback(_detach, hooks, watcher)
+            undo.callback(hooks.end_pass)  # torch calls no hook after Ctrl-C
         yield hooks
-    finally:
-        with _hooking:
-            hooks.watchers.remove(watcher)
-            hooks.end_pass()  # torch calls no hook after Ctrl-C
-            if not hooks.watchers:
-                _hooked.pop(model).remove()
-            if not _hooked:
-                _uncompiled.close()
+
+
+def _detach(hooks: ModelHooks, watcher: _Watcher) -> None:
+    with uninterrupted(), _hooking:
+        hooks.watchers.remove(watcher)
+        if not hooks.watchers:
+            _hooked.pop(hooks.model).remove()
+        if not _hooked:
+            _uncompiled.close()
 
 
 @dataclass(eq=False)
@@ -62,7 +67,8 @@ class _OpenPass:
     observers: list[Observer]
     caller: FrameType
     """Torch's frame that calls the outermost module. Once it is off the stack, the pass is dead."""
-    claim: ExitStack
+    interrupts: Interrupts
+    undo: ExitStack
     depth: int
     """How many calls are open while the outermost module is not."""
     returned: bool = False
@@ -90,7 +96,7 @@ class ModelHooks:
         """Stop tracing this thread's pass, and let other threads have the model."""
         if (current := self._open) and current.forward.thread == threading.get_ident():
             self._open = None
-            with current.claim:
+            with current.undo:
                 current.forward.stop()
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:
@@ -110,6 +116,7 @@ class ModelHooks:
         elif current.returned:
             return None  # an observer's own call, as when scores= applies a head
         call = current.forward.enter_module(module, args, kwargs)
+        current.interrupts.deliver()
         return call.args, call.kwargs
 
     def _check_thread(self, module: nn.Module) -> None:
@@ -144,8 +151,9 @@ class ModelHooks:
         return [each.observer for each in watchers]
 
     def _begin(self, call: Call, observers: list[Observer], caller: FrameType) -> _OpenPass:
-        with ExitStack() as claim:
-            claim.enter_context(calling(self.paths))
+        with ExitStack() as undo:
+            interrupts = undo.enter_context(Interrupts(caller))
+            undo.enter_context(calling(self.paths))
             for observer in observers:
                 observer.prepare(call)
             tracer = next(filter(None, (each.tracer() for each in observers)), None) or Tracer(window=0)
@@ -154,7 +162,8 @@ class ModelHooks:
                 forward.open_calls.append(Call("", self.model, None, (), {}, 0))
             with quiet():
                 forward.bind_inputs((call.args, call.kwargs))
-            self._open = _OpenPass(forward, observers, caller, claim.pop_all(), len(forward.open_calls))
+            depth = len(forward.open_calls)
+            self._open = _OpenPass(forward, observers, caller, interrupts, undo.pop_all(), depth)
         forward.start()
         return self._open
 
@@ -171,6 +180,7 @@ class ModelHooks:
                 calls.pop()
                 return None
             output = forward.leave_module(output)
+            current.interrupts.deliver()
             if outermost:
                 self._finish(current, output)
             return output
