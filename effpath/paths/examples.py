@@ -12,7 +12,7 @@ import numpy as np
 
 from effpath.core.errors import unknown_layer
 from effpath.kernels.select import Array
-from effpath.paths.batch import PathBatch, checked_annotations
+from effpath.paths.batch import PathBatch, objects
 from effpath.paths.pictures import packed, pictures_of, unpacked
 from effpath.paths.places import UnitLayer, unit_layers
 from effpath.paths.sample import SamplePath, SamplePaths
@@ -35,8 +35,8 @@ class Example:
     box: tuple[float, ...] = field(repr=False)
     """The left, top, right and bottom of where the unit fired, as shares of the picture."""
     tokens: list[str] | None = field(repr=False)
-    place: int
-    """Where the unit fired: a token's index, or a flat position in the channel's map."""
+    place: int | None
+    """Where the unit fired: an index into ``tokens``, or a flat position in the channel's map."""
 
     @property
     def crop(self) -> Array | None:
@@ -70,6 +70,7 @@ class Rows(NamedTuple):
     key: Array
     """The digest of the sample's input."""
     place: Array
+    """-1 where the layer has no positions, or they are not the sample's tokens."""
     box: Array
 
     def where(self, index: Array | slice) -> Rows:
@@ -123,7 +124,9 @@ class Examples:
         for _, strength, key, place, box in zip(*(each.tolist() for each in self.rows[layer].of_unit(unit))):
             name, label, content, tokens = self.sources[key]
             picture = unpacked(content) if content else None
-            found.append(Example(strength, name, label, picture, tuple(box), tokens, place))
+            found.append(
+                Example(strength, name, label, picture, tuple(box), tokens, None if place < 0 else place)
+            )
         return found
 
     def __repr__(self) -> str:
@@ -223,8 +226,17 @@ def _peaks(batch: PathBatch, layer: UnitLayer, floors: Array, aspect: float) -> 
     highest = np.tile(floors, len(batch))
     np.maximum.at(highest, cell, strength)
     peaks = np.flatnonzero(strength == highest[cell])
-    columns = unit[peaks], strength[peaks], batch.samples.key[row[peaks]], place[peaks]
-    columns += (layer.boxes(place[peaks], aspect),)
+    row, place = row[peaks], place[peaks]
+    placed = np.array(
+        [layer.grid == (len(each),) if each else bool(layer.grid) for each in batch.samples.tokens], bool
+    )
+    columns = (
+        unit[peaks],
+        strength[peaks],
+        batch.samples.key[row],
+        np.where(placed[row], place, -1),
+        layer.boxes(place, aspect),
+    )
     return Rows(*(column.astype(dtype, copy=False) for column, dtype in zip(columns, _DTYPES)))
 
 
@@ -236,25 +248,20 @@ def _source(batch: PathBatch, row: int) -> Source:
     )
 
 
-def illustrated(batches: list[PathBatch], x: Any, given: Mapping[str, Any] | None) -> list[PathBatch]:
-    """The paths of one of a loader's batches, with the ``ids``, ``thumbnails`` and ``tokens`` of its samples.
+def illustrated(batches: list[PathBatch], inputs: Iterable[Any], given: Mapping[str, Any]) -> list[PathBatch]:
+    """The paths of one of a loader's batches, made fit to be examples, where the loader has ``given`` too little.
 
-    Thumbnails that are not given are made from the first image among the inputs ``x``.
+    Thumbnails come from the first image among the ``inputs``. A place within a batch is no use as an id.
     """
-    fields = {"ids": "id", "thumbnails": "thumbnail", "tokens": "tokens"}
-    given = dict(given or {})
-    if unknown := given.keys() - fields.keys():
-        raise ValueError(f"A batch's third item may hold {', '.join(fields)}, not {min(unknown)!r}.")
+    pictures = None
     if given.get("thumbnails") is None:
-        given["thumbnails"] = next((found for each in x if (found := pictures_of(each)) is not None), None)
-    needed = 1 + max((int(batch.samples.number.max(initial=-1)) for batch in batches), default=-1)
-    columns: dict[str, list[Any]] = {"id": [None] * needed}
-    for name, items in given.items():
-        if items is not None:
-            samples = max(needed, len(items)) if batches[0].origin.task != "classification" else needed
-            columns[fields[name]] = checked_annotations(samples, None, **{name: items})[name]
-    arrays = {name: np.fromiter(items, object, len(items)) for name, items in columns.items()}
-    return [
-        replace(b, samples=b.samples._replace(**{k: v[b.samples.number] for k, v in arrays.items()}))
-        for b in batches
-    ]
+        pictures = next((found for each in inputs if (found := pictures_of(each)) is not None), None)
+    done = []
+    for batch in batches:
+        samples = batch.samples
+        if given.get("ids") is None:
+            samples = samples._replace(id=np.full(len(batch), None))
+        if pictures is not None and samples.number.max(initial=0) < len(pictures):
+            samples = samples._replace(thumbnail=objects([pictures[row] for row in samples.number]))
+        done.append(replace(batch, samples=samples))
+    return done

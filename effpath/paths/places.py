@@ -22,6 +22,13 @@ _LEADING_TOKENS = (
 _NARROWEST = 1 / 7
 
 
+class UnitId(NamedTuple):
+    """A channel or a head."""
+
+    layer: str
+    number: int
+
+
 class UnitLayer(NamedTuple):
     """A weighted layer, whose units are channels, or an attention step, whose units are heads."""
 

@@ -9,10 +9,7 @@ from effpath.core.selection import Cumulative
 from effpath.paths.layers import UNITS
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import has_path
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}" + ("" if number == 1 else "es" if thing.endswith("s") else "s")
+from effpath.report.wording import counted
 
 
 def facts(findings: Findings, data: str | None) -> dict[str, str]:
@@ -25,6 +22,7 @@ def facts(findings: Findings, data: str | None) -> dict[str, str]:
         "Model": f"{origin.model}, {counted(len(findings.layers), 'weighted layer')} on the path, "
         f"weights {origin.fingerprint[:12]}",
         "Data": data,
+        "Question": (origin.question.removeprefix(", ") or "the predicted logit").capitalize(),
         "Selection": "; ".join(settings),
         "Class paths": f"{classes.samples.sum():,} of {counted(classes.seen.sum(), 'sample')} counted, in "
         f"{counted(len(findings.populated), 'class')}",
@@ -39,7 +37,10 @@ def facts(findings: Findings, data: str | None) -> dict[str, str]:
 def _set_facts(findings: Findings, side: int) -> str:
     name, paths = findings.sets[side].name, findings.sets[side].paths
     fact = f"{name}: {len(paths):,}" if len(findings.sets) > 1 else f"{len(paths):,}"
-    if (labelled := paths.labels >= 0).any():
+    if (labelled := paths.labels >= 0).any() and paths.batches[0].origin.task not in (
+        "regression",
+        "multi-label",
+    ):
         fact += f", {np.mean((paths.predicted == paths.labels)[labelled]):.1%} predicted as labelled"
     origins = [batch.origin for batch in paths.batches]
     if differences := {each for origin in origins for each in origin.differences(findings.header.origin)}:

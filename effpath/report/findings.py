@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from effpath.core.errors import MismatchError
+from effpath.effects.circuit import Circuit
 from effpath.kernels.select import Array
 from effpath.paths.counts import Group
 from effpath.paths.layers import Unit, compared
+from effpath.paths.sample import SamplePath
 from effpath.paths.similarity import Similarity
 from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
-from effpath.report.inputs import ReportInputs
-from effpath.report.sample_measures import MEASURES, Measure, Roc, layer_mean, own_classes, roc, similarity
+from effpath.report.inputs import ReportInputs, check_opposite, identity
+from effpath.report.sample_measures import (
+    MEASURES,
+    Measure,
+    Roc,
+    auc,
+    layer_mean,
+    own_classes,
+    roc,
+    similarity,
+)
 
 MOST_CLASSES = 1000
 """The most classes in a report. Those with the most samples are kept."""
 MOST_LAYER_CELLS = 400_000
 """The most pairs of classes in the matrices of all layers and units together."""
+_Found = TypeVar("_Found", Circuit, SamplePath)
 
 
 class Findings:
@@ -31,6 +44,11 @@ class Findings:
     def __init__(self, inputs: ReportInputs, *, progress: bool = False) -> None:
         self.bar = partial(tqdm, disable=not progress, delay=2, leave=False)
         self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
+        self.set_names, self.extras = inputs.set_names, inputs.extras
+        self.circuits = self._matched("circuits", self.extras.circuits)
+        self.opposite = self._matched("opposite", self.extras.opposite)
+        for (side, row), opposite in self.opposite.items():
+            check_opposite(self.sets[side].paths[row], opposite)
         self.header, self.units = self.classes.header, self.classes.units
         self.layers = self.classes.weighted_layers
         self.populated = [group for group, samples in self.header.samples.items() if samples]
@@ -50,6 +68,24 @@ class Findings:
 
     def _largest(self, groups: Sequence[Group], most: int) -> Array:
         return np.sort(np.argsort([-self.header.samples[group] for group in groups], kind="stable")[:most])
+
+    def _matched(self, name: str, given: Iterable[_Found] | None) -> dict[tuple[int, int], _Found]:
+        """By side and row, for the samples that have one."""
+        known = {identity(each): each for each in given or ()}
+        found = {
+            (side, row): known[identity(path)]
+            for side, each in enumerate(self.sets if known else ())
+            for row, path in enumerate(each.paths)
+            if identity(path) in known
+        }
+        if known and not found:
+            raise MismatchError(
+                f"Nothing in {name} is of a sample in paths, with the same target. Make both from the very same inputs."
+            )
+        return found
+
+    def given_name(self, group: Group) -> str | None:
+        return self._names.get(group)
 
     def name(self, group: Group) -> str:
         """A class's name. ImageNet has two cranes, so a name that repeats carries its index."""
@@ -93,8 +129,15 @@ class Findings:
             self._of_samples[key] = similarity(self.classes, paths, paths.targets, unit, measure)
         return self._of_samples[key]
 
-    def to_own_class(self, side: int, unit: Unit) -> Array:
-        """Each sample's overlap with the class of its label or, without one, of its prediction."""
+    def layer_aucs(self, rank: int, unit: Unit, measure: Measure) -> Array:
+        """[layer]: how well a low value there picks out the second set. NaN if a set lacks the rank."""
+        if any(rank not in each.ranks for each in self.sets):
+            return np.full(len(self.layers), np.nan)
+        first, second = (-self.of_samples(side, rank, unit, measure).values.T for side in (0, 1))
+        return np.array(list(map(auc, first, second)))
+
+    def typicality(self, side: int, unit: Unit) -> Array:
+        """The mean over layers of each sample's overlap with its label's class or, without one, its target's."""
         key, paths = (side, unit), self.sets[side].paths
         if key not in self._of_samples:
             own = own_classes(paths)

@@ -5,20 +5,28 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from effpath.analysis.detector import Detector
+from effpath.analysis.faithfulness_curves import Faithfulness
 from effpath.core.errors import MismatchError
+from effpath.effects.circuit import Circuit
+from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.kernels.select import Array
 from effpath.loading import load
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.recording.run import Run
 from effpath.store.files import FilePath
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 PathsOrFile = Iterable[SamplePath] | FilePath | None
+_DIFFERENCES = ("layer", "kind", "unit", "first", "second", "difference", "p")
 
 
 @dataclass(frozen=True)
@@ -35,10 +43,24 @@ class SampleSet:
 
 
 @dataclass(frozen=True)
+class Extras:
+    """Results that were worked out with the model, or beside the paths. Each gives the page a part."""
+
+    circuits: Circuits | None = None
+    class_circuits: ClassCircuits | None = None
+    opposite: SamplePaths | None = None
+    faithfulness: Faithfulness | None = None
+    differences: pd.DataFrame | None = None
+    outliers: Array | None = None
+
+
+@dataclass(frozen=True)
 class ReportInputs:
     classes: ClassPaths
     sets: list[SampleSet]
     detector: Detector | None
+    set_names: tuple[str, str] = ("clean", "other")
+    extras: Extras = field(default_factory=Extras)
 
 
 @contextmanager
@@ -50,6 +72,7 @@ def opened(
     other_runner_up: PathsOrFile,
     set_names: Sequence[str],
     detector: Detector | FilePath | None,
+    **extras: Any,
 ) -> Iterator[ReportInputs]:
     """Check the arguments against each other. Files that are opened here are closed afterwards."""
     if isinstance(set_names, str) or len(set_names) != 2 or str(set_names[0]) == str(set_names[1]):
@@ -59,6 +82,7 @@ def opened(
         ("other", other, "paths", paths),
         ("other_runner_up", other_runner_up, "other", other),
         ("detector", detector, "paths", paths),
+        *((name, extras.get(name), "paths", paths) for name in ("circuits", "opposite", "outliers")),
     ]
     for name, given, needed, found in needs:
         if given is not None and found is None:
@@ -77,7 +101,62 @@ def opened(
             )
             if any(each is not None for each in given.values())
         ]
-        yield ReportInputs(class_paths, sets, _get(files, "detector", detector, Detector, "effpath.Detector"))
+        fitted = _get(files, "detector", detector, Detector, "effpath.Detector")
+        names = str(set_names[0]), str(set_names[1])
+        yield ReportInputs(class_paths, sets, fitted, names, _extras(files, class_paths, sets, **extras))
+
+
+def _extras(
+    files: ExitStack,
+    classes: ClassPaths,
+    sets: list[SampleSet],
+    circuits: Any = None,
+    class_circuits: Any = None,
+    opposite: Any = None,
+    faithfulness: Any = None,
+    differences: Any = None,
+    outliers: Any = None,
+) -> Extras:
+    circuits = _get(files, "circuits", circuits, Circuits, "effpath.circuits")
+    class_circuits = _get(files, "class_circuits", class_circuits, ClassCircuits, "Circuits.mean(groups)")
+    weights = {
+        classes.header.origin.fingerprint,
+        *(b.origin.fingerprint for each in sets for b in each.paths.batches),
+    }
+    for name, given in (("circuits", circuits), ("class_circuits", class_circuits)):
+        if given and given.settings.fingerprint not in weights:
+            raise MismatchError(
+                f"{name} come from other model weights than the paths. Make both from one model."
+            )
+    opposite = _get(files, "opposite", opposite, SamplePaths, "effpath.extract")
+    if faithfulness is not None and not isinstance(faithfulness, Faithfulness):
+        raise TypeError(
+            f"faithfulness must be what effpath.faithfulness gave, not {type(faithfulness).__name__}."
+        )
+    if differences is not None and not set(_DIFFERENCES) <= set(getattr(differences, "columns", ())):
+        raise TypeError(
+            f"differences must be the table from effpath.differences, with {', '.join(_DIFFERENCES)}."
+        )
+    if outliers is not None and (outliers := np.asarray(outliers, float)).shape != (len(sets[0].paths),):
+        raise ValueError(
+            f"outliers has shape {outliers.shape}, and there are {len(sets[0].paths)} paths: "
+            "pass effpath.outliers(paths)."
+        )
+    return Extras(circuits, class_circuits, opposite, faithfulness, differences, outliers)
+
+
+def identity(found: SamplePath | Circuit) -> tuple[int, int | None, int | None]:
+    """What is explained: the input's digest, the target and the position."""
+    key = found.key if isinstance(found, Circuit) else int(found.batch.samples.key[found.row])
+    return key, found.target, found.position
+
+
+def check_opposite(path: SamplePath, opposite: SamplePath) -> None:
+    if opposite.direction == path.direction or opposite.against != path.against:
+        raise MismatchError(
+            f"The opposite of a path for “{path.explains}” cannot be one for “{opposite.explains}”. "
+            f"Extract it with the same against=, and direction={-path.direction}."
+        )
 
 
 def _get(files: ExitStack, argument: str, given: Any, kind: type, maker: str) -> Any:
@@ -88,6 +167,8 @@ def _get(files: ExitStack, argument: str, given: Any, kind: type, maker: str) ->
             found = found.paths
         elif isinstance(found, SamplePath | list | Iterator):
             found = SamplePaths.of(found)
+    if kind is Circuits and isinstance(found, Circuit | list):
+        found = Circuits([found] if isinstance(found, Circuit) else found)
     if found is None or isinstance(found, kind):
         return found
     wanted = f"{argument} must be the {kind.__name__} from {maker}"

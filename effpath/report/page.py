@@ -2,156 +2,185 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-import jinja2
 import numpy as np
-import plotly.graph_objects as go
+from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from effpath.paths.layers import Unit
+from effpath.paths.places import UnitId, unit_layers
 from effpath.report import about, samples
-from effpath.report.class_measures import SATURATED, mean_of_pairs
-from effpath.report.figures import depth, sets
+from effpath.report.catalogue import catalogue
+from effpath.report.class_measures import SATURATED
+from effpath.report.figures import depth, sets, trust
 from effpath.report.figures.matrix import MOST_IN_TREE, overview
+from effpath.report.figures.style import TEMPLATE, Figure
 from effpath.report.findings import Findings
+from effpath.report.graphs import SIZES
+from effpath.report.headlines import headlines
 from effpath.report.matrices import MOST_EXACT, matrices
+from effpath.report.pictures import Album
+from effpath.report.rendering import as_json, template
 from effpath.report.sample_measures import MEASURES
+from effpath.report.stories import DECISIVE, GLIMPSES, Story, circuit_story, path_story
+from effpath.report.units import Units
+from effpath.report.wording import counted
 
 MOST_BYTES = 14_000_000
-"""The explorer stops taking samples when the page would pass this size."""
-_TEXT_BYTES = 400_000  # the room kept for the prose, the tables and the galleries
+"""The page takes no more stories, or pictures of examples, when it would pass this size."""
+MOST_CLASS_CIRCUITS = 30
+MOST_DIFFERENCES = 20
+_CATALOGUE_BYTES, _TEXT_BYTES = 2_000_000, 700_000  # the room kept for the unit browser, and for the rest
+_STORY_BYTES = 100_000
 _TABLE_ROWS = 30
 
 
 @dataclass
-class _Data:
-    """What the page's script reads. A plot's figure is found by the values of its controls."""
+class _Plots:
+    """What the page's script draws. A plot's figure is found by the values of its controls."""
 
-    figures: dict[str, dict[str, Any]] = field(default_factory=dict)
+    figures: dict[str, dict[str, Figure]] = field(default_factory=dict)
     cells: dict[str, Any] = field(default_factory=dict)
-    nbytes: int = 0
 
-    def add(self, plot: str, key: str, figure: go.Figure) -> None:
-        text = figure.to_json()
-        self.figures.setdefault(plot, {})[key] = json.loads(text)
-        self.nbytes += len(text)
+    def add(self, plot: str, key: str, figure: Figure) -> None:
+        del figure["layout"]["template"]  # the page holds it once
+        self.figures.setdefault(plot, {})[key] = figure
+
+
+@dataclass(frozen=True)
+class _Told:
+    heading: str
+    card: samples.Card
+    story: Story
+    html: Markup
 
 
 def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -> tuple[str, list[str]]:
     """The page, and the notes on what it leaves out."""
-    plotly, data = get_plotlyjs(), _Data()
-    _add_class_plots(data, findings)
-    _add_set_plots(data, findings)
-    galleries = samples.galleries(findings) if findings.sets else {}
-    explored = _explored(data, findings, galleries, MOST_BYTES - _TEXT_BYTES - len(plotly))
-    notes = about.left_out(findings) + _left_off_page(findings, explored)
-    page = _template().render(
+    plotly, plots, album = get_plotlyjs(), _Plots(), Album()
+    _add_class_plots(plots, findings)
+    _add_set_plots(plots, findings)
+    if findings.extras.faithfulness is not None:
+        for mode, measure in product(("replaced", "kept"), ("predictions", "score")):
+            plots.add(mode, measure, trust.curves(findings.extras.faithfulness, mode, measure))
+    plotted = as_json(vars(plots) | {"template": TEMPLATE})
+    room = MOST_BYTES - _CATALOGUE_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
+    wanted = samples.to_tell(findings) if findings.sets else {}
+    units = _units(findings, album, max(room - len(wanted) * _STORY_BYTES, room / 3, 0))
+    galleries = {
+        name: [samples.card(findings, album, 0, row) for row in rows]
+        for name, rows in (samples.galleries(findings) if findings.sets else {}).items()
+    }
+    told = _tell(findings, units, wanted, room)
+    of_classes, differences = _class_stories(findings, units), _differences(findings, units)
+    stories = {key: each.story for key, each in told.items()}
+    browser = catalogue(findings, units, stories, units.mentioned)
+    notes = about.left_out(findings) + _left_off_page(findings, told, units, browser["left_out"])
+    page = template("report.html").render(
         title=title,
         facts=facts,
         findings=findings,
-        headlines=_headlines(findings),
+        headlines=headlines(findings),
         saturation={unit: _saturation(findings, unit) for unit in findings.units},
         galleries=galleries,
-        explored=explored,
+        told=told,
+        of_classes=of_classes,
+        differences=differences,
+        units=units,
+        unit_layers=list(browser["layers"]),
+        first_unit=next((each.decisive[0].name.id for each in stories.values() if each.decisive), None),
         notes=notes,
         folder=folder,
-        measures=MEASURES,
         saturated=SATURATED,
         most_in_tree=MOST_IN_TREE,
         plotly=plotly,
-        data={"figures": data.figures, "cells": data.cells},
+        plots=plotted,
+        catalogue=as_json(browser),
     )
     return page, notes
 
 
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("effpath.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"number": _number, "percent": _percent, "counted": about.counted}
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    return environment.get_template("report.html")
-
-
-def _number(value: float, pattern: str = ".2f") -> str:
-    return "–" if math.isnan(value) else format(value, pattern)
-
-
-def _percent(share: float) -> str:
-    return f"{share * 100:.2g}%" if 0 < share < 0.01 else _number(share, ".1%")
-
-
-def _add_class_plots(data: _Data, findings: Findings) -> None:
-    if len(findings.groups) > 1:
-        figures, data.cells = matrices(findings)
-        data.nbytes += len(json.dumps(data.cells))
+def _add_class_plots(plots: _Plots, findings: Findings) -> None:
+    if len(findings.groups) > 2:
+        figures, plots.cells = matrices(findings)
         for key, figure in figures.items():
-            data.add("matrix", key, figure)
-        data.add("overview", "", overview([findings.of_classes(u) for u in findings.units], findings.layers))
+            plots.add("matrix", key, figure)
+    if len(findings.groups) > 1:
+        plots.add("overview", "", overview([findings.of_classes(u) for u in findings.units], findings.layers))
     for unit in findings.units:
         measures = findings.of_classes(unit)
-        data.add("density", unit, depth.density(measures, findings.layers))
-        data.add("specialisation", unit, depth.specialisation(measures, findings.layers))
-        data.add("saturation", unit, depth.saturation(measures, findings.names))
+        plots.add("density", unit, depth.density(measures, findings.layers))
+        plots.add("specialisation", unit, depth.specialisation(measures, findings.layers))
+        plots.add("saturation", unit, depth.saturation(measures, findings.names))
 
 
-def _add_set_plots(data: _Data, findings: Findings) -> None:
+def _add_set_plots(plots: _Plots, findings: Findings) -> None:
     names = [each.name for each in findings.sets]
     ranks = sorted({rank for each in findings.sets for rank in each.ranks})
     views = list(product(findings.sample_units, MEASURES, ranks))
     for unit, measure, rank in findings.bar(views, desc="scoring samples", unit="plot"):
-        data.add("similarity", f"{unit}|{measure}|{rank}", sets.similarity(findings, rank, unit, measure))
+        plots.add("similarity", f"{unit}|{measure}|{rank}", sets.similarity(findings, rank, unit, measure))
+        if len(names) > 1:
+            plots.add("layer-auc", f"{unit}|{measure}|{rank}", sets.layer_aucs(findings, rank, unit, measure))
     if findings.rocs:
-        data.add("roc", "", sets.roc_curves(findings.rocs, names))
+        plots.add("roc", "", sets.roc_curves(findings.rocs, names))
     if findings.detector is not None:
-        data.add("suspicion", "", sets.suspicion(findings.suspicion, names, findings.detector.threshold))
+        plots.add("suspicion", "", sets.suspicion(findings.suspicion, names, findings.detector.threshold))
 
 
-def _explored(
-    data: _Data, findings: Findings, galleries: dict[str, list[samples.Card]], room: int
-) -> dict[str, dict[str, Any]]:
-    """As many samples as there is room for, judging the next by the largest so far."""
-    explored: dict[str, dict[str, Any]] = {}
-    largest = 0
-    wanted = samples.to_explore(findings, galleries) if findings.sets else []
-    for heading, card in findings.bar(wanted, desc="drawing paths", unit="sample"):
-        if explored and data.nbytes + 2 * largest > room:
+def _units(findings: Findings, album: Album, room: float) -> Units:
+    paths = findings.sets[0].paths if findings.sets else None
+    circuits = [*findings.circuits.values(), *(findings.extras.class_circuits or {}).values()]
+    kinds = {name: layer.kind for name, layer in unit_layers(findings.header.layers).items()}
+    return Units(kinds, circuits[:1], album, findings.classes, paths, findings.given_name, room)
+
+
+def _tell(
+    findings: Findings, units: Units, wanted: dict[tuple[int, int], str], room: int
+) -> dict[str, _Told]:
+    """As many stories as there is room for."""
+    told: dict[str, _Told] = {}
+    for (side, row), heading in findings.bar(wanted.items(), desc="explaining samples", unit="sample"):
+        if told and units.album.nbytes + 2 * _STORY_BYTES > room:
             break
-        before, panels = data.nbytes, samples.panels(findings, card)
-        for panel in panels:
-            data.add(f"path-{panel.rank}", card.key, panel.figure)
-            data.nbytes += 3 * len(str(panel.map)) + len(card.thumbnail or "")
-        largest = max(largest, data.nbytes - before)
-        explored[card.key] = {"heading": heading, "card": card, "panels": panels}
-    return explored
+        each, card = findings.sets[side], samples.card(findings, units.album, side, row)
+        runner_up = None if each.runner_up is None else each.runner_up[row]
+        story = path_story(
+            each.paths[row],
+            units,
+            findings.circuits.get((side, row)),
+            findings.opposite.get((side, row)),
+            runner_up,
+        )
+        whose = each.name if len(findings.sets) > 1 else None
+        html = Markup(template("told.html").render(story=story, card=card, whose=whose, units=units))
+        told[card.key], room = _Told(heading, card, story, html), room - len(html.encode())
+    return told
 
 
-def _headlines(findings: Findings) -> list[tuple[str, str]]:
-    unit = findings.units[0]
-    measures = findings.of_classes(unit)
-    one_sample = measures.uses.sum() / measures.samples.sum() / measures.totals.sum()
-    found = [
-        (_percent(one_sample), f"of all {unit}s carry one prediction"),
-        (_percent(measures.density.mean()), f"of all {unit}s are on a class's path"),
+def _class_stories(findings: Findings, units: Units) -> list[tuple[str, Story]]:
+    circuits = findings.extras.class_circuits or {}
+    largest = sorted(circuits, key=lambda group: -circuits[group].samples)[:MOST_CLASS_CIRCUITS]
+    return [
+        (findings.name(group), circuit_story(circuits[group], units, SIZES[:1]))
+        for group in circuits
+        if group in largest
     ]
-    if len(findings.groups) > 1:
-        found.append((_number(mean_of_pairs(measures.jaccard)), "mean Jaccard index of two classes"))
-    if findings.sets:
-        overlap = findings.of_samples(0, 1, findings.sample_units[0], "overlap").overall
-        if np.isfinite(overlap).any():
-            found.append((_percent(np.nanmedian(overlap)), "median overlap of a sample with its class"))
-    if findings.rocs and findings.detector is not None:
-        found.append((f"{findings.rocs[0].auc:.3f}", f"detector's AUC on {findings.sets[1].name}"))
-    return found
+
+
+def _differences(findings: Findings, units: Units) -> list[dict[str, Any]]:
+    if findings.extras.differences is None:
+        return []
+    rows = findings.extras.differences.head(MOST_DIFFERENCES).to_dict("records")
+    for row in rows:
+        unit, has_examples = UnitId(row["layer"], row["unit"]), row["kind"] != "weight"
+        row["name"] = units.name(unit) if has_examples else None
+        row["glimpses"] = units.glimpses(unit, GLIMPSES) if has_examples else []
+    return rows
 
 
 def _saturation(findings: Findings, unit: Unit) -> dict[str, Any]:
@@ -166,7 +195,9 @@ def _saturation(findings: Findings, unit: Unit) -> dict[str, Any]:
     }
 
 
-def _left_off_page(findings: Findings, explored: dict[str, dict[str, Any]]) -> list[str]:
+def _left_off_page(
+    findings: Findings, told: dict[str, _Told], units: Units, units_left_out: int
+) -> list[str]:
     notes, classes = [], len(findings.groups)
     if classes > MOST_EXACT:
         notes.append("The matrix's last digits: the page rounds to 255 steps. The tables do not.")
@@ -175,14 +206,24 @@ def _left_off_page(findings: Findings, explored: dict[str, dict[str, Any]]) -> l
             f"The saturation curves, except for {depth.MOST_CURVES} classes at even steps from the most "
             "saturated to the least. The tables have all."
         )
-    total = sum(len(each.paths) for each in findings.sets)
-    if len(explored) < total:
-        notes.append(f"The explorer holds {len(explored)} of the {total:,} samples. The tables have all.")
-    panels = [panel for each in explored.values() for panel in each["panels"]]
-    if any(panel.drawn < panel.edges for panel in panels):
+    if len(told) < (total := sum(len(each.paths) for each in findings.sets)):
         notes.append(
-            "The weaker edges of the explorer's paths. Each path says how many of its edges are drawn."
+            f"The stories of all but {len(told)} of the {total:,} samples. effpath.show tells any other."
         )
-    if any(panel.map is None for panel in panels):
+    if any(found is None for each in told.values() for _, found in each.story.maps):
         notes.append("The map over the input, for paths that stop before the input.")
+    if told and not findings.circuits:
+        notes.append(
+            f"The effects of a sample's {DECISIVE} units, as no circuits were given. The path ranks them."
+        )
+    if units_left_out:
+        notes.append(
+            f"{counted(units_left_out, 'little-used unit')}. In Python, the class paths' examples have all."
+        )
+    if units.pictures_left_out:
+        notes.append(
+            f"The pictures of {counted(units.pictures_left_out, 'example')}, to keep the page small."
+        )
+    if len(findings.extras.class_circuits or ()) > MOST_CLASS_CIRCUITS:
+        notes.append(f"The circuits of all but the {MOST_CLASS_CIRCUITS} classes with the most samples.")
     return notes

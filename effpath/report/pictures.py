@@ -1,82 +1,175 @@
-"""Thumbnails, and a path's map over its input, for the page."""
+"""The page's pictures, each stored once, and maps over a sample's pixels, tokens or features."""
 
 from __future__ import annotations
 
 import base64
 import io
 import re
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from effpath.kernels.select import Array
-from effpath.paths.sample import SamplePath
-from effpath.trace.graph import ENDS
+from effpath.paths.pictures import SMALL, packed
+from effpath.report.figures.style import AGAINST, FOR
 
-SIDE = 160
-"""The longest side of a picture in the page."""
-MOST_TOKENS = 256
+MOST_TOKENS = 512
 MOST_FEATURES = 12
-_SMALL = 64  # up to this side, single pixels are meant to be seen
-_HEAT = np.array([(120, 28, 109), (207, 68, 70), (251, 155, 6), (252, 255, 164)])
+_PADDING = frozenset({"", "[PAD]", "<pad>", "<|pad|>"})
+_MARKS = frozenset({"[CLS]", "[SEP]", "<s>", "</s>"})
 
 
-def text(path: SamplePath) -> str | None:
-    """A sample's tokens as a line of text, with word pieces joined and padding dropped."""
-    if path.tokens is None:
+class Picture(NamedTuple):
+    id: str
+    width: int
+    """In the page's drawings, a picture is 100 high."""
+    small: bool
+    """Whether single pixels are meant to be seen."""
+
+
+class Album:
+    """Pictures that the page's drawings refer to by id."""
+
+    def __init__(self) -> None:
+        self.urls: dict[Picture, str] = {}
+        self.nbytes = 0
+
+    def add(self, content: bytes) -> Picture:
+        """From a PNG or JPEG file."""
+        with Image.open(io.BytesIO(content), formats=("PNG", "JPEG")) as image:
+            name = f"p{xxhash.xxh3_64_hexdigest(content)[:10]}"
+            picture = Picture(name, max(1, round(100 * image.width / image.height)), max(image.size) <= SMALL)
+        if picture not in self.urls:
+            self.urls[picture] = _data_url(content)
+            self.nbytes += len(self.urls[picture]) + 100
+        return picture
+
+    def thumbnail(self, array: Array | None) -> Picture | None:
+        return None if array is None or not array.size else self.add(packed(array, quality=85))
+
+
+def words(tokens: Sequence[str]) -> list[str]:
+    """Each token as it reads in a text, with any space before it. Padding becomes empty."""
+    spaced = any(token.startswith(("Ġ", "▁", " ")) for token in tokens)
+
+    def word(token: str) -> str:
+        if token in _PADDING:
+            return ""
+        if spaced:
+            return f" {token} " if token in _MARKS else re.sub("[Ġ▁]", " ", token).replace("Ċ", "↵")
+        return token.removeprefix("##") if re.fullmatch(r"##.+|[.,;:!?)']", token) else f" {token}"
+
+    found = list(map(word, tokens))
+    return [
+        each.lstrip() if before == "'" and len(each) <= 3 else each
+        for before, each in zip(["", *found], found)
+    ]
+
+
+def phrase(text: Sequence[str], place: int, context: int) -> tuple[str, str, str]:
+    """The words before a place, its own and those after. With no place, the first words."""
+
+    def joined(some: Sequence[str]) -> str:
+        return "".join(word for word in some if word.strip() not in _MARKS)
+
+    if place < 0:
+        return "", "", joined([word for word in text if word][: 2 * context])
+    word = text[place].lstrip()
+    before = joined(text[max(place - context, 0) : place]) + text[place].removesuffix(word)
+    return before, word, joined(text[place + 1 :][:context])
+
+
+def text(tokens: Sequence[str] | None) -> str | None:
+    """A sample's tokens as a line of text."""
+    if tokens is None:
         return None
-    words = [each for each in path.tokens if each not in ("[PAD]", "[CLS]", "[SEP]", "<pad>", "<s>", "</s>")]
-    line = re.sub(r" ##| (?=[.,;:!?)])| (') ", r"\1", " ".join(words))
-    if "Ġ" in line or "▁" in line:
-        line = "".join(words).replace("Ġ", " ").replace("▁", " ").strip()
+    line = "".join(word for word, token in zip(words(tokens), tokens) if token not in _MARKS).strip()
     return line if len(line) <= 300 else line[:299] + "…"
 
 
-def thumbnail(path: SamplePath) -> str | None:
-    return None if path.thumbnail is None or not path.thumbnail.size else _data_url(_image(path.thumbnail))
+@dataclass(frozen=True)
+class Map:
+    """Values over a sample, as one of three things."""
+
+    image: str | None = None
+    """To be laid over the picture."""
+    blocky: bool = False
+    tokens: list[tuple[str, float, float]] | None = None
+    """Each word, its value, and that over the largest."""
+    features: list[tuple[int, float, float]] | None = None
 
 
-def input_map(path: SamplePath) -> dict[str, Any] | None:
-    """The map as shaded ``tokens``, an ``image`` or the strongest ``features``. None if it has no end."""
-    if not any(layer.kind in ENDS for layer in path.layer_table):
+def signed_map(values: Array, thumbnail: Array | None, tokens: Sequence[str] | None) -> Map | None:
+    """Positive values in one colour and negative ones in another. None if all are zero."""
+    if not values.any():
         return None
-    shares = path.input_map()
-    if not shares.any():
+    if (plane := _plane(values, thumbnail, tokens)) is None:
+        return _listed(values, tokens)
+    level, blocky = _smoothed(plane, thumbnail, 64)
+    colours = np.array([tuple(bytes.fromhex(each[1:])) for each in (AGAINST, FOR)])
+    pixels = np.dstack([colours[(level >= 0).astype(int)], 235 * np.abs(level) ** 0.8])
+    return Map(image=_png(pixels), blocky=blocky)
+
+
+def spotlight(values: Array, thumbnail: Array | None, tokens: Sequence[str] | None) -> Map | None:
+    """A veil that is clear where the values are large."""
+    if not values.any():
         return None
-    if path.tokens is not None and shares.size == len(path.tokens):
-        return {"tokens": list(zip(path.tokens, shares.ravel().round(4).tolist()))[:MOST_TOKENS]}
-    if shares.ndim == 1 and path.thumbnail is not None and shares.size == np.prod(path.thumbnail.shape[:2]):
-        shares = shares.reshape(path.thumbnail.shape[:2])
-    if shares.ndim > 1 and min(shares.shape[-2:]) > 1:
-        return {"image": _data_url(_overlay(shares.reshape(-1, *shares.shape[-2:]).sum(0), path.thumbnail))}
-    flat = shares.ravel()
-    strongest = np.argsort(-flat, kind="stable")[: min(MOST_FEATURES, np.count_nonzero(flat))]
-    return {"features": list(zip(strongest.tolist(), flat[strongest].round(4).tolist()))}
+    if (plane := _plane(values, thumbnail, tokens)) is None:
+        return _listed(values, tokens)
+    level, blocky = _smoothed(np.abs(plane), thumbnail, 28)
+    pixels = np.dstack([np.full(level.shape, 232), 222 * (1 - (1.6 * level**0.6).clip(max=1))])
+    return Map(image=_png(pixels), blocky=blocky)
 
 
-def _image(array: Array) -> Image.Image:
-    image = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array).convert("RGB")
-    image.thumbnail((SIDE, SIDE))
-    return image
+def _plane(values: Array, thumbnail: Array | None, tokens: Sequence[str] | None) -> Array | None:
+    """The values as rows and columns over the picture, if that is what they are."""
+    if tokens is not None and len(values) == len(tokens):
+        return None
+    if thumbnail is not None and values.size == np.prod(thumbnail.shape[:2]):
+        return values.reshape(thumbnail.shape[:2])
+    if thumbnail is not None and values.shape == thumbnail.shape:
+        return values.sum(-1)
+    if values.ndim > 1 and min(values.shape[-2:]) > 1:
+        return values.reshape(-1, *values.shape[-2:]).sum(0)
+    return None
 
 
-def _overlay(shares: Array, picture: Array | None) -> Image.Image:
-    if max(shares.shape) > _SMALL:
-        shares = gaussian_filter(shares, max(shares.shape) / 100)  # lone pixels would not show
-    heat = Image.fromarray(np.sqrt(shares / shares.max()).astype(np.float32))
-    heat.thumbnail((SIDE, SIDE))
-    level = np.asarray(heat).clip(0, 1)
-    colour = np.stack([np.interp(level, np.linspace(0, 1, len(_HEAT)), each) for each in _HEAT.T], -1)
-    ground = np.zeros_like(colour)
-    if picture is not None and picture.size:
-        ground += np.asarray(_image(picture).convert("L").resize(heat.size))[..., None] * 0.55
-    cover = (level * 3).clip(0, 0.92)[..., None]
-    return Image.fromarray((ground * (1 - cover) + colour * cover).astype(np.uint8))
+def _listed(values: Array, tokens: Sequence[str] | None) -> Map:
+    by_token = tokens is not None and len(values) == len(tokens)
+    flat = values.reshape(len(values), -1).sum(1) if by_token else values.ravel()
+    columns = flat.round(4).tolist(), (flat / (np.abs(flat).max() or 1)).round(2).tolist()
+    if tokens is not None and by_token:
+        rows = zip(words(tokens), *columns)
+        shown = [row for row in rows if row[0] and (row[0].strip() not in _MARKS or abs(row[2]) > 0.02)]
+        return Map(tokens=shown[:MOST_TOKENS])
+    order = np.argsort(-np.abs(flat), kind="stable")[: min(MOST_FEATURES, np.count_nonzero(flat))]
+    return Map(features=[(i, columns[0][i], columns[1][i]) for i in order.tolist()])
 
 
-def _data_url(image: Image.Image) -> str:
-    kind, file = "png" if max(image.size) <= _SMALL else "jpeg", io.BytesIO()
-    image.save(file, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+def _smoothed(plane: Array, thumbnail: Array | None, side: int) -> tuple[Array, bool]:
+    """Scaled to ±1 and at most ``side`` across, and whether its cells are to be drawn as blocks."""
+    blocky = max(plane.shape if thumbnail is None else thumbnail.shape[:2]) <= 16
+    if not blocky:
+        ratio = side / max(plane.shape)
+        size = [max(1, round(each * ratio)) for each in plane.shape[::-1]]
+        how = Image.Resampling.BOX if ratio < 1 else Image.Resampling.BILINEAR
+        resized = np.asarray(Image.fromarray(plane.astype(np.float32)).resize((size[0], size[1]), how))
+        plane = gaussian_filter(resized, side / 36)  # lone pixels would not show
+    return plane / (np.abs(plane).max() or 1), blocky
+
+
+def _png(pixels: Array) -> str:
+    file = io.BytesIO()
+    Image.fromarray(pixels.round().astype(np.uint8) // 4 * 4).save(file, "png")
+    return _data_url(file.getvalue())
+
+
+def _data_url(content: bytes) -> str:
+    kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

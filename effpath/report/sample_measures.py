@@ -64,11 +64,18 @@ class Roc:
     auc: float
 
 
+def auc(first: Array, second: Array) -> float:
+    """The chance that a score of the second set is above one of the first, ties counting half. NaNs are skipped."""
+    first, second = np.sort(first[np.isfinite(first)]), second[np.isfinite(second)]
+    below = first.searchsorted(second, "left") + first.searchsorted(second, "right")
+    return float(ratio(below.sum() / 2, np.array(len(first) * len(second))))
+
+
 def roc(name: str, first: Array, second: Array) -> Roc:
     """A sample with no score, since its class has no path, counts as the most suspicious."""
-    from sklearn.metrics import auc, roc_curve
+    from sklearn.metrics import roc_curve
 
     scores = np.concatenate([first, second])
     scores = np.where(np.isnan(scores), np.nanmax(scores, initial=0) + 1, scores)
     false, true, threshold = roc_curve(np.arange(len(scores)) >= len(first), scores)
-    return Roc(name, false, true, threshold, float(auc(false, true)))
+    return Roc(name, false, true, threshold, auc(*np.split(scores, [len(first)])))

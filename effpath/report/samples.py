@@ -1,24 +1,26 @@
-"""The samples that the page shows one by one: the least like their class, and those of the explorer."""
+"""The samples that the page shows one by one: the least typical, and those whose story it tells."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from effpath.kernels.select import Array
+from effpath.paths.classes import ClassPaths
+from effpath.paths.sample import SamplePaths
 from effpath.report import pictures
-from effpath.report.figures.path import path_graph
 from effpath.report.findings import Findings
-from effpath.report.routes import routes
-from effpath.report.sample_measures import layer_mean, lowest_first, own_classes
+from effpath.report.inputs import ReportInputs, SampleSet
+from effpath.report.pictures import Album, Picture
+from effpath.report.sample_measures import lowest_first, own_classes
 
 GALLERY = 12
 TYPICAL = 10
 OF_OTHER_SET = 6
+MOST_STORIES = 40
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,15 @@ class Card:
     row: int
     id: str
     label: str | None
-    predicted: str
-    overlap: float
-    """With the class of its label or, without one, of its prediction."""
+    predicted: str | None
+    """None where the task has no one prediction."""
+    target: str
+    typicality: float
     usual: float
-    """The median of that among the samples of the first set in the same class."""
+    """The median typicality among the samples of the first set in the same class."""
     suspicion: float | None
-    thumbnail: str | None
+    outlier: float | None
+    picture: Picture | None
     text: str | None
 
     @property
@@ -43,91 +47,77 @@ class Card:
         return f"{self.side}-{self.row}"
 
 
-@dataclass(frozen=True)
-class Panel:
-    """One path of a sample in the explorer."""
-
-    rank: int
-    target: str
-    logit: float
-    overlap: float
-    edges: int
-    drawn: int
-    shared: float
-    map: dict[str, Any] | None
-    figure: go.Figure
-
-
-def card(findings: Findings, side: int, row: int) -> Card:
-    paths, unit = findings.sets[side].paths, findings.sample_units[0]
+def card(findings: Findings, album: Album, side: int, row: int) -> Card:
+    paths, unit, outliers = findings.sets[side].paths, findings.sample_units[0], findings.extras.outliers
     path = paths[row]
-    peers = findings.to_own_class(0, unit)[own_classes(findings.sets[0].paths) == own_classes(paths)[row]]
+    peers = findings.typicality(0, unit)[own_classes(findings.sets[0].paths) == own_classes(paths)[row]]
+    competing = path.batch.origin.task not in ("regression", "multi-label")
+    name = str(path.id) if isinstance(path.id, str) else f"sample {path.id}"
     return Card(
         side=side,
         row=row,
-        id=str(path.id) if isinstance(path.id, str) else f"sample {path.id}",
-        label=None if path.label is None else findings.name(path.label),
-        predicted=findings.name(path.predicted),
-        overlap=findings.to_own_class(side, unit)[row],
+        id=name if path.position is None else f"{name}, position {path.position}",
+        label=findings.name(path.label) if competing and path.label is not None else None,
+        predicted=findings.name(path.predicted) if competing else None,
+        target=findings.name(path.target),
+        typicality=findings.typicality(side, unit)[row],
         usual=float(np.nanmedian(peers)) if np.isfinite(peers).any() else np.nan,
         suspicion=findings.suspicion[side][row] if findings.suspicion else None,
-        thumbnail=pictures.thumbnail(path),
-        text=pictures.text(path),
+        outlier=outliers[row] if outliers is not None and side == 0 else None,
+        picture=album.thumbnail(path.thumbnail),
+        text=pictures.text(path.tokens),
     )
 
 
-def galleries(findings: Findings) -> dict[str, list[Card]]:
-    """The first set's samples of lowest overlap: of all, and of those that the model gets right."""
+def galleries(findings: Findings) -> dict[str, list[int]]:
+    """Rows of the first set: the least typical of all, and of those that the model gets right; and outliers."""
     paths = findings.sets[0].paths
-    order = lowest_first(findings.to_own_class(0, findings.sample_units[0]))
-    chosen = {"all samples": order[:GALLERY]}
+    order = lowest_first(findings.typicality(0, findings.sample_units[0]))
+    chosen = {"all": order[:GALLERY]}
     right = order[(paths.labels == paths.predicted)[order]][:GALLERY]
     if len(right) and not np.array_equal(right, order[:GALLERY]):
-        chosen["samples predicted as labelled"] = right
-    return {name: [card(findings, 0, row) for row in rows.tolist()] for name, rows in chosen.items()}
+        chosen["right"] = right
+    if findings.extras.outliers is not None:
+        chosen["outliers"] = lowest_first(-findings.extras.outliers)[:GALLERY]
+    return {name: rows.tolist() for name, rows in chosen.items()}
 
 
-def to_explore(findings: Findings, shown: dict[str, list[Card]]) -> list[tuple[str, Card]]:
-    """Samples with the heading to list each under. The kinds take turns, so any first few have every kind."""
-    kinds = [[("Typical of a class", card(findings, 0, row)) for row in _typical(findings)]]
-    kinds += [[("Least like their class", each) for each in cards] for cards in shown.values()]
+def to_tell(findings: Findings) -> dict[tuple[int, int], str]:
+    """Samples as (side, row), with the heading to list each under. Any first few have every kind."""
+    kinds = [[((0, row), "Typical of a class") for row in _typical(findings)]]
+    kinds += [[((0, row), "Least like their class") for row in rows] for rows in galleries(findings).values()]
     if len(findings.sets) > 1:
-        rows = _spread(np.arange(len(findings.sets[1].paths)), OF_OTHER_SET)
-        kinds.append([(f"From {findings.sets[1].name}", card(findings, 1, row)) for row in rows.tolist()])
-    distinct: dict[str, tuple[str, Card]] = {}
-    for entry in (each for turn in zip_longest(*kinds) for each in turn if each):
-        distinct.setdefault(entry[1].key, entry)
-    return list(distinct.values())
+        rows = _spread(np.arange(len(findings.sets[1].paths)), OF_OTHER_SET).tolist()
+        kinds.append([((1, row), f"From {findings.sets[1].name}") for row in rows])
+    entries = [each for turn in zip_longest(*kinds) for each in turn if each]
+    if len(findings.circuits) <= MOST_STORIES:  # whoever made so few circuits wants to see those samples
+        others = [(sample, "More samples") for sample in findings.circuits]
+        entries = sorted(entries + others, key=lambda entry: entry[0] not in findings.circuits)
+    if len(findings.sets[0].paths) <= MOST_STORIES:
+        entries += [((0, row), "More samples") for row in range(len(findings.sets[0].paths))]
+    distinct: dict[tuple[int, int], str] = {}
+    for sample, heading in entries:
+        distinct.setdefault(sample, heading)
+    return dict(list(distinct.items())[:MOST_STORIES])
+
+
+def story_rows(classes: ClassPaths, paths: Iterable) -> list[int]:
+    """The places in ``paths`` of the samples whose story a report would tell, and whose circuits it can use."""
+    findings = Findings(ReportInputs(classes, [SampleSet("", SamplePaths.of(paths), None)], None))
+    return sorted(row for _, row in to_tell(findings))
 
 
 def _typical(findings: Findings) -> list[int]:
-    """For some classes, the sample of median overlap."""
-    groups, overlap = own_classes(findings.sets[0].paths), findings.to_own_class(0, findings.sample_units[0])
-    order = np.argsort(overlap, kind="stable")
-    ranked = [order[groups[order] == group] for group in _spread(np.unique(groups), TYPICAL)]
-    return [int(rows[np.isfinite(overlap[rows]).sum() // 2]) for rows in ranked]
+    """For some classes, the samples just above the median, and predicted as labelled if any are."""
+    paths = findings.sets[0].paths
+    groups, typicality = own_classes(paths), findings.typicality(0, findings.sample_units[0])
+    order = np.argsort(typicality, kind="stable")
+    if (fit := (groups == paths.targets) & np.isfinite(typicality)).any():
+        order = order[fit[order]]
+    ranked = [order[groups[order] == group] for group in _spread(np.unique(groups[order]), TYPICAL)]
+    turns = zip_longest(*(rows[len(rows) // 2 :][:TYPICAL].tolist() for rows in ranked))
+    return [row for turn in turns for row in turn if row is not None][:TYPICAL]
 
 
 def _spread(items: Array, most: int) -> Array:
     return items[np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
-
-
-def panels(findings: Findings, sample: Card) -> list[Panel]:
-    found, paths = [], [each[sample.row] for each in findings.sets[sample.side].ranks.values()]
-    for rank, (path, graph) in enumerate(zip(paths, routes(paths, findings.classes)), 1):
-        target = findings.name(path.target)
-        overlap = findings.of_samples(sample.side, rank, findings.sample_units[0], "overlap").values
-        found.append(
-            Panel(
-                rank=rank,
-                target=target,
-                logit=path.logit,
-                overlap=float(layer_mean(overlap[sample.row])),
-                edges=len(graph.edges.flow),
-                drawn=len(graph.drawn),
-                shared=graph.shared,
-                map=pictures.input_map(path),
-                figure=path_graph(graph, target),
-            )
-        )
-    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def _samples(findings: Findings) -> Iterable[_Part]:
         part["predicted"] = _names(findings, each.paths.predicted.tolist())
         for unit in findings.sample_units:
             part |= {f"{unit}_{m}": findings.of_samples(side, 1, unit, m).overall for m in MEASURES}
-            part[f"{unit}_mean_overlap_with_label"] = findings.to_own_class(side, unit)
+            part[f"{unit}_mean_overlap_with_label"] = findings.typicality(side, unit)
         if findings.suspicion:
             part["suspicion"] = findings.suspicion[side]
         yield part
@@ -128,6 +129,19 @@ def _roc(findings: Findings) -> Iterable[_Part]:
         yield {"score": curve.name, "auc": curve.auc} | rates
 
 
+def _layer_aucs(findings: Findings) -> Iterable[_Part]:
+    if len(findings.sets) < 2:
+        return
+    for rank, unit in product(
+        sorted(findings.sets[0].ranks.keys() & findings.sets[1].ranks), findings.sample_units
+    ):
+        part: _Part = {"rank": rank, "unit": unit, "layer": findings.layers}
+        for side, whose in enumerate(("first", "second")):
+            values = findings.of_samples(side, rank, unit, "overlap").values
+            part[f"{whose}_samples"] = np.isfinite(values).sum(0)
+        yield part | {f"{measure}_auc": findings.layer_aucs(rank, unit, measure) for measure in MEASURES}
+
+
 TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "classes": _classes,
     "class_pairs": _class_pairs,
@@ -137,4 +151,6 @@ TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "samples": _samples,
     "samples_by_layer": _samples_by_layer,
     "roc": _roc,
+    "faithfulness": lambda findings: [found.table()] if (found := findings.extras.faithfulness) else [],
+    "layer_auc": _layer_aucs,
 }

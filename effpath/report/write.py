@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import glob
 import json
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
 
 from effpath.analysis.detector import Detector
+from effpath.analysis.faithfulness_curves import Faithfulness
 from effpath.core.spreadsheets import write_csv
+from effpath.effects.circuit import Circuit
+from effpath.effects.sets import ClassCircuits
 from effpath.paths.classes import ClassPaths
 from effpath.report import about, page
 from effpath.report.findings import Findings
 from effpath.report.inputs import PathsOrFile, opened
-from effpath.report.tables import TABLES, Table, tables
-from effpath.store.files import FilePath, IfExists, checked_destination, publish
+from effpath.report.tables import TABLES, tables
+from effpath.store.files import Drafts, FilePath, IfExists, checked_destination
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _JSON = "numbers.json"
 _FILES = (_JSON, *(f"{name}.csv" for name in TABLES))
@@ -31,12 +39,18 @@ def write_report(
     other_runner_up: PathsOrFile = None,
     set_names: Sequence[str] = ("clean", "other"),
     detector: Detector | FilePath | None = None,
+    opposite: PathsOrFile = None,
+    circuits: Iterable[Circuit] | FilePath | None = None,
+    class_circuits: ClassCircuits | FilePath | None = None,
+    faithfulness: Faithfulness | None = None,
+    differences: pd.DataFrame | None = None,
+    outliers: ArrayLike | None = None,
     title: str | None = None,
     data: str | None = None,
     if_exists: IfExists = "error",
     progress: bool = True,
 ) -> None:
-    """Write the path-similarity report: one HTML file that works offline. It needs no model.
+    """Write the report: one HTML file that works offline. It needs no model.
 
     Its numbers go in a folder beside it, as CSV files and ``numbers.json``. For ``report.html`` that is
     ``report_numbers``. Paths and the detector are given as objects, or as the names of their HDF5 files.
@@ -50,29 +64,43 @@ def write_report(
         other_runner_up: The rank-2 paths of the second set.
         set_names: What to call the two sets.
         detector: A fitted detector, to score the samples with.
+        opposite: For some or all of the samples, the paths with ``direction=-1``. Maps then show both sides.
+        circuits: The circuits of some or all of the samples. Their effects then choose the decisive units.
+        class_circuits: One circuit for each class, as from ``circuits.mean("label")``.
+        faithfulness: What ``effpath.faithfulness`` measured, to say how far the explanations can be trusted.
+        differences: The table from ``effpath.differences``. ``set_names`` names its two groups.
+        outliers: A number for each of ``paths``, from ``effpath.outliers``.
         title: The page's heading.
         data: A sentence that describes the data.
         if_exists: ``"replace"`` to write over an earlier report and its numbers.
         progress: Show a progress bar on a step that takes long.
     """
     file, folder = checked_destinations(out, if_exists)
-    with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector) as inputs:
+    extras: dict[str, Any] = {
+        "circuits": circuits,
+        "class_circuits": class_circuits,
+        "faithfulness": faithfulness,
+    }
+    extras |= {"opposite": opposite, "differences": differences, "outliers": outliers}
+    with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector, **extras) as inputs:
         findings = Findings(inputs, progress=progress)
         title = title or f"Effective paths of {findings.header.origin.model}"
         facts = about.facts(findings, data)
         html, notes = page.render(findings, title, facts, folder.name)
         numbers = tables(findings)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=f"{file.name}.", suffix=".tmp") as drafts:
-        _write_numbers(Path(drafts), {"title": title, "about": facts, "left_out": notes}, numbers)
-        Path(drafts, "page").write_text(html, encoding="utf-8", errors="backslashreplace")
-        checked_destinations(out, if_exists)
-        folder.mkdir(exist_ok=True)
-        for name in _FILES:
-            if Path(drafts, name).exists():
-                publish(Path(drafts, name), folder / name, if_exists)
-            else:
-                (folder / name).unlink(missing_ok=True)  # an earlier report's table would pass for this one's
-        publish(Path(drafts, "page"), file, if_exists)
+    checked_destinations(out, if_exists)
+    with Drafts("replace") as drafts:
+        drafts.folder(folder)
+        summary = {"title": title, "about": facts, "left_out": notes, "tables": numbers}
+        drafts.text(folder / _JSON).write(json.dumps(summary, allow_nan=False))
+        for name, table in numbers.items():
+            write_csv(drafts.text(folder / f"{name}.csv"), table, zip(*table.values()))
+        drafts.text(file).write(html)  # last, so that a page never appears without its numbers
+    earlier = [
+        folder / f"{name}.csv" for name in TABLES.keys() - numbers.keys()
+    ]  # they would pass for this one's
+    for leftover in earlier + _drafts_of(file):
+        leftover.unlink(missing_ok=True)
 
 
 def checked_destinations(out: FilePath, if_exists: str) -> tuple[Path, Path]:
@@ -87,14 +115,10 @@ def checked_destinations(out: FilePath, if_exists: str) -> tuple[Path, Path]:
                 f"{folder} is a file, and the report's numbers go there. Choose another name."
             )
         for name in _FILES:
-            checked_destination(folder / name, if_exists)
+            checked_destination(folder / name, "replace" if _drafts_of(file) else if_exists)
     return file, folder
 
 
-def _write_numbers(folder: Path, heading: dict[str, Any], numbers: dict[str, Table]) -> None:
-    (folder / _JSON).write_text(json.dumps(heading | {"tables": numbers}, allow_nan=False), encoding="utf-8")
-    for name, table in numbers.items():
-        with (folder / f"{name}.csv").open(
-            "w", newline="", encoding="utf-8", errors="backslashreplace"
-        ) as file:
-            write_csv(file, table, zip(*table.values()))
+def _drafts_of(file: Path) -> list[Path]:
+    """What runs have left that were killed before their page appeared. Any numbers beside them are theirs."""
+    return list(file.parent.glob(f"{glob.escape(file.name)}.{'[0-9a-f]' * 8}.tmp"))

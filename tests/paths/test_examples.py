@@ -45,7 +45,7 @@ def test_a_channels_examples_are_its_largest_values_on_any_path(paths, layer, va
             pairs = zip(path.neurons(valued_at), path.activations(valued_at))
             if mine := [(abs(value), n % places) for n, value in pairs if n // places == unit]:
                 peaks.append((*max(mine), path.id))
-        assert [(e.strength, e.place, e.id) for e in found[layer, unit]] == sorted(peaks, reverse=True)[:3]
+        assert [(e.strength, e.place or 0, e.id) for e in found[layer, unit]] == sorted(peaks, reverse=True)[:3]
         assert all(np.array_equal(e.picture, paths[e.id].thumbnail) for e in found[layer, unit])
     assert any(found[layer, unit] for unit in range(found.units[layer]))
 
@@ -75,9 +75,9 @@ def test_the_crop_holds_the_spot_that_fired():
     model = nn.Sequential(spot, nn.AdaptiveMaxPool2d(1), nn.Flatten(), head)
     x = torch.zeros(1, 1, 40, 60)
     x[..., 29:32, 9:12] = 1
-    batches = illustrated(effpath.extract(model, x, target=0, direction=1).batches, [x], {"ids": ["dot"]})
+    batches = illustrated(effpath.extract(model, x, target=0, direction=1).batches, [x], {})
     (example,) = Examples.from_paths(effpath.SamplePaths(batches))["0", 0]
-    assert (example.id, example.strength, example.place) == ("dot", 9, 30 * 60 + 10)
+    assert (example.id, example.strength, example.place) == (None, 9, 30 * 60 + 10)
     assert example.crop.sum() == 9 * 255
     assert example.crop.size < 0.05 * example.picture.size
 

@@ -6,12 +6,12 @@ from tests.report.digits import SCRIPT, digits
 
 @pytest.fixture(scope="session")
 def report(tmp_path_factory):
-    """A report with every section, made from files alone."""
+    """A report with every section, its paths read from files."""
     folder = tmp_path_factory.mktemp("report")
     objects = digits().given | {"classes": digits().classes}
     files = {name: folder / f"{name}.h5" for name in objects}
     for name, each in objects.items():
         each.save(files[name])
-    out = folder / "report.html"
-    effpath.write_report(out=out, **files, set_names=("@clean", "<u>noisy"), title=SCRIPT, data=SCRIPT)
+    out, names = folder / "report.html", ("@clean", "<u>noisy")
+    effpath.write_report(out=out, **files, **digits().extras, set_names=names, title=SCRIPT, data=SCRIPT)
     return out

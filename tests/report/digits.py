@@ -9,6 +9,10 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import effpath
+from effpath.analysis.differences import differences
+from effpath.analysis.faithfulness import faithfulness
+from effpath.analysis.outliers import outliers
+from effpath.effects.circuits import circuits
 
 SCRIPT = "<script>window.ran=1</script>"
 NAMES = [SCRIPT, "=1+1", "<b>$x$</b>", "crane", "crane", "never seen"]
@@ -46,7 +50,17 @@ def digits():
     given["detector"] = effpath.Detector(model, classes).fit(x[300:340], noisy[340:380]).calibrate(x[380:420])
     counted = effpath.extract(model, x[:200])
     counted = counted[counted.predicted == y[:200].numpy()]
-    return SimpleNamespace(model=model, x=x, y=y, classes=classes, counted=counted, given=given, **given)
+    found = circuits(model, x[200:210], reference=x[:50], edges=False)
+    extras = {
+        "circuits": found,
+        "class_circuits": found.mean("predicted"),
+        "opposite": effpath.extract(model, x[200:210], direction=-1),
+        "faithfulness": faithfulness(model, x[200:210], found, shares=(0.1, 0.5)),
+        "differences": differences(given["paths"], given["other"]),
+        "outliers": outliers(given["paths"]),
+    }
+    named = {"model": model, "x": x, "y": y, "classes": classes, "counted": counted}
+    return SimpleNamespace(given=given, extras=extras, **named, **given, **extras)
 
 
 def units(path, layer, unit):

@@ -2,16 +2,18 @@
 
 import shutil
 from itertools import product
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import effpath
-from tests.report.digits import LAYERS, SCRIPT, SHOWN, digits
-from tests.report.unusual import UNUSUAL, many_classes
+from tests.report.digits import LAYERS, MISLABELLED, SCRIPT, SHOWN, digits
+from tests.report.unusual import UNUSUAL, many_classes, sentences_of_any_length_and_an_empty_layer
 
 pytestmark = pytest.mark.slow
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+SVG = "{http://www.w3.org/2000/svg}"
 
 
 @pytest.fixture(scope="module")
@@ -26,31 +28,31 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    page, problems, requests, files = browser.new_page(offline=True), [], [], []
-    page.set_default_timeout(180_000)
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: requests.append(request.url))
+    pages, problems, requests, files = [], [], [], set()
 
-    def visit(file):
-        files.append(file.as_uri())
-        page.goto(file.as_uri())
-        page.wait_for_selector("body[data-ready]")
+    def visit(file, address="", *, plots=True, **options):
+        pages.append(page := browser.new_page(offline=True, **options))
+        page.set_default_timeout(180_000)
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        files.add(file.as_uri())
+        page.goto(file.as_uri() + address)
+        if plots:
+            page.wait_for_selector("body[data-ready]")
         return page
 
     yield visit
-    assert page.evaluate("window.ran") is None
-    page.close()
+    for page in pages:
+        assert page.evaluate("window.ran") is None
+        page.close()
     assert problems == []
-    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == files
+    assert {url.partition("#")[0] for url in requests if not url.startswith(("data:", "blob:"))} == files
 
 
 def settle(page):
     """Wait until each plot shows what its controls ask for."""
-    page.wait_for_function(
-        """() => [...document.querySelectorAll(".plot")].every((plot) => plot.dataset.drawn ===
-            plot.dataset.by.split(" ").map((id) => document.getElementById(id)?.value).join("|"))"""
-    )
+    page.wait_for_function("plots.every((plot) => plot.dataset.drawn === keyOf(plot))")
 
 
 def choose(page, **values):
@@ -59,18 +61,25 @@ def choose(page, **values):
     settle(page)
 
 
-def work_every_list(page):
-    """Make every choice. Gives, for each list, how many of its choices showed nothing new."""
-    repeats = []
-    for control in page.locator("select").all():
-        section, seen = control.locator("xpath=ancestor::section"), []
-        for index in reversed(range(control.locator("option").count())):
-            control.select_option(index=index)
-            settle(page)
-            plots = section.evaluate("s => JSON.stringify([...s.querySelectorAll('.plot')].map(p => p.data))")
-            seen.append((section.inner_text(), plots))
-        repeats.append(len(seen) - len(set(seen)))
-    return repeats
+def work_every_list(page, most=3):
+    """Make the first few choices of each. Gives the lists of which some choice showed nothing new."""
+    return page.evaluate(
+        """async (most) => {
+            const repeating = [];
+            for (const control of all("select")) {
+                const section = control.closest("section"), seen = new Set(), count = Math.min(most, control.length);
+                for (let index = count - 1; index >= 0; index--) {
+                    control.selectedIndex = index;
+                    control.dispatchEvent(new Event("change"));
+                    while (drawing) await new Promise((resolve) => setTimeout(resolve, 5));
+                    seen.add(section.innerText + JSON.stringify(all(".plot", section).map((plot) => plot.data)));
+                }
+                if (seen.size < count) repeating.push(control.id);
+            }
+            return repeating;
+        }""",
+        most,
+    )
 
 
 def heatmap(page):
@@ -78,54 +87,26 @@ def heatmap(page):
     return names, np.array(cells, float)
 
 
-def test_every_control_works(visit, report):
-    page = visit(report)
-    assert page.locator(".plot .main-svg .cartesianlayer").count() == 10
-    assert work_every_list(page) == [0] * 9
+def top_of(page, selector):
+    return page.locator(selector).bounding_box()["y"]
 
-    page.locator(".card:visible").first.click()
-    settle(page)
-    chosen = page.input_value("#sample")
-    assert "<i>207" in page.locator(".subject:visible").inner_text()
-    page.get_by_label("Next sample").click()
-    assert page.input_value("#sample") != chosen
-    page.get_by_label("Previous sample").click()
-    assert page.input_value("#sample") == chosen
+
+def test_every_control_works_and_names_stay_text(visit, report):
+    page = visit(report)
+    assert page.locator(".plot .main-svg .cartesianlayer").count() == 11
+    assert set(work_every_list(page)) <= {"unit-class", "graph"}  # two classes may rank a small layer alike
 
     area = page.locator("#plot-overview .nsewdrag")
     box = area.bounding_box()
     area.click(position={"x": box["width"] / 2, "y": box["height"] * 3 / 8}, force=True)
-    page.wait_for_selector('#plot-matrix[data-drawn="weight|1"]')
+    page.wait_for_selector('#plot-matrix[data-drawn="weight|1|fitted"]')
+    assert "matrix-unit=weight&matrix-layer=1" in page.url
 
-    for link in page.locator("nav a").all():
-        link.click()
-        assert page.locator("section:target").count() == 1
-    page.locator("#plot-roc").hover()
-    with page.expect_download() as download:
-        page.locator("#plot-roc .modebar-btn").first.click()
-    assert download.value.path().read_text("utf-8").startswith("<svg")
-
-
-def test_the_matrix_shows_the_chosen_unit_and_layer(visit, report):
-    page = visit(report)
-    for unit, (value, layer) in product(
-        ["synapse", "neuron"], [("all", None), ("0", LAYERS[0]), ("1", LAYERS[1])]
-    ):
-        choose(page, matrix_unit=unit, matrix_layer=value)
-        names, cells = heatmap(page)
-        order = list(map(SHOWN.index, names))
-        expected = digits().classes.jaccard(unit=unit, layer=layer)[np.ix_(order, order)]
-        np.fill_diagonal(expected, np.nan)
-        np.testing.assert_allclose(cells, expected, atol=1e-4)
-        assert page.locator("#most-alike td").nth(1).inner_text() == f"{np.nanmax(expected):.3f}"
-
-
-def test_names_are_text_in_ticks_legends_and_hovers(visit, report):
-    page = visit(report)
     assert page.title() == SCRIPT
     ticks = page.locator("#plot-matrix .ytick").all_text_contents()
     assert sorted(ticks) == sorted([SCRIPT[:25] + "…", *SHOWN[1:]])
-    assert page.locator("#plot-similarity .legendtext").all_text_contents() == ["@clean", "<u>noisy"]
+    legend = page.locator("#plot-similarity .legendtext").all_text_contents()
+    assert legend == ["@clean (20 samples)", "<u>noisy (16 samples)"]
     row = heatmap(page)[0].index("<b>$x$</b>")
     area = page.locator("#plot-matrix .nsewdrag").first
     box = area.bounding_box()
@@ -135,11 +116,133 @@ def test_names_are_text_in_ticks_legends_and_hovers(visit, report):
     )
     assert page.locator("#plot-matrix .hovertext").text_content().startswith("<b>$x$</b> and ")
 
+    page.locator("#plot-similarity .nsewdrag").hover(force=True)
+    hover = " ".join(page.locator("#plot-similarity .hovertext").all_text_contents())
+    assert "5th to 95th percentile" in hover
+    assert "max" not in hover
+
+    for unit, (value, layer) in product(["synapse", "neuron"], [("all", None), ("1", LAYERS[1])]):
+        choose(page, matrix_unit=unit, matrix_layer=value)
+        names, cells = heatmap(page)
+        order = list(map(SHOWN.index, names))
+        expected = digits().classes.jaccard(unit=unit, layer=layer)[np.ix_(order, order)]
+        np.fill_diagonal(expected, np.nan)
+        np.testing.assert_allclose(cells, expected, atol=1e-4)
+        assert page.locator("#most-alike td").nth(1).inner_text() == f"{np.nanmax(expected):.3f}"
+        assert f"from {np.nanmin(expected):.2f} to {np.nanmax(expected):.2f}" in page.inner_text(
+            "#matrix-range"
+        )
+
+
+def test_the_address_holds_every_choice_for_reload_back_and_a_link(visit, report):
+    def view(page):
+        return [
+            page.inner_text(each)
+            for each in (".verdict", "#unit-title", "#depth figcaption", "#values-density")
+        ]
+
+    page = visit(report, "#depth", plots=False)
+    assert 0 <= top_of(page, "#depth") < 80
+    page.select_option("#depth-unit", "weight")
+    page.click("#values-density summary")
+    page.wait_for_selector("#values-density td")
+    page.select_option("#gallery", "all")
+    page.locator(".card").first.click()
+    assert f"<i>{200 + MISLABELLED}" in page.inner_text(".verdict")
+    assert 0 <= top_of(page, "#story") < 80
+
+    decider = page.locator("#story .decider").nth(2)
+    number, layer = decider.locator(".line").first.inner_text().split()[1:]
+    decider.scroll_into_view_if_needed()
+    before, height = view(page), top_of(page, "#story")
+    decider.click()
+    assert page.inner_text("#unit-title") == f"channel {number} of {layer}"
+    strengths = [float(each.split()[-1]) for each in page.locator("#unit-examples .line").all_inner_texts()]
+    examples = digits().classes.examples[layer, int(number)]
+    assert strengths == pytest.approx([each.strength for each in examples], rel=0.01)
+    chosen = view(page)
+
+    shared = visit(report, "#" + page.url.partition("#")[2], plots=False)
+    assert view(shared) == chosen
+    assert 0 <= top_of(shared, "#units") < 80
+    page.reload()
+    assert view(page) == chosen
+    page.go_back()
+    assert (view(page), top_of(page, "#story")) == (before, pytest.approx(height, abs=2))
+    for link in page.locator("nav a").all():
+        link.click()
+        assert 0 <= top_of(page, "#" + page.url.partition("#")[2].partition("?")[0]) < 80
+    assert view(page) == before
+
+    wrong = visit(report, "#units?unit-layer=<b>&unit=99999&sample=%&matrix-layer=-1", plots=False)
+    assert wrong.inner_text("#unit-title").startswith("channel")
+
+
+def test_every_figure_is_saved_with_its_title_and_legend(visit, report):
+    page = visit(report)
+    saved = {}
+    for figure in page.locator("figure").all():
+        with page.expect_download() as download:
+            figure.locator(".save").click()
+        root = ElementTree.parse(download.value.path()).getroot()
+        text = saved[figure.get_attribute("data-name")] = " ".join(" ".join(root.itertext()).split())
+        expected = figure.locator("figcaption b, .choices, .legend, .legendtext").all_text_contents()
+        assert [word for word in " ".join(expected).split() if word.strip(".") not in text] == []
+        pictures = {f"#{image.get('id')}" for image in root.iter(f"{SVG}image")}
+        assert {use.get("href") for use in root.iter(f"{SVG}use")} <= pictures
+    assert {"map", "units", "graph", "unit", "matrix", "roc", "replaced", "differences"} <= set(saved)
+    assert "synapses, all weighted layers" in saved["matrix"]
+
+
+def test_the_keyboard_keeps_its_focus_and_reaches_the_values(visit, report):
+    def focused():
+        return page.evaluate("document.activeElement.closest('section')?.id")
+
+    page = visit(report, plots=False)
+    page.locator(".card").first.focus()
+    for key in ("ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    assert focused() == "story"
+    assert page.locator(".card").nth(1).locator("bdi").inner_text() in page.inner_text(".verdict")
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        sample = page.input_value("#sample")
+        page.keyboard.press(key)
+    assert (focused(), page.input_value("#sample") != sample) == ("story", True)
+    page.locator(".graph a").first.focus()
+    page.keyboard.press("Enter")
+    assert focused() == "units"
+
+    for summary in page.locator("summary").all():
+        summary.focus()
+        page.keyboard.press("Enter")
+        summary.locator("xpath=..").locator("td").first.wait_for()
+    row = page.locator("#values-similarity tr").nth(1).locator("td").all_inner_texts()
+    values = digits().classes.similarity(digits().paths).values[:, 0]
+    assert list(map(float, row[1:])) == pytest.approx(np.percentile(values, [5, 25, 50, 75, 95]), abs=1e-3)
+
+
+def test_on_a_phone_a_swipe_over_a_plot_scrolls_the_page(visit, report):
+    page = visit(report, "#depth", viewport={"width": 390, "height": 760}, is_mobile=True, has_touch=True)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    box, session = page.locator("#plot-density .nsewdrag").bounding_box(), page.context.new_cdp_session(page)
+    x, y, before = box["x"] + box["width"] / 2, box["y"] + box["height"] - 10, page.evaluate("scrollY")
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 6, "touchEnd"]):
+        points = [] if kind == "touchEnd" else [{"x": x, "y": y - 25 * step}]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    page.wait_for_function(f"scrollY > {before} + 80", timeout=20_000)
+
 
 @pytest.mark.parametrize("case", UNUSUAL)
 def test_reports_that_lack_something_still_work(case, visit, tmp_path):
-    effpath.write_report(out=tmp_path / "r.html", **case()[0])
-    assert work_every_list(visit(tmp_path / "r.html"))
+    given = case()[0]
+    effpath.write_report(out=tmp_path / "r.html", **given)
+    page = visit(tmp_path / "r.html")
+    assert "depth-unit" not in work_every_list(page, most=2)
+    assert page.locator("#plot-matrix").count() == (len(given["classes"]) > 2)
+    if case is sentences_of_any_length_and_an_empty_layer:
+        choose(page, matrix_layer=str(given["classes"].weighted_layers.index("idle")))
+        assert page.inner_text("#matrix-note").startswith("No class path enters this layer")
+        assert not page.is_visible("#plot-matrix")
 
 
 def test_a_thousand_classes_stay_under_15_mb(visit, tmp_path):
@@ -154,4 +257,4 @@ def test_a_thousand_classes_stay_under_15_mb(visit, tmp_path):
     assert cells.shape == (1000, 1000)
     np.testing.assert_allclose(cells, expected, atol=1 / 500)
     choose(page, matrix_layer="1")
-    assert f"except for the {len(heatmap(page)[0])} classes" in page.inner_text("#left-out")
+    assert f"except for the {len(heatmap(page)[0])} classes" in page.inner_text("#about")

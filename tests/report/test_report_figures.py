@@ -1,20 +1,16 @@
-import base64
 import html
-import io
 from itertools import product
 
 import networkx as nx
 import numpy as np
 import pytest
-import torch
-from PIL import Image
-from torch import nn
 
 import effpath
-from effpath.report import pictures, routes
+from effpath.report import routes
 from effpath.report.figures.matrix import Clustering
 from effpath.report.figures.style import labels, layer_labels
-from tests.helpers import Lambda, golden
+from effpath.report.matrices import extreme_pairs
+from tests.helpers import golden
 from tests.report.digits import LAYERS, SHOWN, class_units, digits
 
 
@@ -37,12 +33,30 @@ def test_the_matrix_has_each_pair_under_its_names(figures):
 
 
 def test_boxes_hold_the_quartiles_of_each_set(figures):
-    for box, paths in zip(figures["similarity"].data, (digits().paths, digits().other), strict=True):
+    for box, paths in zip(figures["similarity"].data[:2], (digits().paths, digits().other), strict=True):
         values = digits().classes.similarity(paths, unit="weight").values
         assert list(box.x) == LAYERS
         np.testing.assert_allclose(
             [box.q1, box.median, box.q3], np.quantile(values, [0.25, 0.5, 0.75], 0), atol=1e-5
         )
+
+
+def test_a_boxs_hover_names_its_percentiles(figures):
+    box, _, hover, _ = figures["similarity"].data
+    values = digits().classes.similarity(digits().paths, unit="weight").values
+    assert (box.hoverinfo, box.name) == ("skip", "clean (20 samples)")
+    assert "5th to 95th percentile %{customdata[0]:.3f} to %{customdata[4]:.3f}" in hover.hovertemplate
+    np.testing.assert_allclose(hover.customdata[:, [0, 4]].T, np.percentile(values, [5, 95], 0), atol=1e-5)
+
+
+def test_tied_pairs_are_not_ranked():
+    matrix = np.zeros((4, 4))
+    matrix[0, 1:] = 0.5, 0.25, 0.25
+    most, least = extreme_pairs(matrix, "abcd")
+    assert most == [("a and b", 0.5, 1), ("tied: a and c; a and d", 0.25, 2)]
+    assert least == [("3 pairs, tied", 0, 3)]
+    assert extreme_pairs(np.ones((4, 4)), "abcd") == ([("6 pairs, tied", 1, 6)], [])
+    assert extreme_pairs(np.full((4, 4), np.nan), "abcd") == ([], [])
 
 
 def test_clustering_brings_planted_families_together():
@@ -89,36 +103,6 @@ def test_the_drawn_edges_are_whole_routes_and_include_the_strongest(monkeypatch)
     logit = (len(found.rows) - 1, paths[0].target)
     assert nx.ancestors(drawn, logit) | {logit} == set(drawn)
     assert all(whole.in_degree(node) == 0 for node in drawn if drawn.in_degree(node) == 0)
-
-
-def summed(x):
-    """The path to a logit that is the sum of the input."""
-    linear = nn.Linear(x[0].numel(), 2, bias=False)
-    nn.init.ones_(linear.weight)
-    return effpath.extract(nn.Sequential(nn.Flatten(), linear), x, theta=1, target=0)
-
-
-def test_the_map_lights_the_pixel_that_carries_the_logit():
-    x = torch.zeros(1, 3, 5, 7)
-    x[0, 1, 1, 4] = 1
-    url = pictures.input_map(summed(x).annotate(thumbnails=np.full((1, 10, 14), 90, np.uint8))[0])["image"]
-    image = np.asarray(Image.open(io.BytesIO(base64.b64decode(url.split(",")[1])))).astype(int)
-    assert image.shape == (5, 7, 3)
-    assert np.argwhere(np.ptp(image, axis=2)).tolist() == [[1, 4]]
-
-
-def test_the_map_of_a_table_row_lists_its_features():
-    assert pictures.input_map(summed(torch.tensor([[1.0, 0, 3]]))[0]) == {"features": [(2, 0.75), (0, 0.25)]}
-
-
-def test_the_map_of_a_sentence_shades_its_tokens():
-    embed = nn.Embedding.from_pretrained(torch.tensor([[0.0, 0], [1, 0], [1, 2]]))
-    model = Lambda(lambda m, x: m.head(m.embed(x).sum(1)), embed=embed, head=nn.Linear(2, 2))
-    nn.init.ones_(model.head.weight)
-    paths = effpath.extract(model, torch.tensor([[2, 1, 0, 0]]), theta=1, target=0, direction=1)
-    path = paths.annotate(tokens=[["un", "##fun", "!", "[PAD]"]])[0]
-    assert pictures.input_map(path) == {"tokens": [("un", 0.75), ("##fun", 0.25), ("!", 0), ("[PAD]", 0)]}
-    assert pictures.text(path) == "unfun!"
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,20 @@
 import json
-from html.parser import HTMLParser
 
 import pytest
 
 import effpath
+from effpath.effects.circuits import circuits
 from effpath.report import findings, page
 from tests.report.digits import SCRIPT, digits
+from tests.report.parsing import Parsed
 from tests.report.unusual import UNUSUAL, one_class_and_no_samples
-
-
-class Parsed(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(file.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        if self.cdata_elem not in ("script", "style"):
-            self.text += data
+from tests.store.full_disk import failing_at_each_write
 
 
 def test_the_page_links_to_nothing_and_names_stay_text(report):
     parsed = Parsed(report)
     assert all(link.startswith(("#", "data:")) for link in parsed.links)
-    assert parsed.tags.count("script") == 3
+    assert parsed.tags.count("script") == 5
     for name in (SCRIPT, "<b>$x$</b>", "<u>noisy", "<i>207", "1 of the 6 classes, which have no path"):
         assert name in parsed.text
 
@@ -39,7 +26,7 @@ def test_a_report_says_what_its_inputs_lack(case, tmp_path):
     parsed = Parsed(tmp_path / "r.html")
     notes = " ".join(json.loads((tmp_path / "r_numbers/numbers.json").read_text())["left_out"])
     assert all(each in notes and each in parsed.text for each in words), notes
-    assert parsed.tags.count("script") == 3
+    assert parsed.tags.count("script") == 5
     assert "nan" not in parsed.text.lower().replace("%", " ").split()
 
 
@@ -70,7 +57,7 @@ def test_limits_keep_the_largest_classes_and_say_so(tmp_path, monkeypatch):
     assert by_layer["weight_jaccard"][0] == pytest.approx(
         classes[2].jaccard(classes[3], unit="weight", layer="0")
     )
-    for words in ("except for the 3 classes", "except for the 2 classes", "holds 1 of the 20 samples"):
+    for words in ("except for the 3 classes", "except for the 2 classes", "all but 1 of the 20 samples"):
         assert words in " ".join(found["left_out"])
 
 
@@ -86,6 +73,32 @@ def test_only_replace_touches_an_earlier_report(existing, tmp_path):
     effpath.write_report(**given, if_exists="replace")
     assert not old.exists() or old.read_text("utf-8").startswith("<!doctype")
     assert foreign.read_text() == "mine"
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["r.html", "r_numbers"]
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_full_disk_is_named_and_leaves_what_was_there(earlier, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "get_plotlyjs", str)
+    given = one_class_and_no_samples()[0] | {"out": tmp_path / "r.html", "if_exists": "replace"}
+    if earlier:
+        effpath.write_report(**given, title="Earlier")
+
+    def content():
+        return {each: each.is_file() and each.read_bytes() for each in tmp_path.rglob("*")}
+
+    before, failures = content(), 0
+    for error in failing_at_each_write(lambda: effpath.write_report(**given), tmp_path):
+        assert "no room on its disk" in str(error)
+        assert content() == before
+        failures += 1
+    assert failures > 5
+
+
+def test_a_report_that_was_killed_before_its_page_appeared_can_be_written_again(tmp_path):
+    given = one_class_and_no_samples()[0] | {"out": tmp_path / "r.html"}
+    effpath.write_report(**given)
+    (tmp_path / "r.html").rename(tmp_path / "r.html.0a1b2c3d.tmp")
+    effpath.write_report(**given)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["r.html", "r_numbers"]
 
 
@@ -105,6 +118,17 @@ def test_only_replace_touches_an_earlier_report(existing, tmp_path):
             lambda d: {"paths": effpath.extract(d.model[2:], d.model[:2](d.x[:1]))},
             effpath.MismatchError,
             "'0'",
+        ),
+        (lambda d: {"paths": d.paths, "opposite": d.paths}, effpath.MismatchError, "direction=-1"),
+        (lambda d: {"paths": d.other, "circuits": d.circuits}, effpath.MismatchError, "very same inputs"),
+        (lambda d: {"paths": d.paths, "outliers": [1, 2]}, ValueError, "there are 20 paths"),
+        (lambda d: {"class_circuits": d.circuits}, TypeError, "must be the ClassCircuits"),
+        (lambda d: {"differences": [1]}, TypeError, "table from effpath.differences"),
+        (lambda d: {"faithfulness": 0.9}, TypeError, "effpath.faithfulness"),
+        (
+            lambda d: {"class_circuits": circuits(d.model[2:], d.model[:2](d.x[:2])).mean("target")},
+            effpath.MismatchError,
+            "other model weights",
         ),
         (lambda d: {"classes": d.paths}, TypeError, "must be the ClassPaths"),
         (lambda d: {"classes": "paths.h5"}, ValueError, "paths.h5 holds SamplePaths"),

@@ -87,7 +87,8 @@ def test_the_mislabelled_sample_is_the_least_like_its_class(tables, report):
     expected = [np.mean([overlap(path, path.label, layer) for layer in LAYERS]) for path in digits().paths]
     assert found == pytest.approx(expected)
     assert np.argmin(found) == MISLABELLED
-    assert report.read_text("utf-8").split('data-explore="')[1].startswith(f'0-{MISLABELLED}"')
+    gallery = report.read_text("utf-8").split('data-for="gallery" data-key="all"')[1]
+    assert gallery.split("sample=")[1].startswith(f'0-{MISLABELLED}"')
 
 
 def test_auc_is_the_share_of_pairs_in_the_right_order(tables):
@@ -103,11 +104,25 @@ def test_auc_is_the_share_of_pairs_in_the_right_order(tables):
     )
 
 
+def test_each_layers_auc_is_the_share_of_pairs_in_the_right_order(tables):
+    rows = [row for row in tables["layer_auc"] if (row["rank"], row["unit"]) == (1, "synapse")]
+    assert [row["layer"] for row in rows] == LAYERS
+    for row in rows:
+        clean, noisy = (
+            [found for path in paths if (found := overlap(path, path.target, row["layer"])) is not None]
+            for paths in (digits().paths, digits().other)
+        )
+        assert (row["first_samples"], row["second_samples"]) == (len(clean), len(noisy))
+        assert row["overlap_auc"] == pytest.approx(
+            np.mean([(b < a) + (b == a) / 2 for a in clean for b in noisy])
+        )
+
+
 def test_csv_has_the_numbers_of_the_json_and_no_formula(tables, report):
     def cell(value):
         return "" if value is None else f"'{value}" if value in ("=1+1", "@clean") else str(value)
 
-    assert len(tables) == 8
+    assert len(tables) == 10
     for name, rows in tables.items():
         with (report.parent / f"report_numbers/{name}.csv").open(newline="", encoding="utf-8") as file:
             assert list(csv.DictReader(file)) == [{k: cell(v) for k, v in row.items()} for row in rows]

@@ -1,4 +1,4 @@
-"""ModelInputs that lack something, each with words that its report must say."""
+"""Inputs that lack something, each with words that its report must say."""
 
 import numpy as np
 import torch
@@ -31,18 +31,29 @@ def named_groups():
 
 
 def sentences_of_any_length_and_an_empty_layer():
-    parts = {"embed": nn.Embedding(9, 8), "idle": nn.Linear(8, 8), "head": nn.Linear(8, 2)}
+    parts = {"embed": nn.Embedding(9, 8), "idle": nn.Linear(8, 8), "head": nn.Linear(8, 3)}
     model = Lambda(lambda m, x: m.head((m.embed(x) + m.idle(m.embed(x))).mean(1)), **parts)
     model.embed.weight.data.abs_()
     nn.init.zeros_(model.idle.weight), nn.init.zeros_(model.idle.bias)
-    counted = effpath.extract(model, torch.randint(9, (6, 4)), target=[0, 1] * 3)
+    counted = effpath.extract(model, torch.randint(9, (6, 4)), target=[0, 1, 2] * 2)
     paths = [
         effpath.extract(model, torch.randint(9, (1, n))).annotate(tokens=[[SCRIPT] * n])[0] for n in (2, 3)
     ]
     return {"classes": from_paths(counted, units=["synapse", "weight"]), "paths": paths}, ["another shape"]
 
 
-UNUSUAL = [one_class_and_no_samples, last_layers, named_groups, sentences_of_any_length_and_an_empty_layer]
+def two_classes_with_only_circuits():
+    classes = from_paths(digits().counted[:6], ["a", "b"] * 3, units=["weight"])
+    return {"classes": classes, "class_circuits": digits().class_circuits}, ["no sample paths were given"]
+
+
+UNUSUAL = [
+    one_class_and_no_samples,
+    last_layers,
+    named_groups,
+    sentences_of_any_length_and_an_empty_layer,
+    two_classes_with_only_circuits,
+]
 
 
 def many_classes(count):

@@ -5,13 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from effpath.kernels.select import Array
 from effpath.report.class_measures import ClassMeasures
 from effpath.report.figures import style
-from effpath.report.figures.style import BLUE, GREEN, INK, compact, figure, layer_axis, layer_labels
+from effpath.report.figures.style import (
+    BLUE,
+    GREEN,
+    INK,
+    Figure,
+    compact,
+    figure,
+    layer_axis,
+    layer_labels,
+    titled,
+)
 
 MOST_CURVES = 24
 
@@ -40,7 +49,7 @@ def _share_axis(shares: Array) -> dict[str, Any]:
     return {"type": "log", "tickvals": ticks, "ticktext": [f"{each}%" for each in percents]}
 
 
-def density(measures: ClassMeasures, layers: Sequence[str]) -> go.Figure:
+def density(measures: ClassMeasures, layers: Sequence[str]) -> Figure:
     x, by_class = layer_labels(layers), measures.sizes / measures.totals
     lines = [
         ("all classes", measures.together / measures.totals, INK),
@@ -55,18 +64,18 @@ def density(measures: ClassMeasures, layers: Sequence[str]) -> go.Figure:
         "width": 0,
     }
     yaxis = _share_axis(np.concatenate([y for _, y, _ in lines]))
-    yaxis["title"] = f"share of the layer's {measures.unit}s"
+    yaxis |= titled(f"share of the layer's {measures.unit}s")
     return figure(traces, xaxis=layer_axis(len(x)), yaxis=yaxis, height=style.depth_height(len(x)))
 
 
-def specialisation(measures: ClassMeasures, layers: Sequence[str]) -> go.Figure:
+def specialisation(measures: ClassMeasures, layers: Sequence[str]) -> Figure:
     x = layer_labels(layers)
     trace = _line(x, 1 - measures.mean_jaccard, "specialisation", BLUE, ".3f")
-    yaxis = {"range": [-0.02, 1.04], "title": f"1 − mean Jaccard index of {measures.unit}s"}
+    yaxis = titled(f"1 − mean Jaccard index of {measures.unit}s", range=[-0.02, 1.04])
     return figure([trace], xaxis=layer_axis(len(x)), yaxis=yaxis, height=style.depth_height(len(x)))
 
 
-def saturation(measures: ClassMeasures, names: Sequence[str]) -> go.Figure:
+def saturation(measures: ClassMeasures, names: Sequence[str]) -> Figure:
     """With many classes, some at even steps from the most saturated to the least."""
     ticks, order, novelty = style.labels(names), np.argsort(measures.novelty, kind="stable"), measures.novelty
     steps = np.linspace(0, len(order) - 1, min(len(order), MOST_CURVES)).round().astype(int)
@@ -90,8 +99,8 @@ def saturation(measures: ClassMeasures, names: Sequence[str]) -> go.Figure:
         )
     return figure(
         traces,
-        xaxis={"title": "samples counted", "rangemode": "tozero"},
-        yaxis={"title": f"{measures.unit}s in the class path", "rangemode": "tozero"},
+        xaxis=titled("samples counted", rangemode="tozero"),
+        yaxis=titled(f"{measures.unit}s in the class path", rangemode="tozero"),
         showlegend=len(colours) > 1,
         legend={"orientation": "v", "x": 1.01, "y": 1, "yanchor": "top", "title": {"text": "class"}},
     )

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from effpath.kernels.select import Array
 from effpath.report.class_measures import ClassMeasures
-from effpath.report.figures.style import GREY, SCALE, figure, labels, layer_axis, layer_labels
+from effpath.report.figures.style import GREY, SCALE, Figure, figure, labels, layer_axis, layer_labels
 
 MOST_IN_TREE = 50
 _MOST_WRITTEN = 14
@@ -54,7 +53,7 @@ def colour_range(matrix: Array) -> tuple[float, float]:
     return value_range(matrix, 0.01 * (len(matrix) > MOST_IN_TREE))
 
 
-def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, unit: str) -> go.Figure:
+def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, unit: str) -> Figure:
     count, matrix, tree = len(names), clustering.arranged(jaccard), clustering.tree()
     ticks = np.array(labels(names), object)[clustering.order].tolist()
     low, high = colour_range(matrix)
@@ -65,6 +64,7 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
             "x": ticks,
             "y": ticks,
             "z": matrix,
+            "meta": [names[row] for row in clustering.order],
             "zmin": low,
             "zmax": high,
             "colorscale": SCALE,
@@ -77,7 +77,7 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
             },
             "xgap": int(count <= MOST_IN_TREE),
             "ygap": int(count <= MOST_IN_TREE),
-            "texttemplate": "%{z:.2f}" if count <= _MOST_WRITTEN else None,
+            "texttemplate": "%{z:.2f}" if count <= _MOST_WRITTEN else "",
             "hoverongaps": False,
             "hovertemplate": "%{y} and %{x}<br>Jaccard index %{z:.3f}<extra></extra>",
         }
@@ -101,7 +101,7 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
     return figure(traces, height=height, showlegend=False, margin={"t": 24}, **layout)
 
 
-def overview(by_unit: Sequence[ClassMeasures], layers: Sequence[str]) -> go.Figure:
+def overview(by_unit: Sequence[ClassMeasures], layers: Sequence[str]) -> Figure:
     """The mean of every layer's matrix, for every unit."""
     trace = {
         "type": "heatmap",
@@ -111,15 +111,14 @@ def overview(by_unit: Sequence[ClassMeasures], layers: Sequence[str]) -> go.Figu
         "zmin": 0,
         "zmax": 1,
         "colorscale": SCALE,
-        "showscale": len(layers) > 8,
-        "colorbar": {"thickness": 12, "outlinewidth": 0},
+        "colorbar": {"thickness": 12, "outlinewidth": 0, "tickvals": [0, 0.5, 1], "ypad": 0},
         "xgap": int(len(layers) < 100),
         "ygap": 1,
-        "texttemplate": "%{z:.2f}" if len(layers) <= 8 else None,
+        "texttemplate": "%{z:.2f}" if len(layers) <= 8 else "",
         "hoverongaps": False,
         "hovertemplate": "%{y} of %{x}<br>mean Jaccard index %{z:.3f}<extra></extra>",
     }
-    bare = {"showgrid": False, "showline": False, "ticks": "", "fixedrange": True, "title": None}
+    bare = {"showgrid": False, "showline": False, "ticks": "", "fixedrange": True, "title": {"text": ""}}
     return figure(
         [trace],
         xaxis=layer_axis(len(layers)) | bare,

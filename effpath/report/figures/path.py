@@ -3,17 +3,16 @@
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from effpath.kernels.select import Array
 from effpath.report.figures import style
-from effpath.report.figures.style import BLUE, GREY, INK, PALE_BLUE, RED, compact, faint, figure
+from effpath.report.figures.style import BLUE, GREY, INK, PALE_BLUE, RED, Figure, compact, faint, figure
 from effpath.report.routes import Edges, Routes
 
 _WIDTHS = ((0.0, 0.8), (0.02, 1.8), (0.08, 3.6))  # the least flow for each line width
 
 
-def path_graph(routes: Routes, target: str) -> go.Figure:
+def path_graph(routes: Routes, target: str) -> Figure:
     edges, ticks = routes.edges.where(routes.drawn), _ticks(routes)
     rows, channels = np.stack([edges.source_row, edges.target_row]), np.stack([edges.source, edges.target])
     x = (channels + 0.5) / np.array([layer.output.channels for layer in routes.rows])[rows]

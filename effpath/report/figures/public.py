@@ -14,6 +14,7 @@ from effpath.paths.layers import Unit, checked_unit
 from effpath.report.figures import depth, sets
 from effpath.report.figures.matrix import Clustering, class_matrix
 from effpath.report.figures.path import path_graph
+from effpath.report.figures.style import Figure
 from effpath.report.findings import Findings
 from effpath.report.inputs import PathsOrFile, opened
 from effpath.report.routes import routes
@@ -39,7 +40,7 @@ def report_figures(
 
     There are always ``"class_matrix"``, ``"density"``, ``"specialisation"`` and ``"saturation"``. ``paths``
     adds ``"similarity"`` and ``"path"``, ``runner_up`` adds ``"runner_up_similarity"`` and
-    ``"runner_up_path"``, ``other`` adds ``"roc"``, and ``detector`` adds ``"suspicion"``.
+    ``"runner_up_path"``, ``other`` adds ``"roc"`` and ``"layer_auc"``, and ``detector`` adds ``"suspicion"``.
 
     Args:
         unit: What is compared. By default the finest unit that the inputs allow.
@@ -53,10 +54,11 @@ def report_figures(
         findings = Findings(inputs)
         unit = unit or (findings.sample_units or findings.units)[0]
         check_kept(checked_unit(unit), findings.units)
-        return _of_classes(findings, unit, layer) | _of_samples(findings, unit, measure, sample)
+        figures = _of_classes(findings, unit, layer) | _of_samples(findings, unit, measure, sample)
+    return {name: go.Figure(each) for name, each in figures.items()}
 
 
-def _of_classes(findings: Findings, unit: Unit, layer: str | None) -> dict[str, go.Figure]:
+def _of_classes(findings: Findings, unit: Unit, layer: str | None) -> dict[str, Figure]:
     if layer is not None and layer not in findings.layers:
         raise unknown_layer(layer, findings.layers)
     measures = findings.of_classes(unit)
@@ -73,7 +75,7 @@ def _of_classes(findings: Findings, unit: Unit, layer: str | None) -> dict[str, 
 
 def _of_samples(
     findings: Findings, unit: Unit, measure: Literal["overlap", "likelihood"], sample: int
-) -> dict[str, go.Figure]:
+) -> dict[str, Figure]:
     if not findings.sets:
         return {}
     figures, names = {}, [each.name for each in findings.sets]
@@ -83,6 +85,7 @@ def _of_samples(
         figures[f"{prefix}similarity"] = sets.similarity(findings, rank, unit, measure)
         figures[f"{prefix}path"] = path_graph(graph, findings.name(path.target))
     if len(names) == 2:
+        figures["layer_auc"] = sets.layer_aucs(findings, 1, unit, measure)
         figures["roc"] = sets.roc_curves(findings.rocs, names)
     if findings.detector is not None:
         figures["suspicion"] = sets.suspicion(findings.suspicion, names, findings.detector.threshold)

@@ -4,52 +4,83 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from effpath.analysis.detector import Detector
 from effpath.kernels.select import Array
 from effpath.paths.layers import Unit
 from effpath.report.figures import style
-from effpath.report.figures.style import GREY, INK, SET_COLOURS, compact, faint, figure, plain
+from effpath.report.figures.style import GREY, INK, SET_COLOURS, Figure, compact, faint, figure, plain, titled
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import Measure, Roc
+from effpath.report.wording import counted
 
 _MOST_POINTS = 1000
+_QUANTILES = (
+    "<br>median %{y:.3f}<br>quartiles %{customdata[1]:.3f} to %{customdata[3]:.3f}"
+    "<br>5th to 95th percentile %{customdata[0]:.3f} to %{customdata[4]:.3f}<extra></extra>"
+)
 
 
-def similarity(findings: Findings, rank: int, unit: Unit, measure: Measure) -> go.Figure:
+def _set_labels(findings: Findings) -> list[str]:
+    return [f"{plain(each.name)} ({counted(len(each.paths), 'sample')})" for each in findings.sets]
+
+
+def _layer_axis(ticks: list[str]) -> dict[str, Any]:
+    return style.layer_axis(len(ticks)) | {"categoryarray": ticks, "range": [-0.5, len(ticks) - 0.5]}
+
+
+def similarity(findings: Findings, rank: int, unit: Unit, measure: Measure) -> Figure:
     """Boxes from the quartiles, with whiskers to the 5th and 95th percentiles."""
-    ticks, traces = style.layer_labels(findings.layers), []
-    for side, each in enumerate(findings.sets):
+    ticks, boxes, hovers = style.layer_labels(findings.layers), [], []
+    for side, (each, name, colour) in enumerate(zip(findings.sets, _set_labels(findings), SET_COLOURS)):
         if rank not in each.ranks:
             continue
         values = findings.of_samples(side, rank, unit, measure).values
         filled = np.isfinite(values).any(0)
-        quantiles = np.nanpercentile(values[:, filled], [5, 25, 50, 75, 95], axis=0).reshape(5, -1)
-        box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), quantiles.round(5).tolist()))
-        box |= {
-            "type": "box",
-            "x": [tick for tick, keep in zip(ticks, filled) if keep],
-            "name": plain(each.name),
-        }
-        colour = SET_COLOURS[side]
-        traces.append(box | {"line": {"color": colour, "width": 1.4}, "fillcolor": faint(colour, 0.3)})
+        quantiles = np.nanpercentile(values[:, filled], [5, 25, 50, 75, 95], axis=0).reshape(5, -1).round(5)
+        x = [tick for tick, keep in zip(ticks, filled) if keep]
+        box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), quantiles.tolist()))
+        box |= {"type": "box", "x": x, "name": name, "hoverinfo": "skip"}
+        boxes.append(box | {"line": {"color": colour, "width": 1.4}, "fillcolor": faint(colour, 0.3)})
+        # A box's own hover would call the ends of its whiskers "min" and "max".
+        hover = {"x": x, "y": box["median"], "customdata": quantiles.T, "hovertemplate": name + _QUANTILES}
+        hovers.append(
+            hover | {"mode": "markers", "marker": {"opacity": 0, "color": colour}, "showlegend": False}
+        )
     against = "predicted" if rank == 1 else "runner-up"
-    nothing = {"text": f"No sample's {against} class has a path.", "showarrow": False}
-    nothing |= {"xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+    nothing = style.notice(f"No sample's {against} class has a path.")
     return figure(
-        traces,
-        annotations=[] if any(box["x"] for box in traces) else [nothing],
+        boxes + hovers,
+        annotations=[] if any(box["x"] for box in boxes) else [nothing],
         boxmode="group",
         boxgap=0.5 if len(ticks) <= 8 else 0.2,
-        showlegend=len(findings.sets) > 1,
+        hovermode="x",
+        showlegend=True,
         height=style.depth_height(len(ticks)) + 40,
-        xaxis=style.layer_axis(len(ticks)) | {"categoryarray": ticks, "range": [-0.5, len(ticks) - 0.5]},
-        yaxis={"title": f"{unit} {measure} with the {against} class", "hoverformat": ".3f"},
+        xaxis=_layer_axis(ticks),
+        yaxis=titled(f"{unit} {measure} with the {against} class"),
     )
 
 
-def roc_curves(curves: Sequence[Roc], names: Sequence[str]) -> go.Figure:
+def layer_aucs(findings: Findings, rank: int, unit: Unit, measure: Measure) -> Figure:
+    """How well a low value in each single layer picks out the second set."""
+    ticks, areas = style.layer_labels(findings.layers), findings.layer_aucs(rank, unit, measure)
+    trace = {"x": ticks, "y": compact(areas), "name": " against ".join(reversed(_set_labels(findings)))}
+    trace |= {"mode": "lines+markers", "line": {"color": INK, "width": 2}}
+    trace["hovertemplate"] = "%{x}<br>AUC %{y:.3f}<extra></extra>"
+    chance = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.5, "y1": 0.5}
+    return figure(
+        [trace],
+        annotations=[] if np.isfinite(areas).any() else [style.notice("One of the sets has no such paths.")],
+        shapes=[chance | {"line": {"color": GREY, "width": 1, "dash": "dot"}}],
+        showlegend=True,
+        height=style.depth_height(len(ticks)) - 40,
+        xaxis=_layer_axis(ticks),
+        yaxis=titled(f"AUC of low {unit} {measure}", range=[-0.02, 1.04]),
+    )
+
+
+def roc_curves(curves: Sequence[Roc], names: Sequence[str]) -> Figure:
     chance = {"x": [0, 1], "y": [0, 1], "line": {"color": GREY, "width": 1, "dash": "dot"}}
     traces: list[dict[str, Any]] = [chance | {"mode": "lines", "showlegend": False, "hoverinfo": "skip"}]
     for curve, colour in zip(reversed(curves), (style.GREEN, style.PALE_BLUE, INK)):
@@ -68,13 +99,13 @@ def roc_curves(curves: Sequence[Roc], names: Sequence[str]) -> go.Figure:
     first, second = style.labels(names)
     return figure(
         traces,
-        xaxis={"title": f"false-positive rate ({first} flagged)", "range": [-0.01, 1.01]},
-        yaxis={"title": f"true-positive rate ({second} flagged)", "range": [-0.01, 1.02]},
+        xaxis=titled(f"false-positive rate ({first} flagged)", range=[-0.01, 1.01]),
+        yaxis=titled(f"true-positive rate ({second} flagged)", range=[-0.01, 1.02]),
         legend={"orientation": "v", "x": 0.98, "xanchor": "right", "y": 0.03, "traceorder": "reversed"},
     )
 
 
-def suspicion(scores: Sequence[Array], names: Sequence[str], threshold: float | None) -> go.Figure:
+def suspicion(scores: Sequence[Array], names: Sequence[str], threshold: float | None) -> Figure:
     """A sample whose class has no path has no real score, and is left out."""
     scored = [each[each < Detector.NO_CLASS_PATH] for each in scores]
     edges = np.histogram_bin_edges(np.concatenate(scored), 36)
@@ -89,11 +120,13 @@ def suspicion(scores: Sequence[Array], names: Sequence[str], threshold: float | 
         }
         for each, name, colour in zip(scored, names, SET_COLOURS)
     ]
-    drawn = figure(
-        traces, barmode="overlay", bargap=0.06, xaxis={"title": "suspicion"}, yaxis={"title": "samples"}
+    line = {"type": "line", "x0": threshold, "x1": threshold, "yref": "paper", "y0": 0, "y1": 1}
+    line |= {"line": {"color": INK, "width": 1.2, "dash": "dash"}, "name": "threshold", "showlegend": True}
+    return figure(
+        traces,
+        barmode="overlay",
+        bargap=0.06,
+        shapes=[] if threshold is None else [line],
+        xaxis=titled("suspicion"),
+        yaxis=titled("samples"),
     )
-    if threshold is not None:
-        drawn.add_vline(
-            threshold, line={"color": INK, "width": 1.2, "dash": "dash"}, annotation_text=" threshold"
-        )
-    return drawn

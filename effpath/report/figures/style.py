@@ -6,14 +6,17 @@ from html import escape
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from effpath.kernels.select import Array
+
+Figure = dict[str, Any]
+"""A plotly figure as plain data. The page has dozens, and ``go.Figure`` takes longer to check one than to draw it."""
 
 INK, MUTED, GRID = "#1c2733", "#66737f", "#e8ecf0"
 BLUE, PALE_BLUE, RED, GREEN, GREY = "#1f66a8", "#8fbce0", "#d9532c", "#1b8a6b", "#9aa5b0"
 SET_COLOURS = (BLUE, RED)
-SCALE = ["#f3f9dc", "#c5e8b7", "#7fcdbb", "#3aa6c2", "#2166ac", "#12265e"]
+FOR, AGAINST = "#e0431b", "#1668c4"
+SCALE = [[i / 5, c] for i, c in enumerate(["#f3f9dc", "#c5e8b7", "#7fcdbb", "#3aa6c2", "#2166ac", "#12265e"])]
 _AXIS = {
     "gridcolor": GRID,
     "linecolor": GREY,
@@ -44,8 +47,18 @@ TEMPLATE = {
 }
 
 
-def figure(traces: Sequence[dict[str, Any]], **layout: Any) -> go.Figure:
-    return go.Figure(list(traces), {"template": TEMPLATE, "height": 380} | layout)
+def figure(traces: Sequence[dict[str, Any]], **layout: Any) -> Figure:
+    return {"data": list(traces), "layout": {"template": TEMPLATE, "height": 380} | layout}
+
+
+def titled(text: str, **axis: Any) -> dict[str, Any]:
+    """An axis."""
+    return {"title": {"text": text}} | axis
+
+
+def notice(text: str) -> dict[str, Any]:
+    """An annotation that says why a plot is empty."""
+    return {"text": text, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
 
 
 def plain(text: str) -> str:
@@ -60,22 +73,26 @@ def labels(names: Sequence[str], most: int = 26) -> list[str]:
     return [plain(name if repeats[name] == 1 else f"{name} [{i}]") for i, name in enumerate(short)]
 
 
-def layer_labels(names: Sequence[str], most: int = 30) -> list[str]:
-    """Distinct tick labels. While names are long, they lose the first module that most of them have."""
+def layer_labels(names: Sequence[str]) -> list[str]:
+    return list(map(plain, short_layers(names, 30)))
+
+
+def short_layers(names: Sequence[str], most: int) -> list[str]:
+    """Distinct names. While they are long, they lose the first module that most of them have."""
     short = list(names)
-    while max(map(len, short)) > most:
+    while max(map(len, short), default=0) > most:
         first, count = Counter(name.partition(".")[0] for name in short).most_common(1)[0]
         if 2 * count <= len(short) or first in short:
             break
         short = [name.removeprefix(f"{first}.") for name in short]
     short = [name if len(name) <= most else "…" + name[1 - most :] for name in short]
     repeats = Counter(short)
-    return [plain(each if repeats[each] == 1 else name) for each, name in zip(short, names)]
+    return [each if repeats[each] == 1 else name for each, name in zip(short, names)]
 
 
 def layer_axis(layers: int) -> dict[str, Any]:
     slanted = {"tickangle": -50, "tickfont": {"size": 10}} if layers > 8 else {}
-    return {"type": "category", "showgrid": False, "title": "layer, from input to logit"} | slanted
+    return titled("layer, from input to output", type="category", showgrid=False) | slanted
 
 
 def depth_height(layers: int) -> int:
@@ -83,7 +100,7 @@ def depth_height(layers: int) -> int:
 
 
 def compact(values: Any) -> Array:
-    """Half the bytes in the page, and more digits than a plot can show."""
+    """More digits than a plot can show, and half as many in the page."""
     return np.asarray(values, np.float32)
 
 

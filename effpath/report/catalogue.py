@@ -1,0 +1,119 @@
+"""The data of the page's unit browser, which its script draws."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths.counts import Group
+from effpath.paths.places import UnitId
+from effpath.report.findings import Findings
+from effpath.report.stories import Story, ranked
+from effpath.report.units import Units
+
+MOST_UNITS = 5000
+_MOST_CLASSES = 10
+_MOST_WORDS = 150_000
+
+
+def catalogue(
+    findings: Findings, units: Units, stories: Mapping[str, Story], mentioned: Iterable[UnitId]
+) -> dict[str, Any]:
+    """Every unit that the page mentions, and as many of each layer's most used as ``MOST_UNITS`` allows."""
+    wanted: dict[str, set[int]] = defaultdict(set)
+    for unit in mentioned:
+        wanted[unit.layer].add(unit.number)
+    decides = defaultdict(list)
+    for key, story in stories.items():
+        for each in story.decisive:
+            decides[each.name.id].append([key, _short(each.value), story.effect_on is not None])
+    rows, class_circuits = (
+        {group: row for row, group in enumerate(findings.groups)},
+        findings.extras.class_circuits,
+    )
+    layers, sources, left_out = {}, _Sources(units), 0
+    for name in dict.fromkeys([*units.layers, *wanted]):
+        use = _ByClass(units.use(name), rows)
+        effects = _ByClass(
+            {g: c.effects(name) for g, c in (class_circuits or {}).items() if name in c.layers}, rows
+        )
+        known = units.examples.rows[name].unit if name in units.examples.rows else np.empty(0, int)
+        interest = use.largest if len(use.largest) else np.bincount(known).astype(float)
+        numbers = [each.number for each in ranked({name: interest}, max(8, MOST_UNITS // len(units.layers)))]
+        numbers += sorted(wanted[name] - set(numbers))
+        left_out += len(set(np.flatnonzero(interest).tolist()) - set(numbers))
+        layers[name] = [
+            {
+                "number": n,
+                "use": use.top(n),
+                "effects": effects.top(n),
+                "decides": decides.get(UnitId(name, n), []),
+            }
+            for n in numbers
+        ]
+    for turn in range(
+        max(map(len, layers.values()), default=0)
+    ):  # while there is room, each layer gets its share
+        for name, entries in layers.items():
+            for entry in entries[turn : turn + 1]:
+                entry["examples"] = sources.examples(UnitId(name, entry["number"]))
+    return {
+        "layers": {name: entries for name, entries in layers.items() if entries},
+        "heads": units.heads,
+        "classes": findings.names,
+        "sources": sources.listed(findings),
+        "left_out": left_out,
+    }
+
+
+class _ByClass:
+    """A number for each class and unit of one layer."""
+
+    def __init__(self, values: Mapping[Group, Array], rows: Mapping[Group, int]) -> None:
+        self._rows = [rows[group] for group in values if group in rows]
+        self._table = np.array([each for group, each in values.items() if group in rows])
+        self.largest = np.abs(self._table).max(0) if self._rows else np.empty(0)
+
+    def top(self, unit: int) -> list[list[float]]:
+        """Pairs of a class's row and its number, the largest first."""
+        if not self._rows:
+            return []
+        column = self._table[:, unit]
+        order = np.argsort(-np.abs(column), kind="stable")[: min(_MOST_CLASSES, np.count_nonzero(column))]
+        return [[self._rows[i], _short(column[i])] for i in order]
+
+
+class _Sources:
+    """The samples that are examples, numbered as they are first needed."""
+
+    def __init__(self, units: Units) -> None:
+        self._units, self._numbers = units, dict[int, int]()
+
+    def examples(self, unit: UnitId) -> list[list[float]]:
+        return [
+            [self._numbers.setdefault(key, len(self._numbers)), _short(strength), place, *box]
+            for key, strength, place, box in self._units.rows(unit)
+        ]
+
+    def listed(self, findings: Findings) -> list[dict[str, Any]]:
+        found, room = [], _MOST_WORDS
+        for key in self._numbers:
+            source, words = self._units.examples.sources[key], self._units.words(key)
+            room -= len(words or ())
+            label = None if source.label is None else findings.name(source.label)
+            entry = {
+                "id": source.id,
+                "label": label,
+                "picture": self._units.picture(key),
+                "words": room > 0 and words,
+            }
+            found.append({name: each for name, each in entry.items() if each or (each == 0 and name == "id")})
+        return found
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -1,0 +1,108 @@
+"""Graphs among a few units: of a path's flow, or of a circuit's effects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from effpath.effects.circuit import Circuit
+from effpath.paths.places import UnitId
+from effpath.report.drawing import Drawing, Edge, drawn, strongest
+from effpath.report.pictures import Picture
+from effpath.report.unit_flows import UnitFlows
+from effpath.report.units import Glimpse, Units
+from effpath.report.wording import number, percent
+
+SIZES = (10, 20, 40)
+"""How many units a graph has, at each step of its expansion."""
+_EDGES_PER_UNIT = 2.4
+
+
+class Node(NamedTuple):
+    title: str
+    subtitle: str = ""
+    value: str = ""
+    unit: UnitId | None = None
+    glimpse: Glimpse | None = None
+
+
+def path_graphs(
+    flows: UnitFlows,
+    ranked: Sequence[UnitId],
+    units: Units,
+    picture: Picture | None,
+    target: str,
+    key: int,
+    sizes: Sequence[int],
+) -> dict[int, Drawing]:
+    """For each size, the first of the ``ranked`` units. An edge is the flow between two that passes no third."""
+    depth = {name: i for i, name in enumerate(flows.layers)}
+    groups = [
+        sorted(ranked[:size], key=lambda unit: depth[unit.layer]) for size in _needed(sizes, len(ranked))
+    ]
+    first = Node("input", glimpse=picture and Glimpse(picture, (0, 0, 100), None))
+    graphs = {}
+    for size, group, matrix in zip(sizes, groups, flows.between(groups)):
+        nodes = [
+            first,
+            *(_node(unit, percent(flows.share(unit)), units, key) for unit in group),
+            Node(target),
+        ]
+        edges = [_flow(i + 1, j + 1, matrix[i, j]) for i, j in np.argwhere(matrix > 0).tolist()]
+        edges = strongest(edges, int(_EDGES_PER_UNIT * len(group)))
+        unfed = sorted(set(range(len(group))) - {edge.reader - 1 for edge in edges})
+        edges += [_flow(0, i + 1, flows.share(group[i]) - matrix[:, i].sum()) for i in unfed]
+        graphs[size] = drawn(nodes, edges)
+    return graphs
+
+
+def _flow(source: int, reader: int, share: float) -> Edge:
+    return Edge(source, reader, max(float(share), 0), f"{percent(max(share, 0))} of the path")
+
+
+def circuit_graphs(circuit: Circuit, units: Units, target: str, sizes: Sequence[int]) -> dict[int, Drawing]:
+    """For each size, the nodes of largest effect and the strongest of the edges that were measured among them."""
+    graphs = {}
+    for size in _needed(sizes, len(circuit.node_numbers())):
+        top = circuit.top(size)
+        table, links = top.table(), top.table("edges")
+        order = np.argsort(table["depth"], kind="stable").tolist()
+        nodes = []
+        for row in order:
+            effect, index = number(table["effect"][row], "+.2g"), int(table["index"][row])
+            if index >= 0:
+                nodes.append(_node(UnitId(table["layer"][row], index), effect, units, circuit.key))
+            else:
+                nodes.append(
+                    Node(table["kind"][row].replace("mlp", "MLP"), _tail(table["node"][row]), effect)
+                )
+        place = {table["node"][row]: i for i, row in enumerate(order)}
+        edges = [
+            Edge(
+                place[source],
+                place.get(reader, len(nodes)),
+                float(effect),
+                f"effect {number(effect, '+.3g')}",
+                port,
+            )
+            for source, reader, port, effect in zip(*links.values())
+            if effect
+        ]
+        graphs[size] = drawn([*nodes, Node(target)], strongest(edges, int(_EDGES_PER_UNIT * len(nodes))))
+    return graphs
+
+
+def _needed(sizes: Sequence[int], available: int) -> list[int]:
+    """Up to the first that holds all that there are."""
+    return [size for size, before in zip(sizes, (0, *sizes)) if before < available]
+
+
+def _node(unit: UnitId, value: str, units: Units, key: int) -> Node:
+    name = units.name(unit)
+    return Node(name.unit, _tail(name.layer), value, unit, next(iter(units.glimpses(unit, 1, key)), None))
+
+
+def _tail(name: str) -> str:
+    return name if len(name) <= 18 else f"…{name[-17:]}"

@@ -1,0 +1,84 @@
+"""What a path or circuit explains, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from scipy.special import expit
+
+from effpath.effects.circuit import Circuit
+from effpath.paths.sample import SamplePath
+from effpath.report.pictures import words
+from effpath.report.wording import number, percent
+
+NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
+
+
+@dataclass(frozen=True)
+class Question:
+    target: str
+    title: str
+    """As in "Why bee rather than ant?"."""
+    answer: str
+    """The score, as a sentence."""
+    raises: str
+    """What a positive value means, as in "for bee"."""
+    lowers: str
+    caution: str | None = None
+
+    @staticmethod
+    def of_circuit(circuit: Circuit) -> Question:
+        target = "the score" if circuit.target is None else circuit.settings.class_name(circuit.target)
+        mean = "" if circuit.samples == 1 else f", as the mean of {circuit.samples:,} samples"
+        title = f"What decides {circuit.explains}?"
+        return Question(
+            target, title, f"The score is {number(circuit.score)}{mean}.", f"for {target}", "against"
+        )
+
+
+def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Question:
+    origin, against, score = path.batch.origin, path.against, path.score
+    noun = "neuron" if origin.start is not None else NOUNS.get(origin.task, "class")
+    quantity = origin.task == "regression" or origin.start is not None
+    value = "value" if quantity else "logit"
+
+    def named(index: int) -> str:
+        return class_name(index) or (origin.class_names and origin.class_name(index)) or f"{noun} {index}"
+
+    if against == "rest" and origin.classes == 2:
+        against = 1 - path.target
+    target, place = named(path.target), _place(path)
+    sides = (f"raises {target}", "lowers it") if quantity else (f"for {target}", f"against {target}")
+    if isinstance(against, int):
+        rival = named(against)
+        answer = f"Its {value} is {number(abs(score))} {'above' if score >= 0 else 'below'} that of {rival}."
+        title, sides = (
+            f"Why {target} rather than {rival}{place}?",
+            (sides[0], sides[1] if quantity else f"for {rival}"),
+        )
+    elif against is not None:
+        title = f"Why {target} rather than any other {noun}{place}?"
+        answer = f"The model gives it a probability of {percent(expit(score))}: log odds of {number(score)}."
+    else:
+        title = f"What {'raised' if path.direction > 0 else 'lowered'} {target}{place}?"
+        answer = f"Its {value} is {number(path.logit)}."
+    caution = ""
+    if path.direction < 0:
+        title = title if against is None else f"What spoke against {target}{place}?"
+        if not quantity:
+            caution = f"This path shows evidence against {target}: it follows what lowered the score."
+        if not quantity and against is None and origin.direction is None and origin.task != "multi-label":
+            caution += (
+                ' That is because the logit is negative. For the evidence in favour, use against="rest".'
+            )
+    return Question(target, title, answer, *sides, caution or None)
+
+
+def _place(path: SamplePath) -> str:
+    if path.position is None:
+        return ""
+    where = "after" if path.batch.origin.task == "next-token" else "at"
+    if path.tokens is None or path.position >= len(path.tokens):
+        return f" {where} position {path.position}"
+    return f" {where} “{words(path.tokens)[path.position].strip()}” (position {path.position})"

@@ -1,0 +1,102 @@
+"""``show``: the story of one path or circuit, in a notebook."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from markupsafe import escape
+
+from effpath.core.errors import MismatchError
+from effpath.effects.circuit import Circuit
+from effpath.paths.classes import ClassPaths
+from effpath.paths.places import unit_layers
+from effpath.paths.sample import SamplePath
+from effpath.report.graphs import SIZES
+from effpath.report.inputs import check_opposite, identity
+from effpath.report.pictures import Album
+from effpath.report.rendering import template
+from effpath.report.stories import circuit_story, path_story
+from effpath.report.units import Units
+from effpath.store.files import Drafts, FilePath, IfExists
+
+
+@dataclass(frozen=True, repr=False)
+class View:
+    """What ``show`` gives. A notebook displays it. It has no script, and loads nothing."""
+
+    title: str
+    html: str
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def save(self, file: FilePath, *, if_exists: IfExists = "error") -> None:
+        """Write it as a web page."""
+        head = f'<!doctype html>\n<meta charset="utf-8">\n<title>{escape(self.title)}</title>\n'
+        with Drafts(if_exists) as drafts:
+            drafts.text(file).write(head + self.html)
+
+    def __repr__(self) -> str:
+        return f"<View: {self.title} Display it in a notebook, or call .save('view.html')>"
+
+
+def show(
+    found: SamplePath | Circuit,
+    *,
+    classes: ClassPaths | None = None,
+    circuit: Circuit | None = None,
+    opposite: SamplePath | None = None,
+    units: int = SIZES[0],
+) -> View:
+    """A path's or circuit's map, decisive units and graph, as a report tells them.
+
+    Args:
+        found: One sample's path, best annotated with its thumbnail or tokens, or a circuit.
+        classes: Class paths, for each unit's strongest examples.
+        circuit: With a path, the circuit of the same sample. Its effects then choose the units.
+        opposite: With a path, that of the same score with ``direction=-1``, for the map's other side.
+        units: How many units the graph has.
+    """
+    if not isinstance(found, SamplePath | Circuit):
+        raise TypeError(
+            f"show takes one sample's path or one circuit, as in paths[0], not {type(found).__name__}."
+        )
+    if not isinstance(units, int) or not 1 <= units <= 200:
+        raise ValueError(f"units is the size of the graph, from 1 to 200, not {units!r}.")
+    _check_together(found, classes, circuit, opposite)
+    names = (classes and classes.header.origin.class_names) or ()
+    layers = {} if isinstance(found, Circuit) else unit_layers(found.layer_table)
+    known = Units(
+        {name: layer.kind for name, layer in layers.items()},
+        [each for each in (found, circuit) if isinstance(each, Circuit)],
+        Album(),
+        classes,
+        class_name=dict(enumerate(names)).get,
+    )
+    if isinstance(found, Circuit):
+        story = circuit_story(found, known, (units,))
+    else:
+        story = path_story(found, known, circuit, opposite, sizes=(units,))
+    return View(story.question.title, template("notebook.html").render(story=story, units=known))
+
+
+def _check_together(found: SamplePath | Circuit, classes: object, circuit: object, opposite: object) -> None:
+    for name, given, kind in (
+        ("classes", classes, ClassPaths),
+        ("circuit", circuit, Circuit),
+        ("opposite", opposite, SamplePath),
+    ):
+        if given is not None and not isinstance(given, kind):
+            raise TypeError(f"{name} must be one {kind.__name__}, not {type(given).__name__}.")
+        if isinstance(given, Circuit | SamplePath) and (
+            isinstance(found, Circuit) or identity(given) != identity(found)
+        ):
+            raise MismatchError(f"{name} must go with a path of the same sample and the same target.")
+    weights = found.settings.fingerprint if isinstance(found, Circuit) else found.batch.origin.fingerprint
+    counted = classes.header.origin.fingerprint if isinstance(classes, ClassPaths) else weights
+    if counted != weights and not counted.startswith("mixed"):
+        raise MismatchError(
+            "classes come from other model weights, so their examples are those of other units."
+        )
+    if isinstance(found, SamplePath) and isinstance(opposite, SamplePath):
+        check_opposite(found, opposite)

@@ -1,0 +1,228 @@
+"""Why the model said what it said of one sample: the map, the decisive units, and how they connect."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from effpath.effects.circuit import Circuit
+from effpath.kernels.select import Array
+from effpath.paths.places import UnitId, UnitLayer
+from effpath.paths.sample import SamplePath
+from effpath.report import pictures
+from effpath.report.drawing import Drawing
+from effpath.report.graphs import SIZES, circuit_graphs, path_graphs
+from effpath.report.pictures import Map, Picture
+from effpath.report.questions import Question, question_of
+from effpath.report.unit_flows import UnitFlows
+from effpath.report.units import Glimpse, UnitName, Units
+from effpath.trace.graph import ENDS
+
+DECISIVE = 10
+GLIMPSES = 4
+_MOST_COLUMNS = 48
+
+
+@dataclass(frozen=True)
+class Decisive:
+    """One of the units that matter most."""
+
+    name: UnitName
+    value: float
+    """Its effect or, with no circuit, the share of the path that passes through it."""
+    glimpses: list[Glimpse]
+    where: Map | None = None
+    usual: float = math.nan
+    """The share of the explained class's paths that pass through it."""
+
+
+class Grid(NamedTuple):
+    """A table of shaded cells, with a row for each attention step."""
+
+    columns: list[str]
+    values: list[list[float]]
+    largest: float
+
+
+@dataclass(frozen=True)
+class Story:
+    question: Question
+    picture: Picture | None
+    text: str | None
+    maps: list[tuple[Question, Map | None]]
+    """The path's own, and then the runner-up's."""
+    effect_on: str | None
+    """The score that the units' effects are on. None if they are ranked by the path."""
+    decisive: list[Decisive]
+    graphs: dict[int, Drawing]
+    graph_of_circuit: bool
+    heads: Grid | None
+    tokens: Grid | None = None
+
+
+def path_story(
+    path: SamplePath,
+    units: Units,
+    circuit: Circuit | None,
+    opposite: SamplePath | None,
+    runner_up: SamplePath | None = None,
+    sizes: Sequence[int] = SIZES,
+) -> Story:
+    flows, question, key = (
+        UnitFlows(path),
+        question_of(path, units.class_name),
+        int(path.batch.samples.key[path.row]),
+    )
+    inner = {
+        name: each for name, each in flows.through.items() if not _makes_scores(flows.layers[name], path)
+    }
+    values = inner if circuit is None else _effects(circuit)
+    chosen, picture = ranked(values, DECISIVE), units.album.thumbnail(path.thumbnail)
+    decisive = [
+        Decisive(
+            units.name(unit),
+            float(values[unit.layer][unit.number]),
+            units.glimpses(unit, GLIMPSES, key),
+            where,
+            _usual(units, unit, path.target),
+        )
+        for unit, where in zip(chosen, _where_they_look(chosen, path, flows, circuit))
+    ]
+    of_circuit = circuit is not None and circuit.edges is not None and bool(units.heads)
+    if circuit is not None and of_circuit:
+        graphs = circuit_graphs(circuit, units, question.target, sizes)
+    else:
+        on_path = {name: each * (inner[name] > 0) for name, each in values.items() if name in inner}
+        graphs = path_graphs(flows, ranked(on_path, max(sizes)), units, picture, question.target, key, sizes)
+    maps = [(question, _signed_map(path, opposite))]
+    if (
+        runner_up is not None and path.batch.origin.classes > 2
+    ):  # of two, it is the same question turned around
+        maps.append((question_of(runner_up, units.class_name), _signed_map(runner_up, None)))
+    return Story(
+        question=question,
+        picture=picture,
+        text=pictures.text(path.tokens),
+        maps=maps,
+        effect_on=circuit and circuit.explains,
+        decisive=decisive,
+        graphs=graphs,
+        graph_of_circuit=of_circuit,
+        heads=_heads(values, units),
+        tokens=_tokens_read(path, flows),
+    )
+
+
+def circuit_story(circuit: Circuit, units: Units, sizes: Sequence[int]) -> Story:
+    """For a circuit with no path beside it, such as that of a class."""
+    values, question = _effects(circuit), Question.of_circuit(circuit)
+    decisive = [
+        Decisive(
+            units.name(unit),
+            float(values[unit.layer][unit.number]),
+            units.glimpses(unit, GLIMPSES, circuit.key),
+            _by_position(unit, circuit, None, None),
+            _usual(units, unit, circuit.target),
+        )
+        for unit in ranked(values, DECISIVE)
+    ]
+    graphs = {} if circuit.edges is None else circuit_graphs(circuit, units, question.target, sizes)
+    return Story(question, None, None, [], circuit.explains, decisive, graphs, True, _heads(values, units))
+
+
+def ranked(values: Mapping[str, Array], most: int) -> list[UnitId]:
+    """The units of largest absolute value, of those that have any."""
+    names, starts = list(values), np.cumsum([0, *map(len, values.values())])
+    size = np.abs(np.concatenate([[], *values.values()]))
+    best = np.argsort(-size, kind="stable")[: min(most, np.count_nonzero(size))]
+    layer = starts.searchsorted(best, "right") - 1
+    return [UnitId(names[i], number) for i, number in zip(layer, (best - starts[layer]).tolist())]
+
+
+def _effects(circuit: Circuit) -> dict[str, Array]:
+    return {name: circuit.effects(name) for name in circuit.layers}
+
+
+def _makes_scores(layer: UnitLayer, path: SamplePath) -> bool:
+    """All of a path passes through its target's own channel, which says nothing."""
+    last = path.layer_table.weighted[-1:] == (layer.layer.name,)
+    return last and layer.units == (1 if path.batch.single_logit else path.batch.origin.classes)
+
+
+def _usual(units: Units, unit: UnitId, target: int | None) -> float:
+    use = units.use(unit.layer)
+    return float(use[target][unit.number]) if target is not None and target in use else math.nan
+
+
+def _signed_map(path: SamplePath, opposite: SamplePath | None) -> Map | None:
+    """A path holds one side of the evidence, and its opposite the other."""
+    if not any(layer.kind in ENDS for layer in path.layer_table):
+        return None
+    evidence = np.sum([each.input_map(signed=True) for each in (path, opposite) if each is not None], 0)
+    return pictures.signed_map(evidence, path.thumbnail, path.tokens)
+
+
+def _where_they_look(
+    chosen: list[UnitId], path: SamplePath, flows: UnitFlows, circuit: Circuit | None
+) -> list[Map | None]:
+    """A unit's own positions on the path. For one that has none, where in the input its part of the path ends."""
+    found: dict[UnitId, Map | None] = {}
+    picture, tokens = path.thumbnail, path.tokens
+    for unit in chosen:
+        if not flows.share(unit):
+            found[unit] = circuit and _by_position(unit, circuit, picture, tokens)
+        elif (places := _placed(flows.places(*unit), flows.layers[unit.layer], path)) is not None:
+            found[unit] = pictures.spotlight(places, picture, tokens)
+    placeless = [unit for unit in chosen if unit not in found]
+    for unit, origins in zip(placeless, flows.origins(placeless) or ()):
+        found[unit] = pictures.spotlight(origins, picture, tokens)
+    return [found.get(unit) for unit in chosen]
+
+
+def _placed(values: Array, layer: UnitLayer, path: SamplePath) -> Array | None:
+    """Values over a layer's grid, as values over the sample's tokens or picture."""
+    if path.tokens is not None:
+        return values if layer.grid == (len(path.tokens),) else None
+    shape = (1, 1) if path.thumbnail is None or not path.thumbnail.size else path.thumbnail.shape
+    if (tiling := layer.over_picture(shape[1] / shape[0])) is None:
+        return None
+    plane = values.ravel()[tiling[0] :].reshape(tiling[1:])
+    return plane if plane.any() else None
+
+
+def _by_position(
+    unit: UnitId, circuit: Circuit, picture: Array | None, tokens: list[str] | None
+) -> Map | None:
+    if unit.layer not in circuit.by_position:
+        return None
+    effects = circuit.by_position[unit.layer][unit.number]
+    if effects.ndim != 2 and effects.shape != (len(tokens or ()),):
+        return None
+    return pictures.spotlight((effects * np.sign(effects.sum())).clip(min=0), picture, tokens)
+
+
+def _grid(columns: list[str], rows: list[Array]) -> Grid | None:
+    largest = max((float(np.abs(row).max(initial=0)) for row in rows), default=0)
+    return Grid(columns, [row.tolist() for row in rows], largest) if largest else None
+
+
+def _heads(values: Mapping[str, Array], units: Units) -> Grid | None:
+    if not set(units.heads) <= set(values):
+        return None
+    rows = [values[name] for name in units.heads]
+    return _grid(list(map(str, range(max(map(len, rows), default=0)))), rows)
+
+
+def _tokens_read(path: SamplePath, flows: UnitFlows) -> Grid | None:
+    """For each attention step, the share of the path that its heads take from each token."""
+    steps = [layer for layer in flows.layers.values() if layer.kind == "head"]
+    if not steps or path.tokens is None or any(layer.grid != (len(path.tokens),) for layer in steps):
+        return None
+    words, read = pictures.words(path.tokens), np.array([flows.places(each.layer.name) for each in steps])
+    shown = np.flatnonzero([bool(word) for word in words])
+    shown = np.sort(shown[np.argsort(-read[:, shown].sum(0), kind="stable")[:_MOST_COLUMNS]])
+    return _grid([words[i].strip() for i in shown], list(read[:, shown]))

@@ -1,0 +1,64 @@
+// Saves a figure as one SVG file: its title, legend, drawings and text, each where the page has it.
+const SVG = "http://www.w3.org/2000/svg", MARGIN = 12;
+
+function svgElement(tag, attributes, ...children) {
+  const made = document.createElementNS(SVG, tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+const placed = ({ left, top, width, height }) => ({ x: left, y: top, width, height });
+
+function* wordsOf(node) {
+  const style = getComputedStyle(node.parentElement), range = document.createRange();
+  const font = { fill: style.color, "font-size": style.fontSize, "font-weight": style.fontWeight };
+  const lines = [];
+  for (const { 0: word, index } of node.data.matchAll(/\S+/g)) {
+    range.setStart(node, index);
+    range.setEnd(node, index + word.length);
+    const { left, top, height } = range.getBoundingClientRect(), y = top + 0.8 * height;
+    if (lines.at(-1)?.y === y) lines.at(-1).words.push(word);
+    else lines.push({ x: left, y, words: [word] });
+  }
+  for (const { x, y, words } of lines) yield svgElement("text", { x, y, ...font }, words.join(" "));
+}
+
+async function copied(node) {
+  if (node.nodeType === Node.TEXT_NODE) return [...wordsOf(node)];
+  if (node.matches("button, details") || !node.getClientRects().length) return [];
+  const box = placed(node.getBoundingClientRect());
+  if (node.matches(".plot")) {
+    if (stale.has(node)) await draw(node);
+    const url = await Plotly.toImage(node, { format: "svg", width: box.width, height: box.height, imageDataOnly: true });
+    return [svgElement("svg", box, new DOMParser().parseFromString(url, "image/svg+xml").documentElement)];
+  }
+  if (node.matches("svg")) {
+    const copy = node.cloneNode(true);
+    for (const [name, value] of Object.entries(box)) copy.setAttribute(name, value);
+    for (const link of all("a", copy)) link.replaceWith(svgElement("g", {}, ...link.childNodes));
+    return [copy];
+  }
+  const fill = getComputedStyle(node).backgroundColor;
+  const grounds = fill === "rgba(0, 0, 0, 0)" ? [] : [...node.getClientRects()];
+  const parts = await Promise.all([...node.childNodes].map(copied));
+  return [...grounds.map((each) => svgElement("rect", { ...placed(each), rx: 2, fill })), ...parts.flat()];
+}
+
+async function save(figure) {
+  all(".wide", figure).forEach((each) => (each.scrollLeft = 0));
+  const { left, top, width, height } = figure.getBoundingClientRect();
+  const size = [Math.max(width, ...all(".wide", figure).map((each) => each.scrollWidth)), height];
+  const [x, y, w, h] = [left - MARGIN, top - MARGIN, ...size.map((each) => each + 2 * MARGIN)];
+  const parts = await copied(figure), pictures = new Set(all("use", figure).map((use) => use.getAttribute("href")));
+  const defs = svgElement("defs", {}, ...[...pictures].map((href) => byId(href.slice(1)).cloneNode()));
+  const frame = { viewBox: [x, y, w, h].join(" "), width: w, height: h, "font-family": getComputedStyle(figure).fontFamily };
+  const svg = svgElement("svg", frame, defs, svgElement("rect", { x, y, width: w, height: h, fill: "white" }), ...parts);
+  const text = new XMLSerializer().serializeToString(svg).replace(/[\0-\x08\x0b\x0c\x0e-\x1f]/g, "\ufffd");
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(new Blob([text], { type: "image/svg+xml" }));
+  link.download = `${figure.dataset.name}.svg`;
+  link.click();
+}
+
+document.addEventListener("click", ({ target }) => target.matches(".save") && save(target.closest("figure")));

@@ -1,0 +1,182 @@
+"""What a report knows of each channel and head: its name, its examples, and the classes that use it."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from effpath.effects.circuit import Circuit
+from effpath.kernels.select import Array
+from effpath.paths.classes import ClassPaths
+from effpath.paths.counts import Group
+from effpath.paths.examples import Examples
+from effpath.paths.pictures import SIDE, SMALL, packed
+from effpath.paths.places import UnitId, unit_layers
+from effpath.paths.sample import SamplePaths
+from effpath.paths.tally import local
+from effpath.report.figures.style import short_layers
+from effpath.report.pictures import Album, Picture, phrase, words
+
+_CONTEXT = 4
+"""How many tokens are shown on either side of the one that a unit fired on."""
+_SMALLEST_SIDE = 128
+
+
+class Glimpse(NamedTuple):
+    """An example as the page shows it: a part of a picture, or a word between others."""
+
+    picture: Picture | None
+    box: tuple[int, int, int]
+    """Left, top and side, in hundredths of the picture."""
+    phrase: tuple[str, str, str] | None
+
+
+@dataclass(frozen=True)
+class UnitName:
+    id: UnitId
+    layer: str
+    """Shortened."""
+    unit: str
+    """As "channel 7", or "head 5.3" for head 3 of attention step 5."""
+
+
+class Units:
+    """The units of the paths' layers, whose ``kinds`` are given, and of some circuits.
+
+    The examples' pictures go into ``album``, and may take ``room`` bytes there.
+    """
+
+    def __init__(
+        self,
+        kinds: Mapping[str, str],
+        circuits: Sequence[Circuit],
+        album: Album,
+        classes: ClassPaths | None = None,
+        paths: SamplePaths | None = None,
+        class_name: Callable[[int], str | None] = lambda _: None,
+        room: float = math.inf,
+    ) -> None:
+        kinds = {**kinds, **{layer.name: layer.kind for each in circuits for layer in each.units}}
+        self.layers, self.heads = list(kinds), [name for name, kind in kinds.items() if kind == "head"]
+        self.album, self.class_name = album, class_name
+        self.mentioned: set[UnitId] = set()
+        """The units that have been named, and so may be linked to."""
+        self._classes, self._paths, self._room = classes, paths, room
+        self._short = dict(
+            zip(channels := [name for name in kinds if name not in self.heads], short_layers(channels, 22))
+        )
+        stored = None if classes is None else classes.counts.examples()
+        self.examples = stored or Examples.from_paths(paths or [])
+        if (
+            paths
+            and not _shows_samples(self.examples)
+            and (paths[0].thumbnail is not None or paths[0].tokens)
+        ):
+            self.examples = Examples.from_paths(paths)
+        self.from_profile = self.examples is stored
+        needed = 4 / 3 * sum(len(each.picture) for each in self.examples.sources.values())
+        self._side = SIDE if needed <= room else max(_SMALLEST_SIDE, int(200 * math.sqrt(room / needed)))
+        self._pictures: dict[int, Picture | None] = {}
+        self.use = cache(self._use)
+        self.words = cache(self._words)
+
+    def name(self, unit: UnitId) -> UnitName:
+        self.mentioned.add(unit)
+        if unit.layer in self.heads:
+            return UnitName(unit, "", f"head {self.heads.index(unit.layer)}.{unit.number}")
+        return UnitName(unit, self.layer_name(unit.layer), f"channel {unit.number}")
+
+    def layer_name(self, layer: str) -> str:
+        return (
+            f"attention {self.heads.index(layer)}" if layer in self.heads else self._short.get(layer, layer)
+        )
+
+    def head(self, step: int, number: int) -> UnitId:
+        return self.name(UnitId(self.heads[step], number)).id
+
+    def picture(self, key: int) -> Picture | None:
+        """That of an example's sample, while there is room."""
+        if key not in self._pictures:
+            content, before = self.examples.sources[key].picture, self.album.nbytes
+            fits = content and self._room > 0
+            self._pictures[key] = self.album.add(self._shrunk(content)) if fits else None
+            self._room -= self.album.nbytes - before
+        return self._pictures[key]
+
+    @property
+    def pictures_left_out(self) -> int:
+        return sum(
+            found is None and bool(self.examples.sources[key].picture)
+            for key, found in self._pictures.items()
+        )
+
+    def _shrunk(self, content: bytes) -> bytes:
+        with Image.open(io.BytesIO(content), formats=("PNG", "JPEG")) as image:
+            if max(image.size) <= max(self._side, SMALL):
+                return content
+            image.thumbnail((self._side, self._side))
+            return packed(np.asarray(image), quality=70)
+
+    def _words(self, key: int) -> list[str] | None:
+        tokens = self.examples.sources[key].tokens
+        return None if tokens is None else words(tokens)
+
+    def rows(self, unit: UnitId) -> list[tuple[int, float, int, tuple[int, int, int]]]:
+        """The sample's key, the strength, the place and the box of each of a unit's examples."""
+        if unit.layer not in self.examples.rows:
+            return []
+        rows = self.examples.rows[unit.layer].of_unit(unit.number)
+        left, top, right, _ = np.rint(100 * rows.box).astype(int).T.tolist()
+        boxes = [(x, y, end - x) for x, y, end in zip(left, top, right)]
+        return list(zip(rows.key.tolist(), rows.strength.tolist(), rows.place.tolist(), boxes))
+
+    def glimpses(self, unit: UnitId, most: int, without: int | None = None) -> list[Glimpse]:
+        """Its strongest examples that can be shown, leaving out the sample with the key ``without``."""
+        found: list[Glimpse] = []
+        for key, _, place, box in self.rows(unit):
+            if key != without and len(found) < most:
+                picture, text = self.picture(key), self.words(key)
+                if picture or text:
+                    found.append(Glimpse(picture, box, phrase(text, place, _CONTEXT) if text else None))
+        return found
+
+    def _use(self, layer: str) -> Mapping[Group, Array]:
+        """For each class, [unit]: the share of its paths that pass through it.
+
+        Class paths count no heads, and need not count channels. The sample paths then stand in.
+        """
+        classes, found = self._classes, {}
+        if classes and "channel" in classes.units and layer in classes.weighted_layers:
+            number, size = (
+                classes.header.layers.index(layer),
+                classes.header.layers.named(layer).output.channels,
+            )
+            for group, samples in classes.header.samples.items():
+                if samples:
+                    tally = classes.counts.read_layer(group, "channel", number)
+                    found[group] = np.bincount(local(tally), tally.counts, size) / samples
+            return found
+        return _use_by_samples(self._paths, layer) if self._paths and len(self._paths) > 1 else {}
+
+
+def _use_by_samples(paths: SamplePaths, name: str) -> dict[Group, Array]:
+    tables = []
+    for batch in paths.batches:
+        if (layer := unit_layers(batch.layers).get(name)) is None:
+            return {}
+        found, table = batch.found[batch.layers.index(name)], np.zeros((len(batch), layer.units), bool)
+        table[np.arange(len(batch)).repeat(np.diff(found.neuron_offsets)), layer.unit_of(found.neuron)] = True
+        tables.append(table)
+    used, targets = np.concatenate(tables), paths.targets
+    return {group: used[targets == group].mean(0) for group in np.unique(targets).tolist()}
+
+
+def _shows_samples(examples: Examples) -> bool:
+    return any(each.nbytes for each in examples.sources.values())
