@@ -35,6 +35,7 @@ from .recording.record import record as record
 from .recording.run import Run as Run
 from .recording.run import recover as recover
 from .report.figures.public import report_figures as report_figures
+from .report.show import show as show
 from .report.write import write_report as write_report
 from .store.disk import WriteError as WriteError
 from .walk.rules.custom import RuleContext as RuleContext
