@@ -28,7 +28,7 @@ def unsupported_ops(
     ``scores``, every floating-point output counts.
     """
     with evaluating(model) as inner:
-        tracer, output = traced(inner, ModelInputs.of(x), window=0)
+        tracer, output = traced(inner, ModelInputs.of(x, inner), window=0)
         if scores is None:
             ends = [
                 value

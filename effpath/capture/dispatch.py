@@ -129,6 +129,14 @@ class OpTrace(TorchDispatchMode):
     def _note_unseen_work(self, name: str, result: Any) -> None:
         """Numbers that arrive by way of NumPy or a foreign kernel must not pass for constants."""
         tracer = self.tracer
+        if (
+            name == "lift_fresh"
+            and not tracer.exported
+            and any(a.shape == result.shape for a in tracer.arrays)
+        ):
+            if result.numel():
+                tracer.add_input(result)
+            return
         if name in _EMPTY and (not tracer.function or "empty" in tracer.function):
             cause = "a tensor was filled by code that effpath cannot see, such as a custom kernel"
         elif name == "lift_fresh" and tracer.exported and result.numel() > 1:

@@ -23,6 +23,7 @@ from effpath.capture.lowering import FUNCTIONS, Op
 from effpath.capture.names import Names, children, is_plain, joined, op_name
 from effpath.capture.tracer import Tracer, quiet
 from effpath.capture.user_rules import USER_RULES, UserCall, rule_key
+from effpath.core.inputs import described_inputs, is_numbers, leaves
 from effpath.core.structure import tensors
 from effpath.trace import Step
 from effpath.trace.graph import MOVES
@@ -48,6 +49,8 @@ class Call:
     layers: list[Step] = field(default_factory=list)
     """The steps that this function call made, or that the functions directly inside this module did."""
     user_rule: UserCall | None = None
+    function: Any = None
+    """The torch function itself, where it is no module."""
 
     @property
     def is_detail(self) -> bool:
@@ -131,13 +134,19 @@ class ForwardPass(TorchFunctionMode):
             self._name_strays()
             self._aside = before
 
-    def bind_inputs(self, inputs: Any) -> None:
-        for tensor in tensors(inputs):
-            if tensor.numel() and not self.tracer.value(tensor):
-                value = self.tracer.add("input", "input", [], tensor)
-                value.step.name = self.names.take(self.names.of_op("", "input"))
-                self.tracer.bind(tensor, value, written=True)
-                self.tracer.use(value, tensor)
+    def bind_inputs(self, inputs: tuple[Any, Any]) -> None:
+        """Make the tensors among the model's arguments and keywords the trace's inputs."""
+        tracer, found = self.tracer, described_inputs(*inputs)
+        if not found:
+            tracer.arrays = [each for each in leaves(inputs) if is_numbers(each)]
+        for tensor, known in found:
+            if (
+                tensor.numel()
+                and not tracer.value(tensor)
+                and all(tensor is not each for each in tracer.shared)
+            ):
+                tracer.add_input(tensor, **known)
+        self._name_strays()
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self._name_strays()
@@ -190,7 +199,7 @@ class ForwardPass(TorchFunctionMode):
         self._name_strays()
         stem = self._stem(name, args, bool(signal))
         owner = self.open_calls[-1] if self.open_calls else None
-        call = Call(self.names.peek(stem), None, owner, args, kwargs, self._named)
+        call = Call(self.names.peek(stem), None, owner, args, kwargs, self._named, function=func)
         self._notify("enter", call)
         call.first_step = self._named
         if name in USER_RULES:
@@ -246,7 +255,9 @@ class ForwardPass(TorchFunctionMode):
         steps = self.tracer.trace.steps
         for step in steps[self._named :]:
             if not step.name and step.kind != "reshape":
-                step.name = self.names.take(self.names.of_op(self._owner(), step.op))
+                step.name = self.names.take(
+                    self.names.of_op("" if step.kind == "input" else self._owner(), step.op)
+                )
         self._named = len(steps)
 
     def _close(self, call: Call, named: bool = True) -> None:

@@ -39,19 +39,19 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """A module's children, unwrapped. Parametrizations make weights, and are no layers."""
+    """A module's children, unwrapped. Parametrizations and packed parameters are weights, and no layers."""
     if not module._modules:
         return []
     return [
         (name, unwrap(child))
         for name, child in module.named_children()
-        if not isinstance(next(child.children(), None), ParametrizationList)
+        if not isinstance(next(child.children(), None), ParametrizationList) and name != "_packed_params"
     ]
 
 
 def is_plain(module: nn.Module) -> bool:
     """Whether it is one of torch's own layers, whose call of a function is no layer of its own."""
-    return type(module).__module__.startswith("torch.nn.") and not children(module)
+    return type(module).__module__.startswith(("torch.nn.", "torch.ao.nn.")) and not children(module)
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:
@@ -99,7 +99,13 @@ class Names:
 
     def give(self, name: str, steps: list[Step], outputs: list[Value]) -> list[Step]:
         """Name the steps of one function call, and return those that got the call's own name."""
-        made = [step for step in steps if step.kind != "reshape"]
+        made = [
+            step
+            for step in steps
+            if step.kind != "reshape" and "part" not in step.args and step.kind != "input"
+        ]
+        if len(made) < len(steps):
+            self._give_parts(name.rpartition(".")[0], steps)
         mains = list(dict.fromkeys(value.base.step for value in outputs if value.base.step in made))
         if len(mains) == 1 and mains[0].kind in MOVES:
             cores = [s for s in made if s.kind not in MOVES and s.output.dtype.is_floating_point]
@@ -109,3 +115,10 @@ class Names:
         for step in made:
             step.name = step.name or self.take(f"{name}.{step.kind}")
         return mains
+
+    def _give_parts(self, owner: str, steps: list[Step]) -> None:
+        """The time steps of one part of a recurrent layer share a name."""
+        names: dict[str, str] = {}
+        for step in steps:
+            if part := step.args.get("part"):
+                step.name = names[part] = names.get(part) or self.take(self.of_op(owner, part))

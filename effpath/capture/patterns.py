@@ -78,29 +78,38 @@ class Patterns:
         return x if numerator is exponential else numerator  # a path has to follow a mask or a move
 
     def scales(self, factor: Value, other: Value, divide: bool) -> bool:
-        """Whether ``factor`` acts as a constant scale of ``other``. If that completes a norm, it is noted."""
+        """Whether ``factor`` acts as a constant scale of ``other``."""
         mine, theirs = self._traits[factor], self._traits[other]
         if mine.mask != theirs.mask:
             return mine.mask
-        if theirs.origin in mine.spread_of or theirs.mean_of & mine.spread_of:
-            for step, span in theirs.centrings:
-                if span == mine.span:
-                    _as_shift(step)
+        if _normalises(mine, theirs):
             return True
         if mine.role is theirs.role:
             return False
         return (mine.role is Role.GATE and not divide) or (mine.role is Role.CDF and mine.root is theirs.root)
 
+    def complete_norm(self, factor: Value, other: Value) -> None:
+        """If ``factor`` is a spread of ``other``, turn the subtraction of the mean before it into a shift."""
+        mine, theirs = self._traits[factor], self._traits[other]
+        if mine.mask == theirs.mask and _normalises(mine, theirs):
+            for step, span in theirs.centrings:
+                if span == mine.span:
+                    _as_shift(step)
+
     def note(self, step: Step) -> None:
         """Work out the traits of a step's output."""
         value = step.output
-        inputs = [self._traits[each] for each in step.inputs]
+        inputs = [self._traits[each] for each in (step.inputs[-1:] if step.kind == "memory" else step.inputs)]
         traits = _derived(step, inputs) if inputs else Traits(value, value)
         whole = not (value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.uint8)
         made_here = whole and (step.kind != "reshape" or value.dtype == torch.bool)
         inherited = bool(inputs) and all(each.mask for each in inputs)
         mask = made_here or (inherited and not step.weighted and step.kind != "embedding")
         self._traits[value] = traits if traits.mask == mask else traits._replace(mask=mask)
+
+
+def _normalises(factor: Traits, other: Traits) -> bool:
+    return other.origin in factor.spread_of or bool(other.mean_of & factor.spread_of)
 
 
 def _derived(step: Step, inputs: list[Traits]) -> Traits:
@@ -111,10 +120,10 @@ def _derived(step: Step, inputs: list[Traits]) -> Traits:
         if len(inputs) == 1:
             return first._replace(root=value)
         return Traits(value, value, first.role if all(t.role is first.role for t in inputs) else Role.PLAIN)
-    if kind in ("reduce", "resample"):
+    if kind in ("reduce", "resample", "indexed_sum"):
         means, spreads = first.mean_of | {first.origin}, first.square_of | first.spread_of
         return Traits(value, value, mean_of=means, spread_of=spreads, span=_span(step))
-    if kind == "unsupported" and step.args.get("spread"):
+    if step.args.get("spread"):
         return Traits(value, value, spread_of=frozenset({first.origin}), span=_span(step))
     if kind not in ("affine", "activation", "add", "product"):
         return Traits(value, value)
@@ -128,7 +137,8 @@ def _derived(step: Step, inputs: list[Traits]) -> Traits:
 
 
 def _span(step: Step) -> Span:
-    assert step.axes is not None
+    if step.axes is None:  # a sum by index
+        return step.output.size, False
     reduced = [axis is None for axis, size in zip(step.axes[0], step.inputs[0].shape) if size > 1]
     return step.output.size, any(reduced[-1:])
 
@@ -178,7 +188,10 @@ def _after_add(step: Step, first: Traits, last: Traits, fresh: Traits) -> Traits
 def _after_product(step: Step, first: Traits, last: Traits, fresh: Traits) -> Traits:
     if step.args["divide"]:
         if first.role in _PROBABILITIES and first.origin in last.mean_of:
-            return fresh._replace(role=Role.SCALED_GATE)
+            routed = (
+                first.role is Role.GATE and step.inputs[0].base.step.op == "topk"
+            )  # a router's best experts
+            return fresh._replace(role=Role.GATE if routed else Role.SCALED_GATE)
         return _joint_spread(first, last, fresh)
     if first.role is last.role is Role.GATE:
         fresh = fresh._replace(role=Role.GATE)

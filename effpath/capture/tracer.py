@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,10 @@ class Tracer:
         """The first step of the convolution module that is running, if any."""
         self.exported: Value | None = None
         """The latest value that the model handed to NumPy or to Python lists."""
+        self.shared: list[Tensor] = []
+        """The model's arguments that all samples share, which are constants."""
+        self.arrays: list[np.ndarray] = []
+        """The model's arguments, if they are NumPy arrays. The tensors that it makes of them are the inputs."""
         self.overflowed = False
         self._window, self._budget = window, budget
         self._weighted: list[int] = []
@@ -103,6 +108,11 @@ class Tracer:
             return self.add("reshape", "assign", sources, tensor)
         return self.add("gather", "assign", sources, tensor, index=renumbered) if sources else None
 
+    def add_input(self, tensor: Tensor, **known: Any) -> None:
+        value = self.add("input", "input", [], tensor, **known)
+        self.bind(tensor, value, written=True)
+        self.use(value, tensor)
+
     def use(self, value: Value, tensor: Tensor, dense: bool = False) -> None:
         """See that a rule will be able to read ``value``, which ``tensor`` holds: all of it if ``dense``."""
         holders = None if dense and value.data is None else value.holders()
@@ -130,11 +140,16 @@ class Tracer:
             self.overflowed, self._window = True, 0
         if self._window == 0:
             self._release_before(step.index)
-        elif self._window and step.weighted:
+        elif self._window and step.weighted and not self._is_repeat(step):
             self._weighted.append(step.index)
             if len(self._weighted) >= self._window:
                 self._release_before(self._weighted[-self._window])
         return value
+
+    def _is_repeat(self, step: Step) -> bool:
+        """Whether it is a later time step of a recurrent layer that has been counted."""
+        earlier = (self.trace.steps[index] for index in self._weighted)
+        return "part" in step.args and any(each.args["weight"] is step.args["weight"] for each in earlier)
 
     def bind(self, tensor: Tensor, value: Value | None, written: bool = False) -> None:
         """Note that ``tensor`` holds ``value``, as a new view or because its elements were ``written``."""
@@ -146,7 +161,8 @@ class Tracer:
 
     def _release_before(self, index: int) -> None:
         for value in [value for value, used in self._last_use.items() if used < index]:
-            value.data = None
+            if value.step.kind != "input":  # the inputs tell the samples apart
+                value.data = None
             del self._last_use[value]
         for step in self.trace.steps[self.trace.complete_from : index]:
             if step.kind in _LARGE_ARGUMENTS:

@@ -9,14 +9,19 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from effpath.core.inputs import all_tensors, input_tensors
 from effpath.core.structure import tensors, to_json
 
 _on_device: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+
+
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """A tensor's bits in row-major order."""
-    tensor = tensor.detach().to_dense().cpu().contiguous()
+    tensor = _plain(tensor).cpu().contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
@@ -26,16 +31,31 @@ def tensor_digest(tensor: Tensor) -> str:
 
 def model_fingerprint(model: nn.Module) -> str:
     """A digest of what a checkpoint would hold, the same on every device. Passing caches do not count."""
-    digest = xxhash.xxh3_128()
-    for tensor in _saved_tensors(model):
+    saved, digest = list(_saved_tensors(model)), xxhash.xxh3_128()
+    states = iter(device_states([each for each in saved if not each.is_cpu]))
+    for tensor in saved:
         if tensor.is_cpu:
             digest.update(tensor_digest(tensor).encode())
             continue
-        state = tensor.data_ptr(), tensor._version  # copying weights off a GPU costs more than a forward pass
+        state = next(states)  # copying weights off a GPU costs more than a forward pass
         if _on_device.get(tensor, (None,))[0] != state:
             _on_device[tensor] = state, tensor_digest(tensor)
         digest.update(_on_device[tensor][1].encode())
     return digest.hexdigest()
+
+
+def device_states(weights: list[Tensor]) -> list[tuple[int, ...]]:
+    """What changes when a tensor does, found where the tensor is and fetched in one go.
+
+    Fused optimisers and writes to ``.data`` do not raise ``_version``, so the bits are summed as well.
+    """
+    sums = []
+    for tensor in weights:
+        flat = _plain(tensor).reshape(-1).contiguous()
+        words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+        sums.append(words.sum(dtype=torch.int64).to(weights[0].device))
+    totals = torch.stack(sums).tolist() if sums else []
+    return [(0 if each.is_inference() else each._version, total) for each, total in zip(weights, totals)]
 
 
 def _saved_tensors(model: nn.Module) -> Iterator[Tensor]:
@@ -43,13 +63,22 @@ def _saved_tensors(model: nn.Module) -> Iterator[Tensor]:
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 yield tensor
+        if isinstance(
+            packed := vars(module).get("_packed_params"), torch.ScriptObject
+        ):  # a quantised layer's
+            yield from tensors(packed.unpack())
+        elif isinstance(
+            cell := vars(module).get("param"), torch.ScriptObject
+        ):  # a quantised recurrent layer's
+            *_, plain, _, _, matrices = cell.__getstate__()[0]
+            yield from tensors((plain, [each.unpack() for each in matrices]))
 
 
-def sample_keys(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -> np.ndarray:
-    """A 64-bit digest of each sample's inputs. Positions that an ``attention_mask`` hides do not count."""
+def keys_along(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -> np.ndarray:
+    """A 64-bit digest of each index of ``axis``. Positions that an ``attention_mask`` hides do not count."""
     mask = kwargs.get("attention_mask")
     keys = [0] * samples
-    for tensor in tensors((args, dict(sorted(kwargs.items())))):
+    for tensor in input_tensors((args, dict(sorted(kwargs.items())))):
         if samples > 1 and tensor.shape[axis : axis + 1] != (samples,):
             continue
         if (
@@ -68,4 +97,7 @@ def sample_keys(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -
 def content_digest(content: Any) -> bytes:
     """A digest of nested tensors and plain values."""
     plain = to_json(content, tensor_digest)
+    visible = {id(each) for each in tensors(content)}
+    if in_objects := [tensor_digest(each) for each in all_tensors(content) if id(each) not in visible]:
+        plain = [plain, in_objects]
     return xxhash.xxh3_128_digest(repr(plain).encode())

@@ -88,7 +88,7 @@ def extract(  # type: ignore[misc]
     else:
         with evaluating(model) as inner:
             extractor = Extractor(inner, request, batch_size, memory)
-            parts = list(extractor(ModelInputs.of(x)))
+            parts = list(extractor(ModelInputs.of(x, inner)))
         request.check_samples(extractor.samples)
     cautions = Cautions()
     for batch in (batch for part in parts for batch in part):

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from effpath.capture.running import ModelInputs, traced
-from effpath.core.fingerprints import model_fingerprint, sample_keys
+from effpath.capture.inputs import ModelInputs
+from effpath.capture.running import traced
+from effpath.capture.tracer import Tracer
+from effpath.core.errors import EffpathError
+from effpath.core.fingerprints import model_fingerprint
+from effpath.core.inputs import input_tensors
 from effpath.core.structure import tensors
+from effpath.extraction.cutting import ADVICE, check_cut, mixes
 from effpath.paths.batch import PathBatch
 from effpath.walk.answers import Answers
+from effpath.walk.keys import sample_keys
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
-from effpath.walk.samples import find_batch
+from effpath.walk.samples import find_samples
 from effpath.walk.scores import scores_value
 
 DEFAULT_MEMORY = 2 << 30
@@ -29,9 +37,6 @@ class _BatchLimits:
 
     axis: int = 0
     samples: dict[tuple[int, ...], int] = field(default_factory=dict)
-
-    def others(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (*shape[: self.axis], *shape[self.axis + 1 :])
 
 
 _known_limits: WeakKeyDictionary[nn.Module, dict[tuple[float, int | None], _BatchLimits]] = (
@@ -57,49 +62,83 @@ class Extractor:
 
     def __call__(self, inputs: ModelInputs, first: int = 0) -> Iterator[list[PathBatch]]:
         """For each part of a batch, the paths of each rank."""
-        shape = tensors(inputs)[0].shape or (1,)
-        samples, axis = shape[self._limits.axis], self._limits.axis
-        size = min(self._batch_size or samples, self._limits.samples.get(self._limits.others(shape), samples))
-        if size >= samples:
+        shared = self.request.shared
+        shape = self._shape(inputs)
+        axis = self._limits.axis if self._limits.axis < len(shape) else 0
+        samples = shape[axis]
+        fitting = (
+            samples if inputs.uncuttable(shared) else self._limits.samples.get(self._key(inputs), samples)
+        )
+        size = min(self._batch_size or samples, fitting)
+        if size >= samples or (inputs.uncuttable(shared) and not tensors(inputs.own(shared))):
             yield from self._part(inputs, first, None)
             return
+        if size < fitting:  # where memory= sets the size, a whole batch has shown that it can be cut
+            check_cut(self.model, inputs, self.request, samples, axis)
         for low in range(0, samples, size):
-            yield from self._part(
-                inputs.part(low, low + size, samples, axis), first + low, min(size, samples - low)
-            )
+            part = inputs.part(low, low + size, samples, axis, shared)
+            try:
+                yield from self._part(part, first + low, min(size, samples - low))
+            except (RuntimeError, IndexError) as error:
+                if len(tensors(inputs)) > 1 and not isinstance(error, EffpathError):
+                    error.add_note(f"effpath cut the inputs into parts of {size} of {samples} rows. {ADVICE}")
+                raise
+
+    def _shape(self, inputs: ModelInputs) -> tuple[int, ...]:
+        return tuple(input_tensors(inputs.own(self.request.shared))[0].shape) or (1,)
+
+    def _key(self, inputs: ModelInputs) -> tuple[int, ...]:
+        """Batches with equal keys cost the same for each sample, and can be cut alike."""
+        shape, axis = self._shape(inputs), self._limits.axis
+        return (*shape[:axis], *shape[axis + 1 :], len(tensors(inputs.own(self.request.shared))))
 
     def _part(self, inputs: ModelInputs, first: int, expected: int | None) -> Iterator[list[PathBatch]]:
-        request, shape = self.request, tensors(inputs)[0].shape or (1,)
-        alone = shape[self._limits.axis] == 1 and expected is not None
-        tracer, output = traced(self.model, inputs, self._window, math.inf if alone else self._memory)
-        if tracer.overflowed:  # the pass went on without keeping anything, and so measured a sample's cost
-            value = scores_value(tracer, output, request.scores, request.start)
-            samples, self._limits.axis, _ = find_batch(
-                tracer.trace, value, request.start is not None or request.per_token
-            )
-            fit = int(0.9 * self._memory * samples / tracer.memory.bytes_held)
-            self._limits.samples[self._limits.others(shape)] = max(1, min(fit, samples - 1))
-            if samples > 1:
+        request = self.request
+        budget = math.inf if expected == 1 else self._memory
+        tracer, output = traced(self.model, inputs, self._window, budget, request.shared)
+        if tracer.overflowed:
+            if self._learn_limit(inputs, tracer, output):
                 yield from self(inputs, first)
                 return
-            tracer, output = traced(self.model, inputs, self._window)
+            tracer, output = traced(self.model, inputs, self._window, shared=request.shared)
         try:
             plan = request.plan(tracer, output)
         except DataReleasedError:
             self._window = None
             yield from self._part(inputs, first, expected)
             return
-        if expected is not None and (
-            plan.samples != expected or (expected > 1 and plan.batch_axis != self._limits.axis)
-        ):
+        moved = plan.layout.listed or (plan.samples > 1 and plan.batch_axis != self._limits.axis)
+        if expected is not None and (plan.samples != expected or moved):
             raise ValueError(
                 "batch_size= splits the inputs' first axis, which is not this model's batch axis. "
                 "Use memory=, which finds the batch axis, or split the batch yourself."
             )
-        keys = sample_keys(*inputs, plan.samples, plan.batch_axis)
+        keys = sample_keys(inputs.own(request.shared), plan.layout)
         answers = Answers(plan, request.part(first, plan.samples), inputs.kwargs.get("attention_mask"))
-        found = answers.finish(type(self.model).__name__, self.fingerprint, keys)
+        pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
         self.samples = first + plan.samples
         del plan, output, answers
         tracer.trace.release()
-        yield [each.numbered_from(first) for each in found]
+        for found in pieces:
+            yield [each.numbered_from(first) for each in found]
+
+    def _learn_limit(self, inputs: ModelInputs, tracer: Tracer, output: Any) -> bool:
+        """Whether the batch can be cut to fit. Its pass went on without keeping anything, and so measured its cost."""
+        request = self.request
+        scores = scores_value(tracer, output, request.scores, request.start)
+        layout = find_samples(tracer.trace, scores, request.start is not None, request.per_token)
+        if layout.count == 1:
+            return False
+        own = inputs.own(request.shared)
+        in_doubt = request.shared is None and len(tensors(own)) > 1 and mixes(tracer.trace, scores, layout)
+        if layout.listed or in_doubt or inputs.uncuttable(request.shared):
+            warnings.warn(
+                f"This batch needs {tracer.memory.bytes_held:,} bytes, more than memory=, and runs whole: its "
+                "inputs cannot be cut into samples safely. Pass smaller batches, or name shared inputs in shared=.",
+                stacklevel=5,
+            )
+            return False
+        self._limits.axis = layout.axis
+        fit = int(0.9 * self._memory * layout.count / tracer.memory.bytes_held)
+        self._limits.samples[self._key(inputs)] = max(1, min(fit, layout.count - 1))
+        return True

@@ -35,10 +35,11 @@ def from_recording(
             )
         given = batch[""].input if mine.per_token and "" in batch else None
         answers = Answers(plan, mine, given.get("attention_mask") if isinstance(given, Mapping) else None)
-        found = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
+        pieces = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
         del plan, output, answers
         tracer.trace.release()
-        yield [each.numbered_from(first).annotated_by_sample(batch.annotations, first) for each in found]
+        for found in pieces:
+            yield [each.numbered_from(first).annotated_by_sample(batch.annotations, first) for each in found]
         first += batch.samples
     if not first:
         raise NotRecordedError("The recording has no batches: the model was not called inside the block.")

@@ -51,7 +51,7 @@ class HookedWalk:
         (answers, trace, origin), self._running = self._running, None
         found = answers.finish(*origin)
         trace.release()
-        return [[each] for each in found]
+        return [list(pieces) for pieces in zip(*found)]
 
     def cancel(self) -> None:
         self._running = None

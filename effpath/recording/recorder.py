@@ -17,7 +17,7 @@ from effpath.capture.names import children
 from effpath.capture.tracer import Tracer
 from effpath.core import structure
 from effpath.core.errors import NotRecordedError, UnsupportedError
-from effpath.core.fingerprints import model_fingerprint, sample_keys
+from effpath.core.fingerprints import model_fingerprint
 from effpath.core.heap import Heap
 from effpath.paths.batch import PathBatch, checked_annotations
 from effpath.paths.sample_files import encode_annotations, encode_batch, encode_samples
@@ -32,12 +32,12 @@ from effpath.recording.ownership import Ownership
 from effpath.recording.run import Run
 from effpath.store.files import json_array
 from effpath.trace import Value
-from effpath.trace.layout import sample_coordinates
 from effpath.walk.answers import Answers
 from effpath.walk.cautions import Cautions
+from effpath.walk.keys import sample_keys
 from effpath.walk.plan import DataReleasedError, Plan
 from effpath.walk.request import Request
-from effpath.walk.samples import find_batch
+from effpath.walk.samples import recorded_samples
 from effpath.walk.scores import scores_value
 
 
@@ -198,10 +198,12 @@ class Recorder(Observer):
             if current.outermost in calls:  # a wrapped model's arguments are found under the model's name too
                 calls.setdefault("", calls[current.outermost].unlisted())
         scores = self._scores(tracer, output)
-        samples, axis = self._samples(tracer, scores)
-        strided = sample_coordinates(tracer.trace.steps, samples, axis)
-        group.add_calls(calls, Ownership(samples, axis, strided, lambda _: None), current.part)
-        keys = sample_keys(*inputs, samples, axis)
+        request = self._settings.request
+        samples = recorded_samples(tracer.trace, scores, request.start is not None, request.per_token)
+        group.add_calls(
+            calls, Ownership(samples.count, samples.axis, samples.strided, samples.rows), current.part
+        )
+        keys = sample_keys(inputs, samples)
         items = group.items | {"fingerprint": json_array(current.fingerprint), "sample_keys": keys}
         self._store.put(f"batches/{current.number}/forward", items, group.recurring, current.part or "")
         self._run._index.count += 1
@@ -221,17 +223,6 @@ class Recorder(Observer):
             if self._current.walk:
                 raise
             return None  # a model need not be a classifier to be recorded
-
-    def _samples(self, tracer: Tracer, scores: Value | None) -> tuple[int, int]:
-        request = self._settings.request
-        if not tracer.trace.inputs:
-            return 1, 0
-        try:
-            if scores:
-                return find_batch(tracer.trace, scores, request.start is not None or request.per_token)[:2]
-        except (ValueError, UnsupportedError):
-            pass
-        return (*tracer.trace.inputs[0].shape, 1)[0], 0
 
     def _keep_templates(self, calls: dict[str, SeenCall]) -> None:
         for name, seen in calls.items():

@@ -17,8 +17,8 @@ from torch import Tensor
 from effpath.trace.indexing import constant_at, take, unbroadcast, working
 
 MOVES = frozenset({"reshape", "view", "concatenate", "gather", "where"})
-WEIGHTED = frozenset({"linear", "convolution"})
-ENDS = frozenset({"input", "embedding"})
+WEIGHTED = frozenset({"linear", "convolution", "experts"})
+ENDS = frozenset({"input", "embedding", "spectrogram"})
 
 
 @dataclass(eq=False, repr=False)
@@ -103,6 +103,7 @@ class Step:
     axes: list[list[int | None]] | None = None
     """For each input, the output axis that each of its axes becomes. ``None`` means broadcasting."""
     name: str = ""
+    """Steps that share a name are one layer, as the time steps of a recurrent network are."""
     index: int = -1
 
     def __post_init__(self) -> None:
@@ -115,7 +116,7 @@ class Step:
     @property
     def followed(self) -> tuple[Value, ...]:
         """The operands that a path can enter."""
-        return () if self.kind in ENDS else self.inputs
+        return () if self.kind in ENDS or self.kind == "initial" else self.inputs
 
     @property
     def recomputable(self) -> bool:

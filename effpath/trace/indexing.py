@@ -39,11 +39,18 @@ def unpermute(index: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tens
     return restride(index, [shape[axis] for axis in order], [strides[axis] for axis in order])
 
 
+def numbered(tensor: Tensor) -> Tensor:
+    """Each element's flat index, in the shape of ``tensor``."""
+    return torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+
+
 def take(tensor: Tensor, index: Tensor) -> Tensor:
     """Elements by flat index, whatever the memory format."""
     if tensor.device != index.device:
         tensor = tensor.to(index.device)
-    return tensor.view(-1).index_select(0, index) if tensor.is_contiguous() else tensor.take(index)
+    if tensor.is_contiguous() or tensor.is_mps:  # MPS has no kernel for take
+        return tensor.reshape(-1).index_select(0, index)
+    return tensor.take(index)
 
 
 def constant_at(constant: Tensor | float, index: Tensor, shape: Sequence[int]) -> Tensor | float:

@@ -1,16 +1,9 @@
-"""Which sample and which channel each element of each value belongs to.
-
-Models fold the batch axis into others, move it and drop it. However that is done, the sample of flat index
-``i`` stays ``i // stride % samples`` for some stride, and this module follows that stride through a trace.
-A value that has no such stride mixes samples, or holds only some of them.
-"""
+"""The axes of values: coordinates of flat indices, how steps move them, and which of them is the channel."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import NamedTuple
-
-import torch
 
 from effpath.trace.graph import Step, Value
 from effpath.trace.indexing import strides_of
@@ -39,7 +32,7 @@ def axis_holding(shape: tuple[int, ...], coordinate: Coordinate) -> int | None:
     return None
 
 
-def _carried(step: Step, operand: int, coordinate: Coordinate) -> Coordinate | None:
+def carried(step: Step, operand: int, coordinate: Coordinate) -> Coordinate | None:
     """Where a coordinate of one of a step's inputs lies in its output."""
     if step.kind == "reshape":
         return coordinate
@@ -62,51 +55,9 @@ def _carried(step: Step, operand: int, coordinate: Coordinate) -> Coordinate | N
 
 
 def sample_coordinates(steps: Iterable[Step], samples: int, axis: int) -> dict[Value, Coordinate]:
-    """The sample coordinate of each value that has one, given the inputs' batch axis."""
-    coordinates: dict[Value, Coordinate] = {}
-    for step in steps:
-        shape = step.output.shape
-        found: set[Coordinate | None]
-        if samples == 1:
-            found = {Coordinate(step.output.size, 1)}
-        elif step.kind == "input":
-            fitting = [a for a in (axis, *range(len(shape))) if a < len(shape) and shape[a] == samples]
-            found = {axis_coordinate(shape, a) for a in fitting[:1]}
-        elif step.kind == "gather":
-            found = {_gathered(step, coordinates, samples)}
-        else:
-            found = {
-                _carried(step, i, coordinates[each])
-                for i, each in enumerate(step.inputs)
-                if each in coordinates
-            }
-        if step.kind in ("unsupported", "custom") and not any(found) and samples in shape:
-            found = {axis_coordinate(shape, shape.index(samples))}  # a guess, which later steps must bear out
-        if len(found) == 1 and (coordinate := found.pop()):
-            coordinates[step.output] = coordinate
-    return coordinates
+    from effpath.trace.samples import SampleLayout
 
-
-def _gathered(step: Step, coordinates: dict[Value, Coordinate], samples: int) -> Coordinate | None:
-    """Fit a stride to the samples that an arbitrary data movement drew its elements from."""
-    index = step.args["index"].reshape(-1)
-    if not len(index) or len(index) % samples or any(each not in coordinates for each in step.inputs):
-        return None
-    each_sample = torch.arange(samples, dtype=torch.int32, device=index.device)[:, None]
-    owners = [
-        each_sample.expand(
-            each.size // samples // coordinates[each].stride, -1, coordinates[each].stride
-        ).reshape(-1)
-        for each in step.inputs
-    ]
-    owner = torch.cat([*owners, each_sample.new_full((1,), -1)])[index]
-    firsts = [int((owner == sample).to(torch.uint8).argmax()) for sample in (0, 1)]
-    for stride in (len(index) // samples, firsts[1] - firsts[0], *strides_of(step.output.shape)):
-        if stride > 0 and len(index) % (stride * samples) == 0:
-            blocks = owner.view(-1, samples, stride)
-            if ((blocks == each_sample) | (blocks < 0)).all():
-                return Coordinate(stride, samples)
-    return None
+    return SampleLayout.follow(steps, samples, axis).strided
 
 
 def channel_coordinates(steps: list[Step]) -> dict[Value, Coordinate]:

@@ -15,6 +15,7 @@ from effpath.walk.collect import Collector
 from effpath.walk.plan import Plan
 from effpath.walk.request import Request
 from effpath.walk.start import Start
+from effpath.walk.table import Piece
 from effpath.walk.tasks import Question, questions
 
 
@@ -41,8 +42,11 @@ class Answers:
             for answer in answers:
                 answer.collector.back_to(index)
 
-    def finish(self, model: str, fingerprint: str, keys: np.ndarray) -> list[PathBatch]:
-        """Walk to the end. For each rank, the paths by sample, and within a sample by position or label."""
+    def finish(self, model: str, fingerprint: str, keys: np.ndarray) -> list[list[PathBatch]]:
+        """Walk to the end. For each run of samples that have the same shapes, give the paths of each rank.
+
+        There is one run, except with graphs and the like. Paths go by sample, and then by position or label.
+        """
         request, batches = self._request, []
         for rank, answers in zip(request.ranks, self._by_rank):
             origin = Origin(
@@ -58,7 +62,12 @@ class Answers:
             )
             batch = PathBatch.joined([answer.finish(origin, keys) for answer in answers])
             batches.append(batch.take(batch.samples.number.argsort(kind="stable")))
-        return batches
+        return [[_of_piece(batch, piece) for batch in batches] for piece in self._plan.table.pieces]
+
+
+def _of_piece(batch: PathBatch, piece: Piece) -> PathBatch:
+    low, high = batch.samples.number.searchsorted([piece.samples.start, piece.samples.stop])
+    return replace(batch.take(np.arange(low, high)), layers=piece.layers)
 
 
 class _Answer:

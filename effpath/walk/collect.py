@@ -12,6 +12,7 @@ from effpath.trace import Step, Value
 from effpath.walk.plan import Plan
 from effpath.walk.samples import mixes_samples, samples_lost
 from effpath.walk.start import Start
+from effpath.walk.uneven import UnevenFindings
 from effpath.walk.walk import Visit, Walk
 
 _NO_OPERAND = np.empty(0, np.int64)
@@ -22,19 +23,25 @@ class Collector:
 
     def __init__(self, plan: Plan, start: Start) -> None:
         self._plan, self.walk = plan, Walk(plan, start)
-        self._found: dict[Step, LayerPaths] = {}
+        self._found: dict[str, LayerPaths] = {}
+        self._uneven = None if plan.table.plain else UnevenFindings(plan.table, plan.layout)
 
     def back_to(self, index: int) -> None:
         """Let the walk go on down to step number ``index``."""
         with torch.no_grad(), torch.autocast(self._plan.device.type, enabled=False):
             for visit in self.walk.back_to(index):
-                self._found[visit.step] = self._by_sample(visit)
+                if self._uneven:
+                    self._uneven.add(visit)
+                else:
+                    self._found[visit.step.name] = self._by_sample(visit)
 
     def finish(self) -> tuple[LayerPaths, ...]:
         """Walk to the end, and give what was found in each of the plan's layers."""
         self.back_to(0)
         empty = LayerPaths.empty(self._plan.samples)
-        return tuple(self._found.get(step, empty) for step in self._plan.layer_steps)
+        if self._uneven:
+            return tuple(map(self._uneven.layer, self._plan.table.names))
+        return tuple(self._found.get(name, empty) for name in self._plan.table.names)
 
     def _by_sample(self, visit: Visit) -> LayerPaths:
         step, critical, links = visit
@@ -50,7 +57,7 @@ class Collector:
             spans, order = self._split(step.output, links.target)
             target = self._local(step, [step.output], spans, _host(links.target, order))
         operands = [each.base for each in step.inputs]
-        batch = self._plan.batch
+        batch = self._plan.layout.strided
         if (
             links.source is links.target
             and links.operand is None
@@ -70,9 +77,9 @@ class Collector:
 
     def _split(self, value: Value, index: Tensor) -> tuple[Array, Array | None]:
         """Where each sample's share of rising indices begins, and the order that brings the shares together."""
-        if value not in self._plan.batch:
-            raise samples_lost(value, self._plan.batch)
-        stride, samples = self._plan.batch[value]
+        if value not in self._plan.layout.strided:
+            raise samples_lost(value, self._plan.layout)
+        stride, samples = self._plan.layout.strided[value]
         flat = index.cpu().numpy()
         if stride * samples == value.size:
             return flat.searchsorted(np.arange(samples + 1) * stride), None
@@ -83,11 +90,15 @@ class Collector:
     def _local(
         self, step: Step, values: list[Value], offsets: Array, index: Array, operand: Array = _NO_OPERAND
     ) -> Array:
-        batch, samples = self._plan.batch, self._plan.samples
+        batch, samples = self._plan.layout.strided, self._plan.samples
         geometry = np.array([(batch[v].stride, v.size // samples) if v in batch else (0, 0) for v in values])
         local = np.empty(len(index), np.int32)
         if (stray := _localise(offsets, index, operand, geometry, local)) >= 0:
-            raise mixes_samples(step) if values[stray] in batch else samples_lost(values[stray], batch)
+            raise (
+                mixes_samples(step)
+                if values[stray] in batch
+                else samples_lost(values[stray], self._plan.layout)
+            )
         return local
 
 

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from effpath.capture.memory import is_strided
 from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
 from effpath.core.selection import Selection, patterns
-from effpath.paths.layers import Layer, LayerOutput, Layers
 from effpath.trace import Step, Trace, Value
 from effpath.trace.graph import ancestors
-from effpath.trace.layout import (
-    channel_coordinates,
-    sample_channels,
-    sample_shape,
-)
-from effpath.walk.rules.windows import connections
-from effpath.walk.samples import find_batch
+from effpath.trace.indexing import working
+from effpath.trace.layout import channel_coordinates
+from effpath.walk.samples import find_samples
 from effpath.walk.scores import before_closing, refuse_differences
+from effpath.walk.table import LayerTable
+from effpath.walk.ties import tie_repeats
 
 
 class DataReleasedError(Exception):
@@ -46,11 +43,8 @@ class Plan:
         self, trace: Trace, scores: Value, select: Selection, hidden: bool, per_token: bool = False
     ) -> None:
         self.select, self.hidden, self._scores = select, hidden, scores
-        if per_token and len(scores.shape) != 3:
-            raise ValueError(
-                f"A task on tokens needs scores [sample, position, class], and these have shape {scores.shape}."
-            )
-        self.samples, self.batch_axis, self.batch = find_batch(trace, scores, hidden or per_token)
+        self.layout = find_samples(trace, scores, hidden, per_token)
+        self.samples, self.batch_axis = self.layout.count, self.layout.axis
         if scores.holders() is None:
             raise DataReleasedError
         self.device = scores.device
@@ -60,9 +54,11 @@ class Plan:
         self.start, index = (scores, first) if hidden else before_closing(scores, first)
         refuse_differences(self.start)
 
+        channels = channel_coordinates(trace.steps)
+        tie_repeats(trace.steps, self.layout, channels)
         weighted = [step for step in trace.steps[: self.start.base.step.index + 1] if step.weighted]
-        limited = select.depth is not None and select.depth <= len(weighted)
-        self.stop = weighted[-select.depth].index if select.depth and limited else 0
+        firsts = sorted({step.name: step.index for step in reversed(weighted)}.values())
+        self.stop = firsts[-select.depth] if select.depth and select.depth <= len(firsts) else 0
         if self.stop < trace.complete_from:
             raise DataReleasedError
         leading = ancestors(trace.steps, (self.start, *(step.output for step in weighted)))
@@ -72,10 +68,9 @@ class Plan:
 
         self._first_logits = self._read_logits(first, index)
         self._check_finite(trace, leading)
-        self._channels = channel_coordinates(trace.steps)
-        self._ports: dict[Value, LayerOutput] = {}
-        self.layer_steps = [step for step in self.steps if step.output in self.batch]
-        self.layers = Layers(tuple(map(self._layer, self.layer_steps)), self._aliases(trace))
+        self.table = LayerTable(trace, self.steps, self.stop, self.layout, channels)
+        self.layers = self.table.pieces[0].layers
+        """The first sample's layers. Samples of unequal size differ from them in their shapes."""
         for pattern in patterns(select):
             if not any(step.name == pattern or fnmatchcase(step.name, pattern) for step in leading):
                 raise unknown_layer(pattern, (step.name for step in leading if step.name))
@@ -91,7 +86,7 @@ class Plan:
         return self._read_logits(index, behind)
 
     def _score_index(self, position: Tensor | None) -> Tensor:
-        stride = self.batch[self._scores].stride
+        stride = self.layout.strided[self._scores].stride
         within = torch.arange(self.outputs, device=self.device)[None]
         if position is not None:
             within = within + position.to(self.device)[:, None] * self.outputs
@@ -104,51 +99,14 @@ class Plan:
             self.start, behind.view(self.samples, -1), self.start.at(behind).view(self.samples, -1), scores
         )
 
-    def _aliases(self, trace: Trace) -> dict[str, str]:
-        """Containers, and modules that only reshape, stand for the layer that made their output."""
-        names = {step.name for step in self.layer_steps}
-        made_by = ((name, value.base.step.name) for name, value in trace.outputs.items() if name not in names)
-        modules = {name: layer for name, layer in made_by if layer in names}
-        return {
-            name: layer
-            for name, layer in modules.items()
-            if not name.startswith(f"{layer.partition('#')[0]}.")
-        }
-
-    def _port(self, value: Value) -> LayerOutput:
-        if value not in self._ports:
-            if value in self.batch:
-                batch = self.batch[value]
-                stride, channels = sample_channels(self._channels[value], batch)
-                port = LayerOutput(
-                    value.step.name, sample_shape(value.shape, batch), max(channels, 1), max(stride, 1)
-                )
-            else:
-                port = LayerOutput(value.step.name, (0,), 1, 1)
-            self._ports[value] = port
-        return self._ports[value]
-
-    def _layer(self, step: Step) -> Layer:
-        output = self._port(step.output)
-        if step.index < self.stop:
-            return Layer(output, "boundary", ())
-        sources = tuple(self._port(each.base) for each in step.followed)
-        if not step.weighted:
-            return Layer(output, step.kind, sources, repeats=step.kind in ("custom", "bilinear"))
-        shape = tuple(step.args["weight"].shape)
-        if step.kind == "convolution":
-            pairs, repeats = connections(step), step.args["transposed"] or step.args["mode"] != "constant"
-        else:
-            _, of_weight, of_output = step.args["labels"]
-            fan_in = math.prod(size for size, label in zip(shape, of_weight) if label not in of_output)
-            pairs, repeats = step.output.size * fan_in, False
-        return Layer(output, step.kind, sources, shape, pairs // self.samples, repeats)
-
     def _check_finite(self, trace: Trace, leading: list[Step]) -> None:
         """One cheap sum over the inputs, weighted layers and logits. Only a failure looks at the rest."""
         logits = self._first_logits.values
         watched = [s.output.data for s in self.steps if s.weighted or s.kind == "input"]
-        sums = [each.sum().to(logits) for each in watched if each is not None and each.is_floating_point()]
+        floats = [
+            each for each in watched if each is not None and each.is_floating_point() and is_strided(each)
+        ]
+        sums = [each.sum(dtype=working(each.dtype)).to(logits) for each in floats]
         if torch.stack([logits.sum(), *sums]).isfinite().all():
             return
         if trace.complete_from:

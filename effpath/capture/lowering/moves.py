@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from effpath.capture.lowering.indexed import accumulating_put, scatter
 from effpath.capture.lowering.registry import NoRule, Op, leading_axes, lowers, lowers_function
 from effpath.core.structure import tensors
 from effpath.trace import Value
-from effpath.trace.indexing import strides_of
+from effpath.trace.indexing import numbered, strides_of
 
 _MOVED = {  # op: (the arguments whose elements it moves, the argument that is a fill value)
     **dict.fromkeys(
@@ -143,24 +144,26 @@ def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> None:
 def any_move(op: Op, *args: Any, **kwargs: Any) -> None:
     """Run the op on numbered elements, with constants as 0: the result is the mapping."""
     moved, fill = _MOVED[op.name]
-    if kwargs.get("reduce") or ("index_put" in op.name and any(args[3:4])):
-        raise NoRule("that accumulates")
+    if kwargs.get("reduce"):
+        return scatter(op, *args, **kwargs)
+    if "index_put" in op.name and any(args[3:4]):
+        return accumulating_put(op, *args[:3])
     inputs = [args[i] for i in moved if op.value(args[i])]
     if not inputs:
         if op.name in ("index", "index_select", "embedding", "gather", "take"):
             _lookup(op, args[1] if op.name == "index_select" else 0)
         return
-    numbered, total = list(args), 0
+    stand_ins, total = list(args), 0
     exact = torch.float32 if sum(each.numel() for each in inputs) < 1 << 24 else torch.float64
     if fill is not None and fill < len(args):
-        numbered[fill] = 0
+        stand_ins[fill] = 0
     for i in moved:
         if op.value(args[i]):
             numbers = torch.arange(total + 1, total + 1 + args[i].numel(), device=args[i].device)
-            numbered[i], total = numbers.to(exact).view(args[i].shape), total + args[i].numel()
+            stand_ins[i], total = numbers.to(exact).view(args[i].shape), total + args[i].numel()
         elif isinstance(args[i], Tensor):
-            numbered[i] = torch.zeros_like(args[i], dtype=exact)
-    index = _from_numbers(op.function(*numbered, **kwargs))
+            stand_ins[i] = torch.zeros_like(args[i], dtype=exact)
+    index = _from_numbers(op.function(*stand_ins, **kwargs))
     zero_padding = op.name == "constant_pad_nd" and not any(args[2:])
     noted: dict[str, Any] = {"pad": list(args[1]), "mode": "constant"} if zero_padding else {}
     op.emit("gather", inputs, index=index, **noted)
@@ -181,20 +184,40 @@ def pad(
     op.emit("gather", [input], dense=True, index=_from_numbers(F.pad(numbers, pad, mode)), **noted)
 
 
+@lowers_function(torch._pack_padded_sequence, torch._pad_packed_sequence)
+def pack_or_pad(op: Op, x: Tensor, sizes: Tensor, batch_first: bool, *padding: Any) -> None:
+    """One move, however many lengths there are. The lengths that come with it are constants."""
+    if op.value(x):
+        numbers = torch.arange(1, x.numel() + 1, device=x.device).view(x.shape)
+        moved = op.function(numbers, sizes, batch_first, *((0, *padding[1:]) if padding else ()))[0]
+        op.emit("gather", [x], index=_from_numbers(moved), channel_axis=-1)
+    for output in op.outputs[bool(op.value(x)) :]:
+        op.emit_constant(output)
+
+
+@lowers_function(F.embedding_bag)
+def bags(op: Op, input: Tensor, weight: Tensor, offsets: Tensor | None = None, *_: Any, **__: Any) -> None:
+    """With offsets, the step lists each token's ``bag``, from which the tokens' samples follow."""
+    if offsets is None or not op.value(input) or input.ndim != 1:
+        return _lookup(op, 0)
+    bag = torch.bucketize(numbered(input), offsets[1 : len(op.output)].to(input.device).long(), right=True)
+    _lookup(op, 0, bag=bag)
+
+
 @lowers_function(F.embedding, when=lambda tracer, input, weight, *_, **__: not tracer.value(weight))
-@lowers_function(F.embedding_bag, F.one_hot)
+@lowers_function(F.one_hot)
 def embedding(op: Op, *_: Any, **__: Any) -> None:
     _lookup(op, 0)
 
 
-def _lookup(op: Op, dim: int) -> None:
+def _lookup(op: Op, dim: int, **args: Any) -> None:
     """Rows of a constant table, chosen by the input."""
     ids = list(op.operands.values())
     axes = [
         [None if a is None else a + dim % op.output.ndim for a in each]
         for each in leading_axes(ids, op.output)
     ]
-    op.emit("embedding", ids, axes=axes, channel_axis=-1)
+    op.emit("embedding", ids, axes=axes, channel_axis=-1, **args)
 
 
 @lowers("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d")
@@ -208,7 +231,7 @@ def max_pool(op: Op, x: Tensor, *_: Any) -> None:
 @lowers("max min amax amin median mode kthvalue topk sort cummax cummin")
 def winner(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> None:
     """Ops that return some of their input's elements."""
-    numbers = torch.arange(x.numel(), device=x.device).view(x.shape)
+    numbers = numbered(x)
     if len(op.outputs) == 2:
         position = 1 if op.name in ("kthvalue", "topk") else 0
         dim = args[position] if len(args) > position else kwargs.get("dim", -1)

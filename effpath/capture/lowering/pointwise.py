@@ -1,5 +1,6 @@
 """Lowering of arithmetic, activations and norms."""
 
+import math
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
     if left and right and divide and (logits := patterns.softmax_input(left, right)):
         _activation(op, x if logits is left else logits, "softmax")
     elif not right or (left and patterns.scales(right, left, divide)):
+        if left and right:
+            patterns.complete_norm(right, left)
         scale = _number(op, y)
         if divide:
             scale = torch.as_tensor(scale, dtype=working(op.output.dtype)).reciprocal()
@@ -66,6 +69,8 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
     elif divide and not left:
         _affine(op, y, -_number(op, x) / op.constant(y) ** 2, exact=False)
     elif not left or (not divide and patterns.scales(left, right, divide)):
+        if left:
+            patterns.complete_norm(left, right)
         _affine(op, y, _number(op, x), **({"norm": True} if left and patterns.is_spread(left) else {}))
     else:
         op.emit("product", [x, y], divide=divide)
@@ -75,11 +80,18 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
     "elu celu gelu silu mish sigmoid tanh softplus log_sigmoid_forward _prelu_kernel rrelu_with_noise erf "
     "exp exp2 expm1 log log2 log10 log1p logit sqrt sinh tan asin atan asinh atanh round floor ceil trunc "
     "sign sgn nan_to_num _log_softmax fake_quantize_per_tensor_affine_cachemask "
-    "fake_quantize_per_channel_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams"
+    "fake_quantize_per_channel_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams "
+    "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
 )
 def rising(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
     op.only(x)
     _activation(op, x, op.name.strip("_"))
+
+
+@lowers("_fused_moving_avg_obs_fq_helper")
+def observed_fake_quantiser(op: Op, x: Tensor, *_: Any, **__: Any) -> None:
+    """It also updates its observer's range, which stays a constant."""
+    _activation(op, x, "fake_quantize")
 
 
 @lowers("_softmax _safe_softmax")
@@ -202,9 +214,15 @@ def rms_norm(
 
 @lowers("var std linalg_vector_norm norm")
 def spread(op: Op, x: Tensor, *args: Any, **_: Any) -> None:
-    """A statistic that a hand-written norm divides by. A path that enters it otherwise has no rule."""
-    dims = args[1:2] if "norm" in op.name else args[:1]  # a vector norm's order comes first
-    op.emit_unsupported(op.output, axes=[reduced_axes(x, op.output, *dims)], spread=True)
+    """A statistic that is pooled as a feature, or that a hand-written norm divides by."""
+    centred = "norm" not in op.name
+    order, *dims = (2, *args[:1]) if centred else args[:2] or (2,)  # a vector norm's order comes first
+    axes = reduced_axes(x, op.output, *dims)
+    if order is not None and not 0 < order < math.inf:
+        op.emit_unsupported(op.output, f" of order {order}", axes=[axes], spread=True)
+        return
+    summed = [axis for axis, place in enumerate(axes) if place is None]
+    op.emit("spread", [x], axes=[axes], dims=summed, centred=centred, order=float(order or 2), spread=True)
 
 
 @decomposes("var_mean std_mean")

@@ -63,6 +63,7 @@ class Op:
         self.operands = {id(t): value for t in tensors((args, kwargs)) if (value := tracer.value(t))}
         self.written: list[Tensor] = []
         self.outputs: list[Tensor] = []
+        self._kept: list[Tensor] = []
         self._made: dict[int, Value | None] = {}
 
     @property
@@ -80,6 +81,10 @@ class Op:
         if any(tensor is each for each in self.written):
             return self.operands[id(tensor)].dense()
         return self.tracer.memory.hold(tensor)
+
+    def before(self, tensor: Tensor) -> Tensor:
+        """An argument as it was before the call, for use now."""
+        return self.constant(tensor) if any(tensor is each for each in self.written) else tensor
 
     def only(self, tensor: Tensor) -> None:
         """Refuse the call unless ``tensor`` is its one argument with neurons."""
@@ -109,18 +114,39 @@ class Op:
             kind, self.tracer.function or self.name, values, output, axes, **args
         )
 
-    def emit_constant(self) -> None:
+    def keep(self, tensor: Tensor) -> Value:
+        """Hold on to a tensor that was emitted on the way to the output, and give its value."""
+        value = self._made[id(tensor)]
+        assert value is not None
+        self._kept.append(tensor)  # so that no other tensor gets its id
+        self.tracer.bind(tensor, value)
+        self.tracer.use(value, tensor)
+        return value
+
+    def emit_spectrogram(self) -> None:
+        """The outputs are a spectrogram, or a view or magnitude of one. Its frequencies are its channels."""
+        inputs = list(self.operands.values())
+        for output in self.outputs:
+            framed = self.tracer.function == "stft" or any(each.step.args.get("framed") for each in inputs)
+            pairs = output.shape[-1:] == (2,) and not output.is_complex()
+            channel_axis = max(-1 - framed - pairs, -output.ndim)
+            axes = leading_axes(inputs, output)
+            self.emit("spectrogram", inputs, output, axes=axes, channel_axis=channel_axis, framed=framed)
+
+    def emit_constant(self, output: Tensor | None = None) -> None:
         """Say that the output holds no neurons."""
-        self._made[id(self.output)] = None
+        self._made[id(self.output if output is None else output)] = None
 
     def lower(self, lowering: Callable[..., None] | None, result: Any, writes: bool = False) -> None:
         """Run a lowering, and bind the outputs. Those that it leaves out have no rule."""
         self.outputs, form = tensors(result) or self.written, ""
-        complex_numbers = any(each.dtype.is_complex for each in self.operands.values())
         try:
-            if complex_numbers:
-                raise NoRule("on complex numbers")
-            if lowering and self.outputs:
+            if any(each.dtype.is_complex for each in self.operands.values()):
+                spectra = all(each.step.kind == "spectrogram" for each in self.operands.values())
+                if not spectra or self.name.startswith("_fft"):
+                    raise NoRule("on complex numbers")
+                self.emit_spectrogram()
+            elif lowering and self.outputs:
                 lowering(self, *self.args, **self.kwargs)
         except NoRule as reason:
             form = f" {reason}"

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from effpath.capture.lowering.indexed import sparse_product
 from effpath.capture.lowering.registry import NoRule, Op, decomposes, lowers, lowers_function, reduced_axes
 from effpath.capture.memory import is_strided
 from effpath.capture.tracer import Tracer
@@ -61,9 +62,59 @@ def linear(op: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     _contract(op, input, weight, ([*batch, feature], [*outputs, feature], [*batch, *outputs]))
 
 
+@lowers("quantized::linear_dynamic quantized::linear_dynamic_fp16")
+def quantised_linear(op: Op, x: Tensor, packed: Any, *_: Any) -> None:
+    """The terms are the quantised weights times the input, before the op rounds that too."""
+    linear(op, x, packed.unpack()[0].dequantize())
+
+
+@lowers("_grouped_mm transformers::grouped_mm_fallback")
+def experts(op: Op, x: Tensor, weight: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> None:
+    """Rows that are sorted by expert, each times its own expert's matrix. ``offs`` are where the groups end."""
+    if op.value(weight) or offs is None or (x.ndim, weight.ndim) != (2, 3):
+        raise NoRule("in another form than sorted rows times constant matrices")
+    order = stored_order(weight)
+    order = order if order[0] == 0 else [0, 1, 2]
+    labels = [[0, 1], order[1:], [0, 2]]
+    held = op.constant(weight.permute(order))
+    op.emit(
+        "experts",
+        [x],
+        dense=True,
+        axes=[[0, None]],
+        weight=held,
+        labels=labels,
+        ends=offs.tolist(),
+        channel_axis=1,
+    )
+
+
+@decomposes("_trilinear")
+def bilinear_layer(op: Op, x: Tensor, weight: Tensor, y: Tensor, *axes: Any) -> Any:
+    """``nn.Bilinear``, as a linear layer on its first input and a sum of products with its second."""
+    if [list(each) for each in axes[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return None
+    first = x @ weight.transpose(0, 1).flatten(1)
+    return torch.bmm(first.view(len(x), len(weight), -1), y[:, :, None]).squeeze(2)
+
+
+@lowers("logsumexp")
+def soft_maximum(op: Op, x: Tensor, dim: Sequence[int], keepdim: bool = False) -> None:
+    """A mean of the elements under their softmax, and a shift that no element accounts for."""
+    if x.ndim == 0:
+        return op.emit("reshape", [x])
+    axes = reduced_axes(x, op.output, dim)
+    dims = [axis for axis, place in enumerate(axes) if place is None]
+    shares = (x.data - x.data.logsumexp(dims, keepdim=True)).exp()
+    labels = [[*range(x.ndim)], [*range(x.ndim)], [axis for axis in range(x.ndim) if axis not in dims]]
+    op.emit("mix", [x], dense=True, axes=[axes], weight=shares, labels=labels, factor=1)
+
+
 @lowers_function(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 @lowers("mm bmm mv dot")
 def matmul(op: Op, input: Tensor, other: Tensor, factor: float = 1) -> None:
+    if input.layout != torch.strided or other.layout != torch.strided:
+        return sparse_product(op, input, other, factor=factor)
     n = max(input.ndim, other.ndim, 2) - 2
     rows, columns, inner = [n] * (input.ndim > 1), [n + 1] * (other.ndim > 1), n + 2
     left, right = ([*range(n - max(each.ndim - 2, 0), n)] for each in (input, other))

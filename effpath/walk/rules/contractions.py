@@ -3,6 +3,7 @@
 Axes carry integer labels, as in ``einsum``. A label that the output lacks is summed over.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from effpath.kernels.terms import Axis, Picked, Terms
 from effpath.trace import Step
-from effpath.trace.indexing import restride, strides_of, unpermute
+from effpath.trace.indexing import restride, strides_of, take, unpermute
 from effpath.walk.rules.registry import Critical, Links, as_computed, rule
 
 Labels = Sequence[Sequence[int]]
@@ -74,3 +75,40 @@ def reduce(step: Step, critical: Critical) -> Links:
     every = range(values.ndim)
     picked = contract(critical, values, weights, (every, dims, [dim for dim in every if dim not in dims]))
     return Links(picked.target, picked.source, picked.contribution)
+
+
+@rule("spread")
+def spread(step: Step, critical: Critical) -> Links:
+    """A variance, standard deviation or vector norm: a sum of each element's distance from the mean, or from 0.
+
+    A source raises the result by lying further out, so its direction is the side that it lies on.
+    """
+    values, dims = as_computed(step.inputs[0], step), step.args["dims"]
+    distance = values - values.mean(dims, keepdim=True) if step.args["centred"] else values
+    powers = distance.abs() ** step.args["order"]
+    shares = (powers / powers.sum(dims, keepdim=True)).nan_to_num_(0)
+    shares = shares * step.output.dense().to(shares).reshape(
+        [1 if a in dims else n for a, n in enumerate(values.shape)]
+    )
+    every = range(values.ndim)
+    ones = values.new_ones([values.shape[dim] for dim in dims])
+    picked = contract(critical, shares, ones, (every, dims, [dim for dim in every if dim not in dims]))
+    side = take(distance, picked.source).sign().to(torch.int8)
+    return Links(picked.target, picked.source, picked.contribution, side)
+
+
+@rule("experts")
+def experts(step: Step, critical: Critical) -> Links:
+    """A linear layer for each run of rows. The experts' weights count as one tensor."""
+    values, weights = as_computed(step.inputs[0], step), step.args["weight"]
+    ends = critical.index.new_tensor([0, *step.args["ends"]]) * step.output.shape[1]
+    bounds = torch.searchsorted(critical.index, ends).tolist()
+    none = critical.index[:0]
+    found = [Picked(none, none, none, critical.value[:0])]
+    for expert, (low, high) in enumerate(itertools.pairwise(bounds)):
+        if low < high:
+            own = as_computed(weights[expert], step)
+            picked = contract(critical.some(slice(low, high)), values, own, step.args["labels"])
+            found.append(picked._replace(weight=picked.weight + expert * own.numel()))
+    target, source, weight, contribution = map(torch.cat, zip(*found))
+    return Links(target, source, contribution, weight=weight)

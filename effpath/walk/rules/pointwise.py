@@ -18,17 +18,21 @@ def _unbroadcast(step: Step) -> bool:
     return all(operand.size == step.output.size for operand in step.inputs)
 
 
-@rule("input", "embedding")
+@rule("input", "embedding", "spectrogram", "initial")
 def end(step: Step, critical: Critical) -> None:
     """The path ends."""
 
 
 @rule("unsupported")
 def refuse(step: Step, critical: Critical) -> None:
-    raise UnsupportedError(
-        f"The path reaches layer {step.name!r}, where {step.args['cause']}. "
+    raise no_rule(step)
+
+
+def no_rule(step: Step) -> UnsupportedError:
+    advice = step.args.get("advice") or (
         "Add a rule with effpath.register_rule, or stop before it with select=effpath.LastLayers(n)."
     )
+    return UnsupportedError(f"The path reaches layer {step.name!r}, where {step.args['cause']}. {advice}")
 
 
 @rule("affine")

@@ -24,11 +24,19 @@ class Critical:
 
     def select(self, terms: Terms) -> Picked:
         """The critical terms of these neurons."""
+        if not terms.values.device == terms.weights.device == terms.windows.device == self.index.device:
+            # The model is split over devices, and the walk stays on that of the scores.
+            moved = (each.to(self.index.device) for each in (terms.values, terms.weights, terms.windows))
+            terms = Terms(*moved, terms.axes, terms.channel_stride, terms.ordered)  # type: ignore[call-arg]
         return kernels.backend(self.index).select(terms, self.index, self.direction, self.cut)
+
+    def some(self, which: Tensor | slice) -> "Critical":
+        return Critical(self.index[which], self.value[which], self.direction[which], self.cut)
 
     def select_among(self, terms: Tensor) -> Picked:
         """The same for listed terms, a row for each neuron. Targets and sources count rows and cells."""
         rows, width = terms.shape
+        terms = terms.to(self.index.device)
         window = torch.zeros(1, 1, dtype=torch.int64, device=terms.device)
         listed = Terms(terms.flatten(), terms.new_ones(1, width), window, [Axis(rows, width)])
         every = torch.arange(rows, device=terms.device)

@@ -1,0 +1,86 @@
+"""Gathering a walk's findings where a layer has several steps, or samples have unequal shares of it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from effpath.kernels.select import Array
+from effpath.paths.batch import LayerPaths
+from effpath.trace import Value
+from effpath.trace.samples import SampleLayout
+from effpath.walk.samples import mixes_samples, samples_lost
+from effpath.walk.table import LayerTable
+from effpath.walk.walk import Visit
+
+
+class UnevenFindings:
+    """Notes the sample of every neuron and synapse, and sorts them by sample at the end."""
+
+    def __init__(self, table: LayerTable, samples: SampleLayout) -> None:
+        self._table, self._samples = table, samples
+        self._neurons: dict[str, list[tuple[Array, ...]]] = defaultdict(list)
+        self._synapses: dict[str, list[tuple[Array, ...]]] = defaultdict(list)
+        self._starts: dict[Value, Array] = {}
+        """For each sample, where a step's output begins within its layer."""
+        self._sizes: dict[str, Array] = defaultdict(lambda: np.zeros(samples.count, np.int64))
+        for name, steps in table.members.items():
+            for step in steps:
+                self._starts[step.output] = self._sizes[name]
+                self._sizes[name] = self._sizes[name] + table.sizes(step.output)
+
+    def add(self, visit: Visit) -> None:
+        step, critical, links = visit
+        located = self._located(step.output, critical.index.cpu().numpy())
+        self._neurons[step.name].append((*located, critical.value.cpu().numpy()))
+        if links is None or not len(links.target):
+            return
+        sample, target = self._located(step.output, links.target.cpu().numpy())
+        flat = links.source.cpu().numpy()
+        operand = np.zeros_like(flat) if links.operand is None else links.operand.cpu().numpy()
+        source, ports = np.empty_like(target), self._table.sources[step.name]
+        firsts = np.cumsum([0 * self._sizes[step.name], *(self._sizes[name] for name in ports)], axis=0)
+        for i in np.unique(operand):
+            value, mine = step.inputs[i].base, np.flatnonzero(operand == i)
+            owner, within = self._located(value, flat[mine])
+            if (owner != sample[mine]).any():
+                raise mixes_samples(step)
+            name = value.step.name
+            source[mine] = firsts[i if ports.count(name) > 1 else ports.index(name)][owner] + within
+        weight = target if links.weight is None else links.weight.cpu().numpy()
+        self._synapses[step.name].append((sample, target, source, links.contribution.cpu().numpy(), weight))
+
+    def _located(self, value: Value, flat: Array) -> tuple[Array, Array]:
+        """The sample of each flat index, and its index within that sample's share of the layer."""
+        if value not in self._samples:
+            raise samples_lost(value, self._samples)
+        index = self._samples.index_of(value)
+        block, within = np.divmod(flat.astype(np.int64), index.stride)
+        outer, entry = np.divmod(block, len(index.owners))
+        sample = index.owners[entry]
+        own = np.bincount(index.owners)[sample]
+        return sample, self._starts[value][sample] + (
+            outer * own + index.ranks[entry]
+        ) * index.stride + within
+
+    def layer(self, name: str) -> LayerPaths:
+        found = LayerPaths.empty(self._samples.count)
+        if name in self._neurons:
+            offsets, neuron, activation = self._by_sample(self._neurons[name], 2)
+            found = found._replace(
+                neuron_offsets=offsets, neuron=neuron.astype(np.int32), activation=activation
+            )
+        if name not in self._synapses:
+            return found
+        spans, target, source, contribution, weight = self._by_sample(self._synapses[name], 3)
+        weight = weight if self._table.members[name][-1].weighted else weight[:0]
+        source, target, weight = (each.astype(np.int32) for each in (source, target, weight))
+        return LayerPaths(*found[:3], spans, source, target, contribution, weight)
+
+    def _by_sample(self, parts: list[tuple[Array, ...]], keys: int) -> tuple[Array, ...]:
+        """Sort by the first ``keys`` columns. Give each sample's offset in place of the first."""
+        columns = [np.concatenate(each) for each in zip(*parts)]
+        order = np.lexsort(columns[:keys][::-1])
+        sample, *rest = (each[order] for each in columns)
+        return sample.searchsorted(np.arange(self._samples.count + 1)), *rest
