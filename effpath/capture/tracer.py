@@ -55,6 +55,8 @@ class Tracer:
         self.arrays: list[np.ndarray] = []
         """The model's arguments, if they are NumPy arrays. The tensors that it makes of them are the inputs."""
         self.overflowed = False
+        self._several_inputs = False
+        """If so, they may be graphs or a list, whose samples are found from the inputs' content."""
         self._window, self._budget = window, budget
         self._weighted: list[int] = []
         self._last_use: dict[Value, int] = {}
@@ -109,6 +111,7 @@ class Tracer:
         return self.add("gather", "assign", sources, tensor, index=renumbered) if sources else None
 
     def add_input(self, tensor: Tensor, **known: Any) -> None:
+        self._several_inputs |= bool(self.trace.steps or known)
         value = self.add("input", "input", [], tensor, **known)
         self.bind(tensor, value, written=True)
         self.use(value, tensor)
@@ -161,7 +164,7 @@ class Tracer:
 
     def _release_before(self, index: int) -> None:
         for value in [value for value, used in self._last_use.items() if used < index]:
-            if value.step.kind != "input":  # the inputs tell the samples apart
+            if value.step.kind != "input" or not self._several_inputs:
                 value.data = None
             del self._last_use[value]
         for step in self.trace.steps[self.trace.complete_from : index]:

@@ -74,7 +74,7 @@ def _saved_tensors(model: nn.Module) -> Iterator[Tensor]:
             yield from tensors((plain, [each.unpack() for each in matrices]))
 
 
-def keys_along(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -> np.ndarray:
+def sample_keys(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -> np.ndarray:
     """A 64-bit digest of each index of ``axis``. Positions that an ``attention_mask`` hides do not count."""
     mask = kwargs.get("attention_mask")
     keys = [0] * samples

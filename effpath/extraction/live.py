@@ -22,7 +22,7 @@ from effpath.core.structure import tensors
 from effpath.extraction.cutting import ADVICE, check_cut, mixes
 from effpath.paths.batch import PathBatch
 from effpath.walk.answers import Answers
-from effpath.walk.keys import sample_keys
+from effpath.walk.keys import input_keys
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
 from effpath.walk.samples import find_samples
@@ -113,7 +113,7 @@ class Extractor:
                 "batch_size= splits the inputs' first axis, which is not this model's batch axis. "
                 "Use memory=, which finds the batch axis, or split the batch yourself."
             )
-        keys = sample_keys(inputs.own(request.shared), plan.layout)
+        keys = input_keys(inputs.own(request.shared), plan.layout)
         answers = Answers(plan, request.part(first, plan.samples), inputs.kwargs.get("attention_mask"))
         pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
         self.samples = first + plan.samples

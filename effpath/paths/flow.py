@@ -1,8 +1,11 @@
 """A path's map over the input."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from effpath.kernels.jit import Array
+from effpath.paths.batch import LayerPaths
 from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
 from effpath.trace.graph import ENDS, MOVES
@@ -37,32 +40,46 @@ def neuron_flows(path: SamplePath, signed: bool = False) -> dict[str, Array]:
     wanted = {name: each.copy() for name, each in evidence.items()}
     evidence[layers[-1].name] += path.direction if signed else 1
     wanted[layers[-1].name] += -1 if path.batch.single_logit and path.target == 0 else 1
-    for layer in reversed(layers.all):
-        mine = found[layer.name]
-        if not len(mine.target):
+    arrived = {name: np.zeros_like(each) for name, each in evidence.items()}
+    waiting = {layers[-1].name}
+    while waiting:  # one sweep, unless a recurrent layer hands something back to itself
+        for layer in reversed(layers.all):
+            if layer.name in waiting:
+                waiting.remove(layer.name)
+                amounts = evidence[layer.name].copy(), wanted[layer.name].copy()
+                arrived[layer.name] += amounts[0]
+                evidence[layer.name][:] = wanted[layer.name][:] = 0
+                for name, *added in _handed_back(layer, found, *amounts, signed):
+                    evidence[name] += added[0]
+                    wanted[name] += added[1]
+                    waiting.add(name)
+    return arrived
+
+
+def _handed_back(
+    layer: Layer, found: dict[str, LayerPaths], evidence: Array, wanted: Array, signed: bool
+) -> Iterator[tuple[str, Array, Array | int]]:
+    """For each layer that gets some of the two amounts from this one: its name, and what its neurons get."""
+    mine = found[layer.name]
+    target, strength = mine.neuron.searchsorted(mine.target), np.abs(mine.contribution, dtype=float) + 1e-300
+    shares = strength / np.bincount(target, strength)[target]
+    flow, pull = evidence[target] * shares, wanted[target] * shares
+    if signed and layer.kind not in _ONE_TERM:
+        flow = pull * _sign(mine.contribution)
+    moving = (flow != 0) | (pull != 0) if signed else flow != 0
+    operand, source = layer.by_operand(mine.source) if len(layer.sources) > 1 else (0, mine.source)
+    for i, port in enumerate(layer.sources):
+        rows = np.flatnonzero(moving & (operand == i))
+        if not len(rows) or port.name not in found or not len(neurons := found[port.name].neuron):
             continue
-        target, strength = (
-            mine.neuron.searchsorted(mine.target),
-            np.abs(mine.contribution, dtype=float) + 1e-300,
-        )
-        shares = strength / np.bincount(target, strength)[target]
-        flow = evidence[layer.name][target] * shares
+        place = neurons.searchsorted(source[rows]).clip(max=len(neurons) - 1)
+        kept = neurons[place] == source[rows]  # forward selection need not keep what later layers ask for
+        rows, place = rows[kept], place[kept]
+        pulled: Array | int = 0
         if signed:
-            pull = wanted[layer.name][target] * shares
-            flow = flow if layer.kind in _ONE_TERM else pull * _sign(mine.contribution)
-        operand, source = layer.by_operand(mine.source) if len(layer.sources) > 1 else (None, mine.source)
-        for i, port in enumerate(layer.sources):
-            rows = np.arange(len(source)) if operand is None else np.flatnonzero(operand == i)
-            if port.name not in found or not len(neurons := found[port.name].neuron):
-                continue
-            place = neurons.searchsorted(source[rows]).clip(max=len(neurons) - 1)
-            kept = neurons[place] == source[rows]  # forward selection need not keep what later layers ask for
-            rows, place = rows[kept], place[kept]
-            evidence[port.name] += np.bincount(place, flow[rows], len(neurons))
-            if signed:
-                slope = _slope(layer.kind, mine.contribution[rows], found[port.name].activation[place])
-                wanted[port.name] += np.bincount(place, pull[rows] * slope, len(neurons))
-    return evidence
+            slope = _slope(layer.kind, mine.contribution[rows], found[port.name].activation[place])
+            pulled = np.bincount(place, pull[rows] * slope, len(neurons))
+        yield port.name, np.bincount(place, flow[rows], len(neurons)), pulled
 
 
 def _sign(values: Array) -> Array:
@@ -81,8 +98,5 @@ def _over_positions(path: SamplePath, layer: Layer, flow: Array) -> Array:
     dense = np.zeros(port.size)
     dense[path.neurons(layer.name)] = flow
     dense = dense.reshape(port.shape)
-    strides = np.array(dense.strides) // dense.itemsize
-    axes = [
-        a for a, size in enumerate(port.shape) if size == port.channels and strides[a] == port.channel_stride
-    ]
-    return dense.sum(axes[0]) if axes and (dense.ndim > 1 or layer.kind == "embedding") else dense
+    axis = port.channel_axis
+    return dense.sum(axis) if axis is not None and (dense.ndim > 1 or layer.kind == "embedding") else dense

@@ -11,7 +11,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from effpath.core.errors import MismatchError, UnsupportedError, unknown_layer
+from effpath.trace.indexing import strides_of
 
+Axis = Literal["channel", "head", "position"]
 Unit = Literal["synapse", "weight", "neuron", "channel"]
 UNITS: tuple[Unit, ...] = ("synapse", "weight", "neuron", "channel")
 POSITIONAL = frozenset({"synapse", "neuron"})
@@ -37,6 +39,12 @@ class LayerOutput(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis that is exactly the channels. There is none after a reshape has split or folded it."""
+        fitting = enumerate(zip(self.shape, strides_of(self.shape)))
+        return next((axis for axis, each in fitting if each == (self.channels, self.channel_stride)), None)
+
     def channel_of(self, index: np.ndarray) -> np.ndarray:
         return index // self.channel_stride % self.channels
 
@@ -60,6 +68,15 @@ class Layer(NamedTuple):
     @property
     def weighted(self) -> bool:
         return self.weight_shape is not None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """What each axis of one sample's output is. A position is a pixel, a token, a time step or a node."""
+        shape, channel = self.output.shape, self.output.channel_axis
+        head = 0 if self.kind in ("attention", "mix") and len(shape) == 3 and channel != 0 else None
+        return tuple(
+            "channel" if a == channel else "head" if a == head else "position" for a in range(len(shape))
+        )
 
     @property
     def source_size(self) -> int:

@@ -34,7 +34,7 @@ from effpath.store.files import json_array
 from effpath.trace import Value
 from effpath.walk.answers import Answers
 from effpath.walk.cautions import Cautions
-from effpath.walk.keys import sample_keys
+from effpath.walk.keys import input_keys
 from effpath.walk.plan import DataReleasedError, Plan
 from effpath.walk.request import Request
 from effpath.walk.samples import recorded_samples
@@ -203,7 +203,7 @@ class Recorder(Observer):
         group.add_calls(
             calls, Ownership(samples.count, samples.axis, samples.strided, samples.rows), current.part
         )
-        keys = sample_keys(inputs, samples)
+        keys = input_keys(inputs, samples)
         items = group.items | {"fingerprint": json_array(current.fingerprint), "sample_keys": keys}
         self._store.put(f"batches/{current.number}/forward", items, group.recurring, current.part or "")
         self._run._index.count += 1

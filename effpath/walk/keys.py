@@ -8,18 +8,18 @@ import numpy as np
 import torch
 import xxhash
 
-from effpath.core.fingerprints import keys_along, raw_bytes
+from effpath.core.fingerprints import raw_bytes, sample_keys
 from effpath.core.inputs import input_tensors, is_numbers, leaves
 from effpath.trace.samples import SampleLayout
 
 
-def sample_keys(inputs: tuple[Any, Any], layout: SampleLayout) -> np.ndarray:
+def input_keys(inputs: tuple[Any, Any], layout: SampleLayout) -> np.ndarray:
     """64 bits for each sample, from the model's arguments and keywords. They do not depend on the rest of the batch."""
     if layout.listed:
         return _listed_keys(layout)
     if not input_tensors(inputs):  # the model made its own tensors
         inputs = [torch.from_numpy(np.array(each)) for each in leaves(inputs) if is_numbers(each)], {}
-    return keys_along(*inputs, layout.count, layout.axis)
+    return sample_keys(*inputs, layout.count, layout.axis)
 
 
 def _listed_keys(layout: SampleLayout) -> np.ndarray:

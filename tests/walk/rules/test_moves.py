@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import effpath
+from tests.helpers import assert_same_synapses
 from tests.walk.rules.sandwich import Sandwich, assert_same_alone, inputs
 
 
@@ -200,9 +201,7 @@ def test_out_argument():
     check_origins(out_argument, inputs(2, 4, 4, 6), "cpu", by_autograd=lambda x: torch.cat([x, x.flip(1)], 1))
 
 
-def test_a_loop_over_samples_works_one_sample_at_a_time():
+def test_a_loop_over_samples():
     x = inputs(2, 4, 4, 6)
     model = check_origins(write_each_sample, x[:1], "cpu")
-    with pytest.raises(effpath.UnsupportedError, match="batch_size=1"):
-        effpath.extract(model, x)
-    assert len(effpath.extract(model, x, batch_size=1)) == 2
+    assert_same_synapses(effpath.extract(model, x), effpath.extract(model, x, batch_size=1))

@@ -40,10 +40,9 @@ WITHOUT_A_RULE = {
     "abs": lambda x: x * torch.fft.fft(x).abs(),
     "floor_divide": lambda x: x // 0.1,
     "div": lambda x: x.div(0.1, rounding_mode="floor"),
-    "var": lambda x: x.var(1),
+    "norm": lambda x: x.norm(float("inf"), 1),
     "pow": lambda x: x.abs() ** x,
     "prod": lambda x: x.prod(1),
-    "grid_sample": lambda x: F.grid_sample(x[:, None], x[:, :, None, :2], align_corners=True),
     "layer_norm": lambda x: F.layer_norm(x, (6,), x[0, 0]),
     "conv1d": lambda x: F.conv1d(x, x[0, :, :, None]),
     "scatter": lambda x: x.scatter_reduce(1, x.argsort(1), x, "prod"),
@@ -91,20 +90,6 @@ def test_mixed_single_logits_are_not_taken_for_the_classes_of_one_sample(shape):
     model = Lambda(lambda m, x: m.head(x.flip(0)).flatten(), head=nn.Linear(6, 1))
     with pytest.raises(effpath.UnsupportedError, match="mixes the samples"):
         effpath.extract(model, torch.randn(shape))
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no fused LSTM on this CPU")
-@pytest.mark.filterwarnings("ignore:TF32 acceleration")
-def test_an_lstm_needs_its_fused_kernel_turned_off():
-    lstm = nn.LSTM(4, 6, batch_first=True)
-    model = Lambda(lambda m, x: m.head(m.lstm(x)[0][:, -1]), lstm=lstm, head=nn.Linear(6, 3))
-    x = torch.randn(2, 3, 4)
-    with pytest.raises(effpath.UnsupportedError, match="lstm"):
-        effpath.extract(model, x)
-    with torch.backends.mkldnn.flags(enabled=False):
-        paths = effpath.extract(model, x, theta=1)
-        assert_same_synapses(paths, effpath.extract(model, x, theta=1, batch_size=1))
-    assert all(path.input_map().all() for path in paths)
 
 
 def overwritten_by_numpy(x):
