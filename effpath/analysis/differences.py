@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from effpath.analysis.usage import ClassPathUsage, Kind, UnitsOf, check_same_units, usage
+from effpath.analysis.usage import CircuitUsage, ClassPathUsage, Kind, UnitsOf, check_same_units, usage
+from effpath.core.errors import MismatchError
 from effpath.kernels.select import Array
 from effpath.paths.classes import ClassPath
 
@@ -42,19 +44,43 @@ def differences(
         ClassPathUsage(each, unit, layers) if isinstance(each, ClassPath) else usage(each, unit, layers)
         for each in (first, second)
     )
+    if isinstance(one, CircuitUsage) != isinstance(other, CircuitUsage):
+        raise TypeError("One group is of paths and the other of circuits. Give two of a kind.")
     check_same_units(one.units, other.units)
     if not (one.samples and other.samples):
-        raise ValueError("A group has no samples.")
+        raise ValueError("There are no samples in this group.")
     if paired and any(isinstance(each, ClassPathUsage) for each in (one, other)):
         raise ValueError("A class path does not keep its samples apart, so it cannot be paired.")
     if paired and one.samples != other.samples:
         raise ValueError(
             f"Paired groups have the same samples, but these have {one.samples} and {other.samples}."
         )
-    table = pd.concat([_rates(one, other, units, paired) for units in one.units], ignore_index=True)
+    test = _effects if isinstance(one, CircuitUsage) else _rates
+    table = pd.concat([test(one, other, units, paired) for units in one.units], ignore_index=True)
     table.insert(5, "difference", table["first"] - table["second"])
     table["p"] = stats.false_discovery_control(table["p"].clip(0, 1))
     return table.iloc[np.lexsort((table["p"], -table["difference"].abs()))].reset_index(drop=True)
+
+
+def _effects(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame:
+    """The larger p of Student's and Welch's t-tests, or a t-test of pairs. Units with no effect are not tested.
+
+    Welch's alone raises false alarms where a unit that seldom fires misses all of a small group, and
+    Student's where it fires once in one.
+    """
+    if one.stand_in != other.stand_in:
+        raise MismatchError(
+            f"The circuits differ in their stand-ins: {one.stand_in} against {other.stand_in}."
+        )
+    mine, theirs = one.values(units), other.values(units)
+    used = np.flatnonzero(mine.any(0) | theirs.any(0))
+    mine, theirs = mine[:, used], theirs[:, used]
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for units that never vary
+        if paired:
+            p = stats.ttest_rel(mine, theirs).pvalue
+        else:
+            p = np.maximum(*(stats.ttest_ind(mine, theirs, equal_var=each).pvalue for each in (True, False)))
+    return units.table(used, first=mine.mean(0), second=theirs.mean(0), p=np.nan_to_num(p, nan=1))
 
 
 def _rates(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame:

@@ -10,13 +10,15 @@ import pandas as pd
 from scipy import sparse
 
 from effpath.core.errors import MismatchError, unknown_layer
+from effpath.effects.circuit import Circuit
+from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.kernels.select import Array
 from effpath.paths import keys
 from effpath.paths.batch import PathBatch
-from effpath.paths.classes import ClassPath
+from effpath.paths.classes import ClassPath, ClassPaths
 from effpath.paths.layers import Layers, compared
 from effpath.paths.places import unit_layers
-from effpath.paths.sample import SamplePaths
+from effpath.paths.sample import SamplePath, SamplePaths
 
 Kind = Literal["channel", "head", "weight"]
 
@@ -61,8 +63,6 @@ def chosen(found: list[UnitsOf], unit: Kind | None, layers: Sequence[str] | None
 class PathUsage:
     """For sample paths: 1 where a unit is on the path."""
 
-    source = "paths"
-
     def __init__(self, paths: SamplePaths, unit: Kind | None, layers: Sequence[str] | None) -> None:
         self._batches, self.samples, self.targets = paths.batches, len(paths), paths.targets
         for batch in self._batches:
@@ -91,8 +91,6 @@ def _on_path(batch: PathBatch, units: UnitsOf) -> sparse.csr_array:
 class ClassPathUsage:
     """For a class path, which has the counts but not the samples."""
 
-    source = "paths"
-
     def __init__(self, path: ClassPath, unit: Kind | None, layers: Sequence[str] | None) -> None:
         self._path, self.samples = path, path.samples
         self.units = path_units(path.layer_table, unit, layers)
@@ -109,12 +107,45 @@ class ClassPathUsage:
         return counts
 
 
-def usage(found: Any, unit: Kind | None, layers: Sequence[str] | None) -> PathUsage:
-    """From the paths or the circuits of single samples."""
-    paths = SamplePaths.of(found)
-    if not len(paths):
-        raise ValueError("A group has no samples.")
-    return PathUsage(paths, unit, layers)
+class CircuitUsage:
+    """For circuits: each unit's effect."""
+
+    def __init__(self, circuits: Circuits, unit: Kind | None, layers: Sequence[str] | None) -> None:
+        if unit == "weight":
+            raise ValueError("Circuits have channels and heads, and no weights. Use paths for those.")
+        self._circuits, self.samples, self.targets = circuits, len(circuits), circuits.targets
+        self.stand_in = circuits.settings.stand_in
+        self.units = chosen(
+            [UnitsOf(each.name, each.kind, each.size) for each in circuits.units], unit, layers
+        )
+
+    def values(self, units: UnitsOf) -> Array:
+        """[sample, unit]."""
+        return self._circuits.effects(units.layer).astype(np.float64)
+
+
+def of_samples(found: Any) -> SamplePaths | Circuits:
+    """The paths or the circuits of single samples, from any iterable of them."""
+    if isinstance(found, ClassPath | ClassPaths | ClassCircuits) or (
+        isinstance(found, Circuit) and found.samples > 1
+    ):
+        raise TypeError(
+            f"This needs each sample's own path or circuit, which a {type(found).__name__} of several samples "
+            "does not keep. Give the result of extract or circuits."
+        )
+    if not isinstance(found, SamplePaths | Circuits):
+        listed = [found] if isinstance(found, SamplePath | Circuit) else list(found)
+        found = Circuits(listed) if listed and isinstance(listed[0], Circuit) else SamplePaths.of(listed)
+    if not len(found):
+        raise ValueError("There are no samples in this group.")
+    return found
+
+
+def usage(found: Any, unit: Kind | None, layers: Sequence[str] | None) -> PathUsage | CircuitUsage:
+    found = of_samples(found)
+    return (
+        CircuitUsage(found, unit, layers) if isinstance(found, Circuits) else PathUsage(found, unit, layers)
+    )
 
 
 def check_same_units(first: list[UnitsOf], second: list[UnitsOf]) -> None:
