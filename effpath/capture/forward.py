@@ -17,6 +17,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from effpath.capture.dispatch import OpTrace
 from effpath.capture.lowering import FUNCTIONS, Op
@@ -116,6 +117,8 @@ class ForwardPass(TorchFunctionMode):
         self._ops, self._modes = OpTrace(tracer), ExitStack()
         self._aside: str | None = None
         self._named = len(tracer.trace.steps)
+        self._experts = WeakIdKeyDictionary()
+        """Slices of a parameter that the input chose, as ``weights[expert]`` is, each with its name."""
 
     def start(self) -> None:
         self._modes.enter_context(self._ops)
@@ -207,6 +210,8 @@ class ForwardPass(TorchFunctionMode):
                 call.user_rule = UserCall(tracer, name, call)
         call.output = self._run(func, name, call.args, call.kwargs, True)
         with quiet():
+            if name == "getitem" and isinstance(args[0], nn.Parameter) and owner and owner.module:
+                self._note_expert(owner.module, *args, call.output)
             result = call.args[0] if name == "setitem" else call.output
             if call.user_rule:
                 call.user_rule.emit(result)
@@ -243,7 +248,22 @@ class ForwardPass(TorchFunctionMode):
         owner = self._owner()
         if op == "linear" and isinstance(module, nn.MultiheadAttention) and args[1] is module.out_proj.weight:
             return joined(owner, "out_proj")
+        if self._experts and (
+            expert := next((self._experts[t] for t in tensors(args) if t in self._experts), "")
+        ):
+            owner = joined(owner, expert)
         return self.names.of_op(owner, op if signal or "embedding" in op else f"int_{op}")
+
+    def _note_expert(self, module: nn.Module, weights: Tensor, index: Any, chosen: Tensor) -> None:
+        """Name its layers after the expert, since which experts run, and so their count, varies with the batch."""
+        if (
+            weights.ndim == 3
+            and isinstance(index, Tensor)
+            and not index.ndim
+            and not self.tracer.value(chosen)
+        ):
+            name = next((name for name, each in module.named_parameters() if each is weights), "expert")
+            self._experts[chosen] = f"{name}[{int(index)}]"
 
     def _owner(self) -> str:
         if self._aside is not None:

@@ -14,6 +14,7 @@ import torch
 
 from effpath.trace import Step, Value
 from effpath.trace.graph import MOVES
+from effpath.trace.indexing import QUANTISED
 
 
 class Role(Enum):
@@ -30,6 +31,7 @@ _FUNCTIONS = {
     **dict.fromkeys(("erf", "tanh", "exp"), Role.SQUASHED),
     "erfc": Role.CDF,
 }
+_AMOUNTS = QUANTISED | {torch.uint8}
 _NOTHING: frozenset[Value] = frozenset()
 Span = tuple[int, bool]
 """How many statistics a reduction made, and whether it ran over the last axis. A norm's two must agree."""
@@ -101,7 +103,7 @@ class Patterns:
         value = step.output
         inputs = [self._traits[each] for each in (step.inputs[-1:] if step.kind == "memory" else step.inputs)]
         traits = _derived(step, inputs) if inputs else Traits(value, value)
-        whole = not (value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.uint8)
+        whole = not (value.dtype.is_floating_point or value.dtype.is_complex or value.dtype in _AMOUNTS)
         made_here = whole and (step.kind != "reshape" or value.dtype == torch.bool)
         inherited = bool(inputs) and all(each.mask for each in inputs)
         mask = made_here or (inherited and not step.weighted and step.kind != "embedding")

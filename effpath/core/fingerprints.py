@@ -63,15 +63,18 @@ def _saved_tensors(model: nn.Module) -> Iterator[Tensor]:
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 yield tensor
-        if isinstance(
-            packed := vars(module).get("_packed_params"), torch.ScriptObject
-        ):  # a quantised layer's
-            yield from tensors(packed.unpack())
-        elif isinstance(
-            cell := vars(module).get("param"), torch.ScriptObject
-        ):  # a quantised recurrent layer's
-            *_, plain, _, _, matrices = cell.__getstate__()[0]
-            yield from tensors((plain, [each.unpack() for each in matrices]))
+        for packed in vars(module).values() if type(module).__module__.startswith("torch.ao.") else ():
+            yield from _unpacked(packed)
+
+
+def _unpacked(item: Any) -> Iterator[Tensor]:
+    """The weights of a quantised layer, which are no parameters."""
+    if isinstance(item, torch.ScriptObject):
+        item = item.__getstate__()[0]
+    if isinstance(item, Tensor):
+        yield item
+    for part in item if isinstance(item, tuple | list) else ():
+        yield from _unpacked(part)
 
 
 def sample_keys(args: Any, kwargs: Mapping[str, Any], samples: int, axis: int) -> np.ndarray:

@@ -70,7 +70,7 @@ class Extractor:
             samples if inputs.uncuttable(shared) else self._limits.samples.get(self._key(inputs), samples)
         )
         size = min(self._batch_size or samples, fitting)
-        if size >= samples or (inputs.uncuttable(shared) and not tensors(inputs.own(shared))):
+        if size >= samples:
             yield from self._part(inputs, first, None)
             return
         if size < fitting:  # where memory= sets the size, a whole batch has shown that it can be cut

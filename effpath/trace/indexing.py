@@ -8,6 +8,8 @@ from torch import Tensor
 
 from effpath import kernels
 
+QUANTISED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+
 
 def strides_of(shape: Sequence[int]) -> list[int]:
     """Row-major strides."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from effpath.trace.graph import Step, Value
@@ -60,15 +60,20 @@ def sample_coordinates(steps: Iterable[Step], samples: int, axis: int) -> dict[V
     return SampleLayout.follow(steps, samples, axis).strided
 
 
-def channel_coordinates(steps: list[Step]) -> dict[Value, Coordinate]:
-    """The channel coordinate of each value: as a weighted layer made it, and else the last axis."""
+def channel_coordinates(steps: list[Step], images: Container[Value] = ()) -> dict[Value, Coordinate]:
+    """The channel coordinate of each value: as a weighted layer made it, and else the last axis.
+
+    ``images`` are inputs [channel, height, width], with no batch axis.
+    """
     coordinates: dict[Value, Coordinate] = {}
     for step in steps:
         shape = step.output.shape
         if "channel_axis" in step.args:
             coordinate = axis_coordinate(shape, step.args["channel_axis"])
         elif step.kind == "input":
-            coordinate = axis_coordinate(shape, _input_channel_axis(step.output, steps))
+            coordinate = axis_coordinate(
+                shape, 0 if step.output in images else _input_channel_axis(step.output, steps)
+            )
         elif step.kind == "reshape":
             coordinate = coordinates[step.inputs[0]]
         else:

@@ -127,6 +127,11 @@ class SampleLayout:
         index = self.indexed.get(value)
         return int(index.owners[0]) if index and len(index.owners) == 1 and value.size else None
 
+    def is_listed_image(self, value: Value) -> bool:
+        """Whether an input is one image of a list that has one for each sample."""
+        alone = self.count == 1 == value.step.args.get("samples") and value.shape[:1] == (3,)
+        return (alone or self.sole_owner(value) is not None) and len(value.shape) == 3 and value.shape[0] <= 4
+
     def rows(self, value: Value) -> tuple[int, np.ndarray] | None:
         """For a value whose samples are listed: an axis, and the sample of each index along it."""
         index, shape = self.indexed.get(value), value.shape
@@ -231,7 +236,13 @@ def _moved(step: Step, owners: list[Tensor]) -> Tensor | None:
         target, terms, count = args["bag"], owners[0].view(1, -1, 1).expand(1, -1, shape[1]), shape[0]
     else:
         *sizes, count = args["rows"]
-        joined = torch.cat([each.view(-1, rows, args["inner"]) for each, rows in zip(owners, sizes)], 1)
+        joined = torch.cat(
+            [
+                each.view(size // count // args["inner"], rows, args["inner"])
+                for each, rows in zip(owners, sizes)
+            ],
+            1,
+        )
         target, terms = args["target"], joined[:, args["source"]]
     sums = terms.new_full((len(terms), count, terms.shape[2]), _NOBODY)
     sums[:, target] = terms

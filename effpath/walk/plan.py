@@ -54,7 +54,7 @@ class Plan:
         self.start, index = (scores, first) if hidden else before_closing(scores, first)
         refuse_differences(self.start)
 
-        channels = channel_coordinates(trace.steps)
+        channels = channel_coordinates(trace.steps, set(filter(self.layout.is_listed_image, trace.inputs)))
         tie_repeats(trace.steps, self.layout, channels)
         weighted = [step for step in trace.steps[: self.start.base.step.index + 1] if step.weighted]
         firsts = sorted({step.name: step.index for step in reversed(weighted)}.values())

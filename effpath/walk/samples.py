@@ -15,7 +15,7 @@ import numpy as np
 
 from effpath.core.errors import UnsupportedError
 from effpath.trace import Step, Trace, Value
-from effpath.trace.graph import ancestors
+from effpath.trace.graph import MOVES, ancestors
 from effpath.trace.layout import Coordinate
 from effpath.trace.samples import Placement, SampleLayout, by_rows, on_axis
 from effpath.walk.rules.pointwise import no_rule
@@ -205,8 +205,11 @@ def samples_lost(value: Value, layout: SampleLayout) -> UnsupportedError:
     while lost := [each for each in value.step.inputs if each not in sound]:
         value = lost[0]
     step = value.base.step
-    if step.kind == "unsupported":
-        return no_rule(step)
+    before = step.inputs[0].step if step.inputs else step
+    while before.kind in MOVES:  # the samples of an op with no rule are only a guess
+        before = before.inputs[0].step
+    if "unsupported" in (step.kind, before.kind):
+        return no_rule(step if step.kind == "unsupported" else before)
     if step.kind == "input":
         return UnsupportedError(
             f"The path reaches {step.name!r}, of shape {step.output.shape}, which has no share for each of the "

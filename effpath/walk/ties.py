@@ -15,7 +15,7 @@ from effpath.trace.graph import MOVES
 from effpath.trace.layout import Coordinate
 from effpath.trace.samples import SampleLayout
 
-_NUMBERS = re.compile(r"#\d+|\[\d+\]")
+_NUMBERS = re.compile(r"#\d+|\[\d+\]$")
 
 
 def tie_repeats(steps: list[Step], samples: SampleLayout, channels: dict[Value, Coordinate]) -> None:

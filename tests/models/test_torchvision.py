@@ -1,5 +1,10 @@
 """One model of each of torchvision's classification families."""
 
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -36,6 +41,48 @@ SLOW = {
 }
 
 
+def inputs_from_hooks(model, x):
+    """Each linear layer and convolution that is called once, with the second half of its input: the last sample's."""
+    seen = defaultdict(list)
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear | nn.Conv2d):
+                keep = partial(lambda name, _, args: seen[name].append(args[0].chunk(2)[1].clone()), name)
+                hooks.enter_context(module.register_forward_pre_hook(keep))
+        model(x)
+    return {name: calls[0] for name, calls in seen.items() if len(calls) == 1}
+
+
+def terms_of(module, x, target):
+    """Every term of one output neuron, laid out as the input is: weight × input, with the weights from autograd."""
+    x = x.requires_grad_()
+    if isinstance(module, nn.Linear):
+        row, output = divmod(target, module.out_features)
+        weights = torch.zeros_like(x).contiguous()
+        weights.view(-1, module.in_features)[row] = module.weight[output]
+    else:
+        (weights,) = torch.autograd.grad(module(x).flatten()[target], x)
+    return (weights * x).detach().flatten().numpy()
+
+
+def assert_terms_are_weight_times_input(model, x, path, most_layers=12):
+    """For a sampled neuron of some layers: its synapses are the largest terms, and just reach half of the total."""
+    seen, random = inputs_from_hooks(model, x), np.random.default_rng(0)
+    layers = [name for name in path.weighted_layers if name in seen and path.size(layer=name)]
+    assert len(layers) > 2
+    for name in {layers[0], layers[-1], *random.permutation(layers)[:most_layers]}:
+        synapses = path.synapses(name)
+        target = random.choice(synapses.target)
+        sources, found = (
+            each[synapses.target == target] for each in (synapses.source, synapses.contribution)
+        )
+        terms = terms_of(model.get_submodule(name), seen[name], target)
+        np.testing.assert_allclose(found, terms[sources], rtol=1e-6, err_msg=name)
+        ranked = np.sort(terms * np.sign(found[0]))[::-1]
+        needed = np.argmax(ranked.cumsum() >= 0.5 * ranked.sum()) + 1
+        np.testing.assert_allclose(np.sort(abs(found))[::-1], ranked[:needed], rtol=1e-6, err_msg=name)
+
+
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_a_path_reaches_the_input_and_is_the_same_alone(name):
     side, options = (QUICK | SLOW)[name]
@@ -44,7 +91,9 @@ def test_a_path_reaches_the_input_and_is_the_same_alone(name):
         if isinstance(module, nn.Linear) and not module.weight.any():
             module.reset_parameters()
     x = torch.randn(2, 3, side, side, dtype=torch.float64)  # so that the batch size rounds no tie another way
-    for path in assert_same_alone(model.double(), x):
+    paths = assert_same_alone(model.double(), x)
+    assert_terms_are_weight_times_input(model, x, paths[1])
+    for path in paths:
         assert path.size(layer=path.weighted_layers[0]) and path.size(layer=path.weighted_layers[-1])
         assert len(path.neurons("input"))
         assert path.input_map().shape == (side, side)

@@ -60,13 +60,10 @@ def _reduced(
     share = torch.ones(rows, dtype=working(op.output.dtype), device=target.device)
     if how == "mean":
         share /= counts + with_base
-    parts = [(x, sources, target, source, share[target] * factor)] if op.value(x) and sources else []
+    parts = [(x, sources, target, source, share[target] * factor)] if op.value(x) else []
     if op.value(base):
         own = with_base.nonzero()[:, 0]
         parts.append((base, rows, own, own + (sources if parts else 0), share[own]))
-    if not parts:
-        op.emit_constant()
-        return
     inputs, sizes, *columns = zip(*parts)
     listed: dict[str, Any] = dict(zip(("target", "source", "share"), map(torch.cat, columns)))
     op.emit("indexed_sum", inputs, dense=True, rows=[*sizes, rows], inner=inner, **listed)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from effpath.capture.lowering.registry import NoRule, Op, lowers_function
+from effpath.capture.lowering.registry import NoRule, Op, lowers, lowers_function
 from effpath.trace import Value
 from effpath.trace.indexing import numbered, working
 
@@ -178,7 +178,10 @@ def layers(op: Op, x: Tensor, *args: Any) -> None:
     else:
         hx, parameters, biased, depth, dropout, training, both, batch_first = args
     if training and dropout and depth > 1:
-        raise NoRule("with dropout between its layers, in training mode,")
+        raise NoRule(
+            "with dropout between its layers, in training mode,",
+            "Call model.eval(), or stack layers of their own with nn.Dropout between them.",
+        )
     initial = [hx] if isinstance(hx, Tensor) else list(hx)
     times = _Times.packed(sizes, x.device) if packed else _Times.padded(x, batch_first)
     directions = 2 if both else 1
@@ -254,16 +257,31 @@ def _output(op: Op, hidden: list[Sequence[Held]], times: _Times, layer: int, dep
     last = layer == depth - 1
     result = op.output if last else every.view(-1)[index]
     named: dict[str, Any] = {} if last else {"part": f"outputs_l{layer}"}
-    op.emit(
-        "gather", [each.value for each in states if each.value], result, index=index, channel_axis=-1, **named
-    )
+    op.emit("gather", _values(op, states), result, index=index, channel_axis=-1, **named)
     return Held(result, op.keep(result))
 
 
 def _final_states(op: Op, result: Tensor, histories: list[Any], lengths: Tensor) -> None:
     """Each sequence's state after its own last turn, for each layer and direction."""
     turns, place = (lengths - 1).unique(return_inverse=True)
-    values = [history[turn].value for history in histories for turn in turns.tolist()]
+    values = _values(op, [history[turn] for history in histories for turn in turns.tolist()])
     operand = torch.arange(len(histories), device=place.device)[:, None] * len(turns) + place
     index = operand[..., None] * result[0].numel() + numbered(result[0])
     op.emit("gather", values, result, index=index, channel_axis=-1)
+
+
+def _values(op: Op, states: Sequence[Held]) -> list[Value]:
+    """The operands of a gather, held anew: a trace that keeps only its last layers may have let them go."""
+    for tensor, value in states:
+        op.tracer.use(value, tensor)  # type: ignore[arg-type]
+    return [each.value for each in states if each.value]
+
+
+@lowers("quantized_lstm quantized_gru")
+@lowers(
+    " ".join(f"quantized::quantized_{kind}_cell_dynamic" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu"))
+)
+def quantised(op: Op, *_: Any, **__: Any) -> None:
+    raise NoRule(
+        "with packed weights", "Quantise the linear layers alone: quantize_dynamic(model, {nn.Linear})."
+    )

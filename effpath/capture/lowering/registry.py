@@ -10,15 +10,23 @@ from torch import Tensor
 from effpath.capture.tracer import Tracer
 from effpath.core.structure import tensors
 from effpath.trace import Value
+from effpath.trace.indexing import QUANTISED
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 OPS: dict[str, Callable[..., None]] = {}
 FUNCTIONS: dict[Any, tuple[Callable[..., None], Callable[..., bool]]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+_STATIC_QUANTISATION = (
+    "Pass the model as it was before convert(), with its fake quantisers, or one from quantize_dynamic."
+)
 
 
 class NoRule(Exception):
     """This form of an op has no rule. The text says which form, as in ``"with a rounding mode"``."""
+
+    def __init__(self, form: str, advice: str | None = None) -> None:
+        super().__init__(form)
+        self.advice = advice
 
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:
@@ -139,8 +147,10 @@ class Op:
 
     def lower(self, lowering: Callable[..., None] | None, result: Any, writes: bool = False) -> None:
         """Run a lowering, and bind the outputs. Those that it leaves out have no rule."""
-        self.outputs, form = tensors(result) or self.written, ""
+        self.outputs, form, advice = tensors(result) or self.written, "", None
         try:
+            if any(each.dtype in QUANTISED for each in (*self.outputs, *self.operands.values())):
+                raise NoRule("on quantised tensors", _STATIC_QUANTISATION)
             if any(each.dtype.is_complex for each in self.operands.values()):
                 spectra = all(each.step.kind == "spectrogram" for each in self.operands.values())
                 if not spectra or self.name.startswith("_fft"):
@@ -149,12 +159,12 @@ class Op:
             elif lowering and self.outputs:
                 lowering(self, *self.args, **self.kwargs)
         except NoRule as reason:
-            form = f" {reason}"
+            form, advice = f" {reason}", reason.advice
         for output in self.outputs:
             if id(output) not in self._made:
                 if not output.numel():  # such as the statistics of a batch norm in eval mode
                     continue
-                self.emit_unsupported(output, form)
+                self.emit_unsupported(output, form, advice=advice)
             self.tracer.bind(output, self._made[id(output)], writes)
 
     def emit_unsupported(self, output: Tensor, form: str = "", axes: Any = None, **args: Any) -> None:

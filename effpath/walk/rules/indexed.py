@@ -15,7 +15,10 @@ def indexed_sum(step: Step, critical: Critical) -> Links:
     device, inner, (*sizes, rows) = critical.index.device, step.args["inner"], step.args["rows"]
     target, source, share = (step.args[name].to(device) for name in ("target", "source", "share"))
     operands = [as_computed(each, step).to(device) for each in step.inputs]
-    values = torch.cat([each.reshape(-1, size, inner) for each, size in zip(operands, sizes)], 1)
+    values = torch.cat(
+        [each.reshape(step.output.size // rows // inner, size, inner) for each, size in zip(operands, sizes)],
+        1,
+    )
     order = (target * sum(sizes) + source).argsort()
     counts = torch.bincount(target, minlength=rows)
     outer, row, column = (
