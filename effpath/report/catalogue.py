@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,13 @@ _MOST_CLASSES = 10
 _MOST_WORDS = 150_000
 
 
-def catalogue(
-    findings: Findings, units: Units, stories: Mapping[str, Story], mentioned: Iterable[UnitId]
-) -> dict[str, Any]:
-    """Every unit that the page mentions, and as many of each layer's most used as ``MOST_UNITS`` allows."""
+def catalogue(findings: Findings, units: Units, stories: Mapping[str, Story], room: int) -> dict[str, Any]:
+    """Every unit that the page mentions, and as many of each layer's most used as ``MOST_UNITS`` allows.
+
+    It takes ``room`` bytes at most, with the pictures that it adds to the album.
+    """
     wanted: dict[str, set[int]] = defaultdict(set)
-    for unit in mentioned:
+    for unit in units.mentioned:
         wanted[unit.layer].add(unit.number)
     decides = defaultdict(list)
     for key, story in stories.items():
@@ -61,11 +63,15 @@ def catalogue(
         for name, entries in layers.items():
             for entry in entries[turn : turn + 1]:
                 entry["examples"] = sources.examples(UnitId(name, entry["number"]))
+    listed = sources.listed(findings)
+    units.room = room - len(json.dumps([layers, listed], separators=(",", ":"))) - 40 * len(listed)
+    for entry, key in zip(listed, sources.numbers):
+        entry["picture"] = units.picture(key)
     return {
         "layers": {name: entries for name, entries in layers.items() if entries},
         "heads": units.heads,
         "classes": findings.names,
-        "sources": sources.listed(findings),
+        "sources": listed,
         "left_out": left_out,
     }
 
@@ -91,27 +97,21 @@ class _Sources:
     """The samples that are examples, numbered as they are first needed."""
 
     def __init__(self, units: Units) -> None:
-        self._units, self._numbers = units, dict[int, int]()
+        self._units, self.numbers = units, dict[int, int]()
 
     def examples(self, unit: UnitId) -> list[list[float]]:
         return [
-            [self._numbers.setdefault(key, len(self._numbers)), _short(strength), place, *box]
+            [self.numbers.setdefault(key, len(self.numbers)), _short(strength), place, *box]
             for key, strength, place, box in self._units.rows(unit)
         ]
 
     def listed(self, findings: Findings) -> list[dict[str, Any]]:
         found, room = [], _MOST_WORDS
-        for key in self._numbers:
+        for key in self.numbers:
             source, words = self._units.examples.sources[key], self._units.words(key)
             room -= len(words or ())
             label = None if source.label is None else findings.name(source.label)
-            entry = {
-                "id": source.id,
-                "label": label,
-                "picture": self._units.picture(key),
-                "words": room > 0 and words,
-            }
-            found.append({name: each for name, each in entry.items() if each or (each == 0 and name == "id")})
+            found.append({"id": source.id, "label": label, "words": words if room > 0 else None})
         return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,9 +48,9 @@ def strongest(edges: Sequence[Edge], most: int) -> list[Edge]:
     return list(kept)
 
 
-def drawn(nodes: Sequence[Any], edges: Sequence[Edge]) -> Drawing:
-    """``nodes`` are in forward order, with the score last. Edges bend around the nodes that they pass."""
-    column = _columns(len(nodes), edges)
+def drawn(nodes: Sequence[Any], depths: Sequence[int], edges: Sequence[Edge]) -> Drawing:
+    """``nodes`` are in the order of their layers' ``depths``, the score last. Edges bend around the nodes that they pass."""
+    column = _columns(depths, edges)
     routes: list[list[Hashable]] = [
         [e.source, *((e.source, c) for c in range(column[e.source] + 1, column[e.reader])), e.reader]
         for e in edges
@@ -67,9 +67,15 @@ def drawn(nodes: Sequence[Any], edges: Sequence[Edge]) -> Drawing:
         for c, stack in enumerate(stacks)
         for item in stack
     }
-    largest = max((abs(edge.weight) for edge in edges), default=0) or 1
+    widest = (
+        min(sorted(abs(edge.weight) for edge in edges)[-2:], default=0) or 1
+    )  # one edge may dwarf the rest
     lines = [
-        (edge, _curve([at[item] for item in route]), round(0.7 + 8 * (abs(edge.weight) / largest) ** 0.75, 1))
+        (
+            edge,
+            _curve([at[item] for item in route]),
+            round(0.8 + 6 * min(abs(edge.weight) / widest, 1.6) ** 0.75, 1),
+        )
         for edge, route in zip(edges, routes)
     ]
     width = round(2 * _MARGIN + (len(stacks) - 1) * step)
@@ -77,12 +83,18 @@ def drawn(nodes: Sequence[Any], edges: Sequence[Edge]) -> Drawing:
     return Drawing(width, round(height), placed, sorted(lines, key=lambda line: line[2]))
 
 
-def _columns(count: int, edges: Sequence[Edge]) -> list[int]:
-    """Each node stands just before the first of its readers."""
-    depth = [1] * (count - 1) + [0]
-    for edge in sorted(edges, key=lambda edge: -edge.reader):
-        depth[edge.source] = max(depth[edge.source], depth[edge.reader] + 1)
-    return [max(depth) - each for each in depth]
+def _columns(depths: Sequence[int], edges: Sequence[Edge]) -> list[int]:
+    """Layers keep their order. They share a column while it has room and none of them reads another."""
+    column, current = [0] * len(depths), [0]
+    for _, group in groupby(range(1, len(depths)), depths.__getitem__):
+        layer = list(group)
+        reads = any(edge.source in current and edge.reader in layer for edge in edges)
+        full = len(current) + len(layer) > max(3, len(depths) // 7)
+        shift = (reads or full or len(depths) - 1 in layer) and depths[layer[0]] != depths[0]
+        for node in layer:
+            column[node] = column[current[0]] + shift
+        current = layer if shift else current + layer
+    return column
 
 
 def _slot(item: Hashable) -> int:

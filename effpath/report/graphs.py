@@ -54,7 +54,7 @@ def path_graphs(
         edges = strongest(edges, int(_EDGES_PER_UNIT * len(group)))
         unfed = sorted(set(range(len(group))) - {edge.reader - 1 for edge in edges})
         edges += [_flow(0, i + 1, flows.share(group[i]) - matrix[:, i].sum()) for i in unfed]
-        graphs[size] = drawn(nodes, edges)
+        graphs[size] = drawn(nodes, [-1, *(depth[unit.layer] for unit in group), len(depth)], edges)
     return graphs
 
 
@@ -90,7 +90,10 @@ def circuit_graphs(circuit: Circuit, units: Units, target: str, sizes: Sequence[
             for source, reader, port, effect in zip(*links.values())
             if effect
         ]
-        graphs[size] = drawn([*nodes, Node(target)], strongest(edges, int(_EDGES_PER_UNIT * len(nodes))))
+        depths = [*table["depth"][order], len(circuit.units.all)]
+        graphs[size] = drawn(
+            [*nodes, Node(target)], depths, strongest(edges, int(_EDGES_PER_UNIT * len(nodes)))
+        )
     return graphs
 
 
@@ -105,4 +108,7 @@ def _node(unit: UnitId, value: str, units: Units, key: int) -> Node:
 
 
 def _tail(name: str) -> str:
+    """As many of its last modules as fit under a node."""
+    while len(name) > 16 and "." in name:
+        name = name.partition(".")[2]
     return name if len(name) <= 18 else f"…{name[-17:]}"

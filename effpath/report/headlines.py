@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from effpath.report.class_measures import SATURATED, mean_of_pairs
+from effpath.report.figures.trust import clearest_measure
 from effpath.report.findings import Findings
 from effpath.report.matrices import extreme_pairs
 from effpath.report.wording import counted, number, percent
@@ -27,16 +28,22 @@ def headlines(findings: Findings) -> list[Headline]:
 
 
 def _switching_off(findings: Findings) -> Iterator[Headline]:
-    if (found := findings.extras.faithfulness) is not None:
-        ranked, random = (found.replaced[ranking].changed for ranking in ("ranked", "random"))
-        gap = ranked - random
-        at = int(np.argmax(gap >= gap.max() - 0.1))  # the fewest units that come near the widest gap
-        yield Headline(
-            percent(ranked[at]),
-            f"of predictions change when each sample's {found.counts[at]:,} most decisive of {found.units:,} "
-            f"{found.unit}s are switched off. As many random ones change {percent(random[at])}.",
-            "#trust",
-        )
+    if (found := findings.extras.faithfulness) is None:
+        return
+    curves = [found.replaced[ranking] for ranking in ("ranked", "random")]
+    ranked, random = (curve.changed for curve in curves)
+    what, verb = "of predictions change", "change"
+    if clearest_measure(found) == "score":
+        ranked, random = (1 - curve.score / found.score for curve in curves)
+        what, verb = "of the score is lost", "lose"
+    gap = ranked - random
+    at = int(np.argmax(gap >= gap.max() - 0.1))  # the fewest units that come near the widest gap
+    yield Headline(
+        percent(ranked[at]),
+        f"{what} when the {found.counts[at]:,} most decisive of {found.units:,} {found.unit}s are switched off. "
+        f"As many random ones {verb} {percent(random[at])}.",
+        "#trust",
+    )
 
 
 def _two_sets(findings: Findings) -> Iterator[Headline]:
@@ -59,8 +66,7 @@ def _mistakes(findings: Findings) -> Iterator[Headline]:
         wrong = int(((paths.labels >= 0) & (paths.labels != paths.predicted)).sum())
         yield Headline(
             f"{wrong:,} of {labelled:,}",
-            "labelled samples are predicted as another class. Wrong labels gather among the samples least like "
-            "their class.",
+            "labelled samples are predicted as another class. Look for wrong labels among the least typical.",
             "#outliers",
         )
 
@@ -87,9 +93,7 @@ def _saturation(findings: Findings) -> Iterator[Headline]:
     if np.isfinite(novelty).any():
         median = float(np.nanmedian(novelty))
         verdict = (
-            "so more data would change little"
-            if median < SATURATED
-            else "so more data would change the class measures"
+            "so more data would change little" if median < SATURATED else "so class paths are still growing"
         )
         samples = counted(int(np.median(findings.of_classes(unit).samples)), "sample")
         meaning = f"of a further sample's {unit}s would be new to a class path of {samples}, {verdict}."

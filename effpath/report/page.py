@@ -34,8 +34,9 @@ MOST_BYTES = 14_000_000
 """The page takes no more stories, or pictures of examples, when it would pass this size."""
 MOST_CLASS_CIRCUITS = 30
 MOST_DIFFERENCES = 20
-_CATALOGUE_BYTES, _TEXT_BYTES = 2_000_000, 700_000  # the room kept for the unit browser, and for the rest
-_STORY_BYTES = 100_000
+_CATALOGUE_BYTES = 1_800_000  # the room kept for the unit browser's tables
+_TEXT_BYTES = 700_000  # and for the prose, the galleries and the class circuits
+_STORY_BYTES = 70_000
 _TABLE_ROWS = 30
 
 
@@ -68,17 +69,18 @@ def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -
         for mode, measure in product(("replaced", "kept"), ("predictions", "score")):
             plots.add(mode, measure, trust.curves(findings.extras.faithfulness, mode, measure))
     plotted = as_json(vars(plots) | {"template": TEMPLATE})
-    room = MOST_BYTES - _CATALOGUE_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
+    room = MOST_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
     wanted = samples.to_tell(findings) if findings.sets else {}
-    units = _units(findings, album, max(room - len(wanted) * _STORY_BYTES, room / 3, 0))
+    units = _units(findings, album, max(room - _CATALOGUE_BYTES - len(wanted) * _STORY_BYTES, room / 3, 0))
     galleries = {
         name: [samples.card(findings, album, 0, row) for row in rows]
         for name, rows in (samples.galleries(findings) if findings.sets else {}).items()
     }
-    told = _tell(findings, units, wanted, room)
+    told = _tell(findings, units, wanted, room - _CATALOGUE_BYTES)
     of_classes, differences = _class_stories(findings, units), _differences(findings, units)
     stories = {key: each.story for key, each in told.items()}
-    browser = catalogue(findings, units, stories, units.mentioned)
+    room -= album.nbytes + sum(len(each.html.encode()) for each in told.values())
+    browser = catalogue(findings, units, stories, room)
     notes = about.left_out(findings) + _left_off_page(findings, told, units, browser["left_out"])
     page = template("report.html").render(
         title=title,
@@ -93,6 +95,7 @@ def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -
         units=units,
         unit_layers=list(browser["layers"]),
         first_unit=next((each.decisive[0].name.id for each in stories.values() if each.decisive), None),
+        trust_measure=findings.extras.faithfulness and trust.clearest_measure(findings.extras.faithfulness),
         notes=notes,
         folder=folder,
         saturated=SATURATED,

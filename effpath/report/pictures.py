@@ -78,7 +78,7 @@ def phrase(text: Sequence[str], place: int, context: int) -> tuple[str, str, str
         return "".join(word for word in some if word.strip() not in _MARKS)
 
     if place < 0:
-        return "", "", joined([word for word in text if word][: 2 * context])
+        return "", "", joined([word for word in text if word][: 6 * context])
     word = text[place].lstrip()
     before = joined(text[max(place - context, 0) : place]) + text[place].removesuffix(word)
     return before, word, joined(text[place + 1 :][:context])

@@ -24,6 +24,7 @@ from effpath.trace.graph import ENDS
 
 DECISIVE = 10
 GLIMPSES = 4
+_AGAINST = 2
 _MOST_COLUMNS = 48
 
 
@@ -35,8 +36,8 @@ class Decisive:
     value: float
     """Its effect or, with no circuit, the share of the path that passes through it."""
     glimpses: list[Glimpse]
-    where: Map | None = None
-    usual: float = math.nan
+    where: Map | None
+    usual: float
     """The share of the explained class's paths that pass through it."""
 
 
@@ -46,6 +47,11 @@ class Grid(NamedTuple):
     columns: list[str]
     values: list[list[float]]
     largest: float
+
+    @property
+    def pattern(self) -> str:
+        """A format that gives the largest value two or three digits."""
+        return f".{max(0, 1 - math.floor(math.log10(self.largest / 2)))}f"
 
 
 @dataclass(frozen=True)
@@ -81,24 +87,21 @@ def path_story(
         name: each for name, each in flows.through.items() if not _makes_scores(flows.layers[name], path)
     }
     values = inner if circuit is None else _effects(circuit)
-    chosen, picture = ranked(values, DECISIVE), units.album.thumbnail(path.thumbnail)
-    decisive = [
-        Decisive(
-            units.name(unit),
-            float(values[unit.layer][unit.number]),
-            units.glimpses(unit, GLIMPSES, key),
-            where,
-            _usual(units, unit, path.target),
-        )
-        for unit, where in zip(chosen, _where_they_look(chosen, path, flows, circuit))
-    ]
+    chosen, picture = _deciding(values), units.album.thumbnail(path.thumbnail)
+    where = _where_they_look(chosen, path, flows)
+    if circuit is not None and (off_path := [unit for unit in chosen if unit not in where]):
+        where |= {unit: _by_position(unit, circuit, path.thumbnail, path.tokens) for unit in off_path}
+        where |= {} if opposite is None else _where_they_look(off_path, path, UnitFlows(opposite))
+    decisive = _described(chosen, values, where, units, key, path.target)
     of_circuit = circuit is not None and circuit.edges is not None and bool(units.heads)
     if circuit is not None and of_circuit:
         graphs = circuit_graphs(circuit, units, question.target, sizes)
     else:
-        on_path = {name: each * (inner[name] > 0) for name, each in values.items() if name in inner}
+        on_path = {
+            name: each.clip(min=0) * (inner[name] > 0) for name, each in values.items() if name in inner
+        }
         graphs = path_graphs(flows, ranked(on_path, max(sizes)), units, picture, question.target, key, sizes)
-    maps = [(question, _signed_map(path, opposite))]
+    maps = [(question, _signed_map(path, opposite if path.weighted_layers else None))]
     if (
         runner_up is not None and path.batch.origin.classes > 2
     ):  # of two, it is the same question turned around
@@ -120,16 +123,9 @@ def path_story(
 def circuit_story(circuit: Circuit, units: Units, sizes: Sequence[int]) -> Story:
     """For a circuit with no path beside it, such as that of a class."""
     values, question = _effects(circuit), Question.of_circuit(circuit)
-    decisive = [
-        Decisive(
-            units.name(unit),
-            float(values[unit.layer][unit.number]),
-            units.glimpses(unit, GLIMPSES, circuit.key),
-            _by_position(unit, circuit, None, None),
-            _usual(units, unit, circuit.target),
-        )
-        for unit in ranked(values, DECISIVE)
-    ]
+    chosen = _deciding(values)
+    where = {unit: _by_position(unit, circuit, None, None) for unit in chosen}
+    decisive = _described(chosen, values, where, units, circuit.key, circuit.target)
     graphs = {} if circuit.edges is None else circuit_graphs(circuit, units, question.target, sizes)
     return Story(question, None, None, [], circuit.explains, decisive, graphs, True, _heads(values, units))
 
@@ -153,34 +149,62 @@ def _makes_scores(layer: UnitLayer, path: SamplePath) -> bool:
     return last and layer.units == (1 if path.batch.single_logit else path.batch.origin.classes)
 
 
-def _usual(units: Units, unit: UnitId, target: int | None) -> float:
-    use = units.use(unit.layer)
-    return float(use[target][unit.number]) if target is not None and target in use else math.nan
+def _deciding(values: Mapping[str, Array]) -> list[UnitId]:
+    """Those that speak most for the score, and then a few that speak most against it."""
+    against = ranked({name: each.clip(max=0) for name, each in values.items()}, DECISIVE)
+    favour = ranked(
+        {name: each.clip(min=0) for name, each in values.items()}, DECISIVE - len(against[:_AGAINST])
+    )
+    return (favour + against)[:DECISIVE]
+
+
+def _described(
+    chosen: list[UnitId],
+    values: Mapping[str, Array],
+    where: Mapping[UnitId, Map | None],
+    units: Units,
+    key: int,
+    target: int | None,
+) -> list[Decisive]:
+    found = []
+    for unit in chosen:
+        use, value = units.use(unit.layer), float(values[unit.layer][unit.number])
+        usual = float(use[target][unit.number]) if target is not None and target in use else math.nan
+        found.append(
+            Decisive(units.name(unit), value, units.glimpses(unit, GLIMPSES, key), where.get(unit), usual)
+        )
+    return found
 
 
 def _signed_map(path: SamplePath, opposite: SamplePath | None) -> Map | None:
-    """A path holds one side of the evidence, and its opposite the other."""
+    """A path holds one side of the evidence, and its opposite the other. Each counts by its part of the score."""
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
-    evidence = np.sum([each.input_map(signed=True) for each in (path, opposite) if each is not None], 0)
+    evidence = path.input_map(signed=True)
+    if opposite is not None and (own := _chosen_terms(path)):
+        evidence = evidence + opposite.input_map(signed=True) * _chosen_terms(opposite) / own
     return pictures.signed_map(evidence, path.thumbnail, path.tokens)
 
 
-def _where_they_look(
-    chosen: list[UnitId], path: SamplePath, flows: UnitFlows, circuit: Circuit | None
-) -> list[Map | None]:
-    """A unit's own positions on the path. For one that has none, where in the input its part of the path ends."""
-    found: dict[UnitId, Map | None] = {}
-    picture, tokens = path.thumbnail, path.tokens
-    for unit in chosen:
-        if not flows.share(unit):
-            found[unit] = circuit and _by_position(unit, circuit, picture, tokens)
-        elif (places := _placed(flows.places(*unit), flows.layers[unit.layer], path)) is not None:
-            found[unit] = pictures.spotlight(places, picture, tokens)
-    placeless = [unit for unit in chosen if unit not in found]
-    for unit, origins in zip(placeless, flows.origins(placeless) or ()):
-        found[unit] = pictures.spotlight(origins, picture, tokens)
-    return [found.get(unit) for unit in chosen]
+def _chosen_terms(path: SamplePath) -> float:
+    """The size of the terms that a path took from its last weighted layer."""
+    return float(np.abs(path.found_in(path.layer_table.index(path.weighted_layers[-1])).contribution).sum())
+
+
+def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -> dict[UnitId, Map | None]:
+    """For those on the path, their own positions or else where in the input their part of the path ends."""
+    found = {
+        unit: _placed(flows.places(*unit), flows.layers[unit.layer], path)
+        for unit in chosen
+        if flows.share(unit)
+    }
+    placeless = [unit for unit, values in found.items() if values is None]
+    found |= dict(zip(placeless, flows.origins(placeless) or ()))
+    return {
+        unit: pictures.spotlight(each, path.thumbnail, path.tokens)
+        for unit, each in found.items()
+        if each is not None
+    }
 
 
 def _placed(values: Array, layer: UnitLayer, path: SamplePath) -> Array | None:

@@ -68,7 +68,7 @@ class Units:
         self.album, self.class_name = album, class_name
         self.mentioned: set[UnitId] = set()
         """The units that have been named, and so may be linked to."""
-        self._classes, self._paths, self._room = classes, paths, room
+        self._classes, self._paths, self.room = classes, paths, room
         self._short = dict(
             zip(channels := [name for name in kinds if name not in self.heads], short_layers(channels, 22))
         )
@@ -105,9 +105,9 @@ class Units:
         """That of an example's sample, while there is room."""
         if key not in self._pictures:
             content, before = self.examples.sources[key].picture, self.album.nbytes
-            fits = content and self._room > 0
+            fits = content and self.room > 0
             self._pictures[key] = self.album.add(self._shrunk(content)) if fits else None
-            self._room -= self.album.nbytes - before
+            self.room -= self.album.nbytes - before
         return self._pictures[key]
 
     @property

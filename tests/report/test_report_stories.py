@@ -73,9 +73,9 @@ def test_the_first_graph_is_small_and_each_runs_forward_without_nodes_that_touch
 def test_a_circuit_chooses_the_decisive_units_and_no_sample_is_its_own_example():
     d = digits()
     story = story_of(d.paths[0], d.circuits[0], classes=d.classes)
-    best = d.circuits[0].top(10).table()
-    assert [each.name.id for each in story.decisive] == list(zip(best["layer"], best["index"]))
-    assert [each.value for each in story.decisive] == pytest.approx(best["effect"])
+    table = d.circuits[0].table("units")
+    rising = sorted(zip(table["effect"], zip(table["layer"], table["index"])))
+    assert [(each.value, each.name.id) for each in story.decisive] == rising[::-1][:8] + rising[:2]
     peers = [path for path in d.counted if path.target == d.paths[0].target]
     for each in story.decisive:
         layer, number = each.name.id
@@ -105,6 +105,7 @@ def test_the_map_shows_evidence_for_in_red_and_against_in_blue():
     red, _, blue, opacity = np.moveaxis(pixels(story.maps[0][1]), 2, 0)
     assert np.argwhere((opacity > 0) & (red > blue)).tolist() == [[1, 4]]
     assert np.argwhere((opacity > 0) & (red < blue)).tolist() == [[3, 2]]
+    assert opacity[3, 2] < opacity[1, 4] / 2
     assert story.question.caution is None
 
 

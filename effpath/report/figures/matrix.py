@@ -111,7 +111,7 @@ def overview(by_unit: Sequence[ClassMeasures], layers: Sequence[str]) -> Figure:
         "zmin": 0,
         "zmax": 1,
         "colorscale": SCALE,
-        "colorbar": {"thickness": 12, "outlinewidth": 0, "tickvals": [0, 0.5, 1], "ypad": 0},
+        "colorbar": {"thickness": 12, "outlinewidth": 0, "tickvals": [0, 0.5, 1], "ypad": 6},
         "xgap": int(len(layers) < 100),
         "ygap": 1,
         "texttemplate": "%{z:.2f}" if len(layers) <= 8 else "",

@@ -22,7 +22,12 @@ _QUANTILES = (
 
 
 def _set_labels(findings: Findings) -> list[str]:
-    return [f"{plain(each.name)} ({counted(len(each.paths), 'sample')})" for each in findings.sets]
+    sizes = [counted(len(each.paths), "sample") for each in findings.sets]
+    return (
+        sizes
+        if len(sizes) == 1
+        else [f"{plain(each.name)} ({size})" for each, size in zip(findings.sets, sizes)]
+    )
 
 
 def _layer_axis(ticks: list[str]) -> dict[str, Any]:

@@ -11,15 +11,19 @@ _CURVES = {
 }
 
 
+def clearest_measure(found: Faithfulness) -> str:
+    """Predictions or, where few of those change, the score."""
+    gap = found.replaced["ranked"].changed - found.replaced["random"].changed
+    return "score" if gap.max() < 0.5 and found.score > 0 else "predictions"
+
+
 def curves(found: Faithfulness, mode: str, measure: str) -> Figure:
     """``mode`` is "replaced" or "kept", and ``measure`` is "predictions" or "score"."""
     if measure == "score":
         field, digits, yaxis = "score", ".3g", titled("mean score")
     else:
         field, text = (
-            ("changed", "predictions that change")
-            if mode == "replaced"
-            else ("aimed", "predictions of the class aimed at")
+            ("changed", "predictions that change") if mode == "replaced" else ("aimed", "predicted as aimed")
         )
         digits, yaxis = ".0%", titled(text, range=[-0.04, 1.04], tickformat=".0%")
     traces = [

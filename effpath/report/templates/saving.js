@@ -36,6 +36,7 @@ async function copied(node) {
   if (node.matches("svg")) {
     const copy = node.cloneNode(true);
     for (const [name, value] of Object.entries(box)) copy.setAttribute(name, value);
+    copy.removeAttribute("style");
     for (const link of all("a", copy)) link.replaceWith(svgElement("g", {}, ...link.childNodes));
     return [copy];
   }

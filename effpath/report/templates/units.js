@@ -18,7 +18,7 @@ function unitName(number) {
 function cropped([id, width, small], [left, top, side], whole = small) {
   const box = { x: (left * width) / 100, y: top, width: (side * width) / 100, height: side };
   const viewBox = whole ? `0 0 ${width} 100` : Object.values(box).join(" ");
-  const outline = svgElement("rect", { ...box, fill: "none", stroke: "#ffb300", "stroke-width": 3 });
+  const outline = svgElement("rect", { ...box, fill: "none", stroke: "#ffb300", "stroke-width": 2, "vector-effect": "non-scaling-stroke" });
   const fit = { class: "picture", viewBox, preserveAspectRatio: `xMidYMid ${whole ? "meet" : "slice"}` };
   return svgElement("svg", fit, svgElement("use", { href: `#${id}` }), whole && side < 80 ? outline : "");
 }
@@ -80,8 +80,9 @@ function showUnit() {
   }).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
   const measured = [...named(effects), ...told.filter((row) => row[2]).slice(0, 6)];
   const rows = measured.length ? measured : told.slice(0, 8);
+  const visible = examples.filter(([source]) => catalogue.sources[source].picture || catalogue.sources[source].words);
   byId("unit-title").textContent = `${unitName(number)} of ${layer}`;
-  byId("unit-examples").replaceChildren(...(examples.length ? examples.map(example) : ["No path passed through this unit, so it has no examples."]));
+  byId("unit-examples").replaceChildren(...(examples.length ? (visible.length ? visible : examples).map(example) : ["No path passed through this unit, so it has no examples."]));
   byId("unit-use").replaceChildren(...(use.length ? bars(named(use), 1, percent) : ["None."]));
   byId("unit-effects").replaceChildren(...bars(rows, Math.max(...rows.map((row) => Math.abs(row[1]))), measured.length ? signed : percent));
   byId("unit-effect-note").textContent = measured.length
