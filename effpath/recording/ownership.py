@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from effpath.core import structure
 from effpath.trace import Value
-from effpath.trace.layout import Coordinate, axis_coordinate, axis_holding
+from effpath.trace.layout import axis_coordinate, axis_holding
+from effpath.trace.samples import SampleLayout
 
 
 @dataclass
@@ -35,14 +36,11 @@ class Placement:
         return usual | {name: each for name, each in rare.items() if each is not None}
 
 
-@dataclass
 class Ownership:
-    """What the trace of a batch says of its samples."""
+    """Turns what the trace says of a batch's samples into placements."""
 
-    samples: int
-    axis: int
-    strided: dict[Value, Coordinate]
-    rows: Callable[[Value], tuple[int, np.ndarray] | None]
+    def __init__(self, layout: SampleLayout) -> None:
+        self._layout, self.samples, self.axis = layout, layout.count, layout.axis
 
     def place(self, plain: Any, tensors: list[Tensor], values: list[Value | None]) -> list[Placement]:
         """The placement of each tensor of a call's input or output, whose structure is ``plain``."""
@@ -63,15 +61,15 @@ class Ownership:
         return placed
 
     def _place(self, shape: tuple[int, ...], value: Value | None) -> Placement:
-        samples, coordinate = self.samples, self.strided.get(value) if value else None
-        if coordinate and shape and (samples <= 1 or 0 in shape):
+        samples, coordinate = self.samples, self._layout.strided.get(value) if value else None
+        if (coordinate and shape and samples == 1) or (0 in shape and samples in shape[:2]):
             return Placement(next((a for a in (self.axis, 0, 1) if shape[a : a + 1] == (samples,)), 0))
         if coordinate and (axis := axis_holding(shape, coordinate)) is not None:
             stride, size = axis_coordinate(shape, axis)
             if coordinate.stride * samples == stride * size:
                 return Placement(axis)
             return Placement(axis, np.arange(size) * stride // coordinate.stride % samples)
-        if value and not coordinate and (rows := self.rows(value)) is not None:
+        if value and not coordinate and (rows := self._layout.rows(value)) is not None:
             return Placement(*rows)
         if shape[:1] == (0,) and samples:
             return Placement(0, np.empty(0, np.int64), known=False)

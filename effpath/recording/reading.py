@@ -102,11 +102,12 @@ def joined(fields: Sequence[StoredField], what: str, single: bool) -> tuple[Any,
     skeletons, holders = zip(*(each.split() for each in fields))
     if len({tuple(map(_is_tensor, each)) for each in holders}) > 1:
         raise ValueError(f"The {what} differs in structure between batches. Use run.batches[i].")
+    largest = max(range(len(fields)), key=lambda i: fields[i].samples)  # one sample does not show its axis
     filling = []
     for nodes in zip(*holders):
         if _is_tensor(nodes[0]):
             parts = [each.rows(node["tensor"], what) for each, node in zip(fields, nodes)]
-            described = [each.described[node["tensor"]] for each, node in zip(fields, nodes)]
+            described = fields[largest].described[nodes[largest]["tensor"]]
             filling.append(_joined_tensor(parts, described, what, single))
         else:
             samples = [sample for each, node in zip(fields, nodes) for sample in each.each_sample(node)]
@@ -126,16 +127,12 @@ def _as_they_came(samples: list[Any], node: Any) -> Any:
     return None if samples[0] is None else pack_sequence(samples, enforce_sorted=False)
 
 
-def _joined_tensor(
-    parts: list[Any], described: list[dict[str, Any]], what: str, single: bool
-) -> Tensor | None:
-    first, axis = parts[0], described[0]["batch_axis"]
+def _joined_tensor(parts: list[Any], described: dict[str, Any], what: str, single: bool) -> Tensor | None:
+    first, axis = parts[0], described["batch_axis"]
     if all(each is None for each in parts):
         return None
     if len(parts) == 1:  # the rows of a graph with one node stay rows, like those of the other graphs
-        return (
-            first.squeeze(axis) if single and axis is not None and not described[0]["interleaved"] else first
-        )
+        return first.squeeze(axis) if single and axis is not None and not described["interleaved"] else first
     shapes = {None if p is None else tuple(n for a, n in enumerate(p.shape) if a != axis) for p in parts}
     if len(shapes) > 1:
         raise ValueError(

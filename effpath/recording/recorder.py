@@ -19,6 +19,7 @@ from effpath.core import structure
 from effpath.core.errors import NotRecordedError, UnsupportedError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.heap import Heap
+from effpath.core.inputs import input_tensors
 from effpath.paths.batch import PathBatch, checked_annotations
 from effpath.paths.sample_files import encode_annotations, encode_batch, encode_samples
 from effpath.recording.backward import BatchGradients, ParameterGradients, PassNumbers
@@ -31,7 +32,8 @@ from effpath.recording.open_batch import OpenBatch
 from effpath.recording.ownership import Ownership
 from effpath.recording.run import Run
 from effpath.store.files import json_array
-from effpath.trace import Value
+from effpath.trace import Trace, Value
+from effpath.trace.samples import SampleLayout
 from effpath.walk.answers import Answers
 from effpath.walk.cautions import Cautions
 from effpath.walk.keys import input_keys
@@ -158,7 +160,7 @@ class Recorder(Observer):
     def enter(self, forward: ForwardPass, call: Call) -> None:
         current, listed = self._current, True
         if call.name == current.outermost:
-            current.inputs = structure.map_tensors(forward.tracer.memory.hold, (call.args, call.kwargs))
+            current.inputs = _held_inputs(forward.tracer, call)
             listed = call in self._settings.choice
         if listed or current.keeps_trace:
             current.calls.enter(forward.tracer, call, listed)
@@ -198,12 +200,8 @@ class Recorder(Observer):
             if current.outermost in calls:  # a wrapped model's arguments are found under the model's name too
                 calls.setdefault("", calls[current.outermost].unlisted())
         scores = self._scores(tracer, output)
-        request = self._settings.request
-        samples = recorded_samples(tracer.trace, scores, request.start is not None, request.per_token)
-        group.add_calls(
-            calls, Ownership(samples.count, samples.axis, samples.strided, samples.rows), current.part
-        )
-        keys = input_keys(inputs, samples)
+        layout, keys = self._samples(tracer.trace, scores, inputs)
+        group.add_calls(calls, Ownership(layout), current.part)
         items = group.items | {"fingerprint": json_array(current.fingerprint), "sample_keys": keys}
         self._store.put(f"batches/{current.number}/forward", items, group.recurring, current.part or "")
         self._run._index.count += 1
@@ -223,6 +221,13 @@ class Recorder(Observer):
             if self._current.walk:
                 raise
             return None  # a model need not be a classifier to be recorded
+
+    def _samples(self, trace: Trace, scores: Value | None, inputs: Any) -> tuple[SampleLayout, np.ndarray]:
+        given, request = structure.tensors(inputs), self._settings.request
+        if given and not trace.inputs and given[0].shape[:1] == (0,):
+            return SampleLayout.follow([], 0), np.empty(0, np.uint64)
+        layout = recorded_samples(trace, scores, request.start is not None, request.per_token)
+        return layout, input_keys(inputs, layout)
 
     def _keep_templates(self, calls: dict[str, SeenCall]) -> None:
         for name, seen in calls.items():
@@ -307,6 +312,16 @@ def _stands_for(module: nn.Module | None, model: nn.Module) -> bool:
     if module is model or len(inner) != 1 or next(model.parameters(recurse=False), None) is not None:
         return module is model
     return bool(children(inner[0][1])) and _stands_for(module, inner[0][1])
+
+
+def _held_inputs(tracer: Tracer, call: Call) -> tuple[Any, Any]:
+    """The arguments as they are now. A model may put other tensors into a graph object, so those are taken out."""
+    given: Any = call.args, call.kwargs
+    if not structure.tensors(given) and (
+        within := input_tensors((call.args, dict(sorted(call.kwargs.items()))))
+    ):
+        given = within, {}
+    return structure.map_tensors(tracer.memory.hold, given)
 
 
 def _make_differentiable(call: Call) -> None:
