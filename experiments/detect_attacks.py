@@ -141,7 +141,7 @@ def main(arguments: list[str] | None = None) -> None:
     what_each_part_adds(contest, results)
     unseen_attacks(contest, results)
     false_alarms(contest, results)
-    adaptive_attacks(contest, results, *((20, 10) if options.quick else (200, 100)))
+    adaptive_attacks(contest, results, *((20, 10) if options.quick else (100, 100)))
 
 
 if __name__ == "__main__":
