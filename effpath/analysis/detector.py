@@ -286,9 +286,9 @@ class Detector:
             raise ValueError("A detector with a reference runs inputs through the model. Set detector.model.")
         request = self._request()
         with evaluating(self.model) as model:
-            for inputs in input_batches(x):
+            for inputs in input_batches(x, model):
                 of_paths = np.concatenate(list(self._path_features(inputs)))
-                for part, rows in small_parts(inputs, len(of_paths), self.batch_size):
+                for part, rows in small_parts(model, inputs, len(of_paths), request, self.batch_size):
                     yield np.hstack([reference.features(model, part, request), of_paths[rows]])
 
     def _learn(self, loader: Iterable[Any]) -> CleanReference:

@@ -36,7 +36,7 @@ def path_batches(
     else:
         with evaluating(model) as inner:
             extractor = Extractor(inner, request, batch_size, DEFAULT_MEMORY)
-            for inputs in input_batches(x):
+            for inputs in input_batches(x, inner):
                 yield from extractor(inputs)
 
 
@@ -45,17 +45,17 @@ def is_stored(x: Any) -> bool:
     return isinstance(x, Run) or _stored_paths(x) is not None
 
 
-def input_batches(x: Any) -> Iterator[ModelInputs]:
+def input_batches(x: Any, model: nn.Module) -> Iterator[ModelInputs]:
     """The batches of a loader without their labels, or ``x`` as the one batch."""
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"A detector takes samples, not a file's name. Pass effpath.load({str(x)!r}).")
     if isinstance(x, ModelInputs) or not is_loader(x):
-        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x)
+        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x, model)
         return
     for item in (each for each in x if each is not None):  # a collate function may give None for no samples
         if isinstance(item, Mapping):
             item = {name: each for name, each in item.items() if name not in ("labels", "label")}
-        yield ModelInputs.of(item[0] if isinstance(item, tuple | list) else item)
+        yield ModelInputs.of(item[0] if isinstance(item, tuple | list) else item, model)
 
 
 def _stored_paths(x: Any) -> SamplePaths | None:

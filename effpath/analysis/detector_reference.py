@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from effpath.analysis import detector_neighbours
 from effpath.analysis.detector_neighbours import Neighbours
 from effpath.analysis.detector_values import Values, small_parts
-from effpath.capture.running import ModelInputs
+from effpath.capture.inputs import ModelInputs
 from effpath.core.class_indices import class_indices, whole_numbers
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Reference
@@ -59,23 +59,31 @@ class CleanReference:
         """Two passes over ``loader``: one for the units' means, and one for the rest. Use it inside ``evaluating``."""
         _check_loader(loader)
         loader = list(loader) if isinstance(loader, Iterator) else loader
-        parts = ((part.kwargs or part.args,) for part, _ in _labelled_parts(loader, outputs, batch_size))
+
+        def labelled_parts() -> Iterator[tuple[ModelInputs, np.ndarray]]:
+            for inputs, given, _ in (labelled(item) for item in loader if item is not None):
+                samples = len(torch.atleast_1d(whole_numbers(given, "label")))
+                truth = class_indices(given, "label", samples, outputs).numpy()
+                for part, rows in small_parts(model, inputs, samples, request, batch_size):
+                    yield part, truth[rows]
+
+        parts = ((part.kwargs or part.args,) for part, _ in labelled_parts())
         stand_ins = reference_of(model, parts, None, request)
         assert stand_ins is not None
         labels, keys, values = [], [], defaultdict(list)
         sums: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
-        for part, truth in _labelled_parts(loader, outputs, batch_size):
+        for part, truth in labelled_parts():
             seen = Values.of(model, part, request)
-            if len(truth) != len(seen.keys):
+            if len(truth) != len(seen.margin):
                 raise ValueError(
-                    f"A batch of reference has {len(truth)} labels for {len(seen.keys)} samples."
+                    f"A batch of reference has {len(truth)} labels for {len(seen.margin)} samples."
                 )
             right = seen.classes[:, 0] == truth
             labels += truth[right].tolist()
-            keys.append(seen.keys[right])
             for layer, each in seen.layers.items():
                 values[layer].append(each[right])
             found = _circuits(model, part, request, stand_ins, by_position=False)
+            keys.append(_keys(found)[right])
             for layer in found.layers:
                 for label, row in zip(truth[right].tolist(), found.effects(layer)[right].astype(np.float64)):
                     sums[layer][label] = sums[layer].get(label, 0) + row
@@ -114,8 +122,8 @@ class CleanReference:
         seen = Values.of(model, inputs, request)
         places = np.searchsorted(self.classes, seen.classes).clip(max=len(self.classes) - 1)
         groups = np.where(self.classes[places] == seen.classes, places, -1)
-        itself = seen.keys[:, None] == self.keys
         found = _circuits(model, inputs, request, self.stand_ins, by_position=True)
+        itself = _keys(found)[:, None] == self.keys
         features = np.column_stack(
             [
                 seen.margin,
@@ -187,10 +195,5 @@ def _check_loader(loader: Any) -> None:
         )
 
 
-def _labelled_parts(
-    loader: Any, outputs: int, batch_size: int | None
-) -> Iterator[tuple[ModelInputs, np.ndarray]]:
-    for inputs, given, _ in (labelled(item) for item in loader if item is not None):
-        samples = len(torch.atleast_1d(whole_numbers(given, "label")))
-        labels = class_indices(given, "label", samples, outputs).numpy()
-        yield from ((part, labels[rows]) for part, rows in small_parts(inputs, samples, batch_size))
+def _keys(found: Circuits) -> np.ndarray:
+    return np.array([each.key for each in found], np.uint64)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from effpath.capture.running import ModelInputs
+from effpath.capture.inputs import ModelInputs
 from effpath.core.errors import NonFiniteError
-from effpath.core.fingerprints import sample_keys
-from effpath.core.structure import tensors
+from effpath.core.inputs import input_tensors
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.stand_ins import Keeper, first_non_finite
+from effpath.extraction.cutting import check_cut
 from effpath.walk.request import Request
 
 _GRID, _GRID_VALUES = 4, 512
@@ -30,7 +30,6 @@ class Values:
     classes: np.ndarray
     """[sample, 2]: the predicted class and the runner-up."""
     margin: np.ndarray
-    keys: np.ndarray
     layers: dict[str, np.ndarray]
     """Each weighted layer's output, pooled to [sample, width]."""
 
@@ -50,8 +49,7 @@ class Values:
             for site in run.sites
             if site.kind == "channel" and site.data is not None and layout.sample_of(site.value)
         }
-        keys = sample_keys(inputs.args, inputs.kwargs, layout.samples, layout.batch_axis)
-        return Values(classes.numpy(), (best[:, 0] - best[:, 1]).numpy(), keys, layers)
+        return Values(classes.numpy(), (best[:, 0] - best[:, 1]).numpy(), layers)
 
 
 def _pooled(data: Tensor, axes: Axes, mask: Any) -> Tensor:
@@ -69,16 +67,22 @@ def _pooled(data: Tensor, axes: Axes, mask: Any) -> Tensor:
 
 
 def small_parts(
-    inputs: ModelInputs, samples: int, batch_size: int | None
+    model: nn.Module, inputs: ModelInputs, samples: int, request: Request, batch_size: int | None
 ) -> Iterator[tuple[ModelInputs, slice]]:
     """A batch in parts that are small enough for a backward pass, each with its rows.
 
-    A batch that has no axis of its samples, such as a graph, stays whole.
+    Without ``batch_size``, only a batch whose tensors all have one shape is cut. So a graph stays whole.
     """
-    first = tensors(inputs)[0]
-    size = batch_size or min(_PART_SAMPLES, max(1, _PART_ELEMENTS * samples // first.numel()))
-    if samples <= size or samples not in first.shape:
+    own = input_tensors(inputs.own(request.shared))
+    shape = own[0].shape
+    plain = all(each.shape == shape for each in own) and not inputs.uncuttable(request.shared)
+    small = min(_PART_SAMPLES, max(1, _PART_ELEMENTS * samples // shape.numel()))
+    size = batch_size or (small if plain else samples)
+    if samples <= size or samples not in shape:
         yield inputs, slice(0, samples)
         return
+    if batch_size:
+        check_cut(model, inputs, request, samples, shape.index(samples))
     for low in range(0, samples, size):
-        yield inputs.part(low, low + size, samples, first.shape.index(samples)), slice(low, low + size)
+        part = inputs.part(low, low + size, samples, shape.index(samples), request.shared)
+        yield part, slice(low, low + size)
