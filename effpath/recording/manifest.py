@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -23,6 +23,7 @@ from effpath.trace import Value, codec
 _PLACEHOLDER = torch.empty(0)
 
 
+@lru_cache(1 << 14)
 def tensor_name(call: str, field: str, which: int | str = 0) -> str:
     """A dataset's name: ``conv1:output``, ``add:input:1`` for a second tensor, ``fc:grad_parameters:bias``."""
     return quote(f"{call}:{field}:{which}" if which else f"{call}:{field}", safe=":#[] ")

@@ -29,9 +29,11 @@ class Placement:
     """The sample whose item it is in, within a list that has one item for each sample."""
     packed: bool = False
     """Whether it is the data of a packed sequence that has one sequence for each sample."""
+    mixed: bool = False
+    """Whether it has rows that come from the input, and could not be told apart by sample."""
 
     def to_json(self) -> dict[str, Any]:
-        rare = {"item_of": self.item_of, "packed": self.packed or None}
+        rare = {"item_of": self.item_of, "packed": self.packed or None, "mixed": self.mixed or None}
         usual = {"batch_axis": self.axis, "interleaved": self.row_samples is not None}
         return usual | {name: each for name, each in rare.items() if each is not None}
 
@@ -45,6 +47,8 @@ class Ownership:
     def place(self, plain: Any, tensors: list[Tensor], values: list[Value | None]) -> list[Placement]:
         """The placement of each tensor of a call's input or output, whose structure is ``plain``."""
         placed = [self._place(tuple(tensor.shape), value) for tensor, value in zip(tensors, values)]
+        if plain == {"tensor": 0}:
+            return placed
         for container in _containers(structure.from_json(plain, _Slot)):
             if isinstance(container, dict):
                 if tuple(container) == PackedSequence._fields:
@@ -73,7 +77,9 @@ class Ownership:
             return Placement(*rows)
         if shape[:1] == (0,) and samples:
             return Placement(0, np.empty(0, np.int64), known=False)
-        return Placement(0 if shape[:1] == (samples,) or (coordinate and shape) else None, known=False)
+        if shape[:1] == (samples,):
+            return Placement(0, known=False)
+        return Placement(None, known=False, mixed=bool(value and shape) and samples > 1)
 
     def _one_item_each(
         self, items: list[list[int]], placed: list[Placement], tensors: list[Tensor], is_list: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,12 @@ class StoredField:
     def rows(self, i: int, what: str) -> Tensor | None:
         """The wanted samples' rows of tensor number ``i``. One that has no batch axis comes whole."""
         described, wanted = self.described[i], self.wanted
+        if wanted is not None and len(wanted) < self.samples and described.get("mixed"):
+            warnings.warn(
+                f"The {what} has a tensor of shape {tuple(described['shape'])} whose rows cannot be told apart "
+                "by sample, so that of the whole batch is given. Record batches of one to get a sample's own.",
+                stacklevel=2,
+            )
         if wanted is None or (axis := described["batch_axis"]) is None:
             return self.read(i, ())
         before = (slice(None),) * axis

@@ -109,6 +109,13 @@ def test_a_batch_of_one_does_not_decide_the_batch_axis(recorded):
     assert recorded(model, (x[:1],), (x[1:],))["fc"].input.equal(x.transpose(0, 1))
 
 
+def test_rows_that_mix_samples_come_whole_with_a_warning(recorded):
+    model = Lambda(lambda m, x: m.fc(torch.rand(5, len(x)) @ x), fc=nn.Linear(4, 2))
+    call = recorded(model, (torch.randn(3, 4),))["fc"]
+    with pytest.warns(UserWarning, match="'fc'.*cannot be told apart"):
+        assert call[1].output.equal(call.output)
+
+
 def test_a_graph_that_the_model_overwrites_keeps_its_key():
     def forward(m, graph):
         graph.x = m.node(graph.x).relu()
