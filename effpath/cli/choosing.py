@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from effpath.cli.data.labels import find_class
+from effpath.cli.data.labels import class_index, find_class
 from effpath.cli.messages import InputError, some
 from effpath.cli.stored import found_like, of_rank, origin_of, ranks_of
+from effpath.effects.circuit import Circuit
+from effpath.effects.sets import Circuits
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
 
@@ -26,8 +28,10 @@ def one_class(file: Path, classes: Any, wanted: str | None) -> tuple[str, Any]:
     return names[index], classes[keys[index]]
 
 
-def paths_of_rank(file: Path, content: SamplePaths | Run, rank: int | None) -> SamplePaths:
+def samples_of(file: Path, content: Any, rank: int | None) -> SamplePaths | Circuits:
     """A recording gives a rank that it lacks by the settings of the paths that it has."""
+    if isinstance(content, Circuit | Circuits):
+        return Circuits([content]) if isinstance(content, Circuit) else content
     paths = content if isinstance(content, SamplePaths) else content.paths
     paths = sum(paths, SamplePaths()) if isinstance(paths, tuple) else paths
     origin = origin_of(paths)
@@ -47,7 +51,7 @@ def one_sample(
     if name is None or name not in ids:
         raise InputError(f"{file} holds samples. Choose one with --sample: {some(ids)}.")
     every = [each for each in found if str(each.id) == name]
-    target = group and (int(group) if group.isdecimal() else find_class(group, found.class_names or ()))
+    target = group and class_index(group, found.class_names or ())
     left = [each for each in every if target in (None, each.target) and position in (None, each.position)]
     if len({(each.target, each.position) for each in left}) != 1:
         raise InputError(

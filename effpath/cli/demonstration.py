@@ -10,9 +10,10 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 import effpath
-from effpath.cli import digits
+from effpath.cli import digits, stories
 from effpath.cli.messages import note
 from effpath.cli.writing import write_graph, write_weights
+from effpath.report.samples import story_rows
 
 _TRAINING_IMAGES, _IMAGES_TO_FIT, _EPSILON = 1200, 250, 0.15
 
@@ -64,6 +65,9 @@ class Demonstration:
             f"{len(test)} held-out images beside the {len(other[0])} FGSM attacks on them "
             f"(ε = {_EPSILON}) that succeeded.",
             if_exists=if_exists,
+            outliers=effpath.outliers(clean[0]),
+            differences=effpath.differences(clean[0], other[0]),
+            **self._stories(classes, clean[0]),
         )
         between = classes.jaccard()[np.triu_indices(len(classes), 1)]
         suspicion = [detector.suspicion(paths) for paths in (clean, other)]
@@ -77,6 +81,19 @@ class Demonstration:
             "overlap_of_clean_digits": np.nanmean(classes.similarity(clean[0]).overall),
             "overlap_of_attacked_digits": np.nanmean(classes.similarity(other[0]).overall),
             "detection_auc": roc_auc_score(is_attack, np.concatenate(suspicion)),
+        }
+
+    def _stories(self, classes: effpath.ClassPaths, paths: effpath.SamplePaths) -> dict[str, Any]:
+        rows, train = story_rows(classes, paths), [(self.x[self.train], self.y[self.train])]
+        x, told = self.x[self.test[rows]], paths[rows]
+        options: dict[str, Any] = {"against": self.against, "class_names": digits.NAMES}
+        means = effpath.circuits(self.model, train, target="label", reference=train, mean="label", **options)
+        circuits = stories.circuits_of(self.model, x, told, means.reference)
+        return {
+            "opposite": stories.opposite(self.model, x, told) if self.against else None,
+            "circuits": circuits,
+            "class_circuits": means,
+            "faithfulness": effpath.faithfulness(self.model, x, circuits),
         }
 
     def _both_ranks(self, images: Tensor, rows: Tensor) -> list[effpath.SamplePaths]:

@@ -1,14 +1,41 @@
 """What ``effpath detect`` does with its sets of samples."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.metrics import roc_auc_score
 
 from effpath.analysis.detector import Detector
+from effpath.cli.data import Data
 from effpath.cli.job import Job
 from effpath.cli.messages import InputError
+from effpath.cli.stored import finest
+from effpath.paths.classes import ClassPaths
+
+
+def new_detector(job: Job, classes: ClassPaths, reference: Path | None) -> Detector:
+    job.follow(classes)
+    unit: Any = "synapse" if finest(classes.units) == "synapse" else "weight"
+    if reference is None:
+        return Detector(None, classes, unit=unit)
+    if not (data := job.data(reference)).labelled:
+        raise InputError("--reference needs labels. Sort pictures into class folders, or give --labels.")
+    return Detector(job.classifier.module, classes, unit=unit, reference=_Reference(job, data))
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """A loader that can be read twice."""
+
+    job: Job
+    data: Data
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return ((batch.x, batch.labels) for batch in self.job.batches(self.data, "reference"))
 
 
 def fit(detector: Detector, job: Job, clean: Path, adversarial: Path | None, rate: float) -> dict[str, Any]:
@@ -56,13 +83,29 @@ def score(detector: Detector, job: Job, path: Path) -> list[dict[str, Any]]:
 
 def _features(detector: Detector, job: Job, path: Path) -> tuple[np.ndarray, list[Any], list[int]]:
     """Each sample's features, id and predicted class."""
-    features, ids, predicted = [], [], []
-    ranks = (1, 2) if detector.runner_up else (1,)
+    parts = _from_paths if detector.reference is None else _from_inputs
+    features, ids, predicted = zip(*parts(detector, job, path))
+    return (
+        np.concatenate(features),
+        [each for part in ids for each in part],
+        np.concatenate(predicted).tolist(),
+    )
+
+
+def _from_paths(detector: Detector, job: Job, path: Path) -> Iterator[tuple[Any, ...]]:
     samples = job.open(path, labelled=False)
-    for found in job.paths(samples, job.request(samples, rank=ranks)):
+    request = job.request(samples, rank=(1, 2) if detector.runner_up else (1,))
+    for found in job.paths(samples, request, shown=False):
         if not all(map(len, found)):
             raise InputError(f"{path} lacks a rank that the detector needs. Extract with --rank 1 --rank 2.")
-        features.append(detector.features(found))
-        ids += found[0].ids
-        predicted += found[0].predicted.tolist()
-    return np.concatenate(features), ids, predicted
+        yield detector.features(found), found[0].ids, found[0].predicted
+
+
+def _from_inputs(detector: Detector, job: Job, path: Path) -> Iterator[tuple[Any, ...]]:
+    samples = job.data(path, labelled=False)
+    detector.model = job.classifier.module
+    for batch in job.batches(samples, "detect"):
+        assert batch.x is not None
+        with torch.no_grad():
+            predicted = job.classifier.scores(batch.x).argmax(1).cpu().numpy()
+        yield detector.features(job.classifier.place(batch.x)), batch.ids, predicted

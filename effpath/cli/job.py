@@ -1,7 +1,7 @@
 """A command's model, data and method options, and the batches and paths that come of them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +12,21 @@ from tqdm import tqdm
 
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.cli.data import Data, load_data
-from effpath.cli.data.labels import find_class
+from effpath.cli.data.labels import UnknownLabels, class_index
 from effpath.cli.data.samples import Batch
-from effpath.cli.messages import InputError
+from effpath.cli.messages import InputError, note
 from effpath.cli.models import Classifier, load_classifier
 from effpath.cli.stored import is_stored, of_rank, opened, origin_of
-from effpath.core.class_indices import IGNORED
+from effpath.core.class_indices import IGNORED, whole_numbers
 from effpath.core.selection import LastLayers, chosen
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import Origin, checked_annotations
 from effpath.paths.sample import SamplePaths
 from effpath.walk.request import Request
+
+#: As a request's target: each sample's own label.
+LABEL = "label"
 
 
 class Job:
@@ -41,7 +44,7 @@ class Job:
         against: str | None = None,
         **options: Any,
     ) -> None:
-        self._model, self._batch_size, self._workers = model, batch_size, workers
+        self._model, self.batch_size, self._workers = model, batch_size, workers
         if device == "cuda" and "LOCAL_RANK" in os.environ:  # under torchrun, a GPU for each process
             device = f"cuda:{os.environ['LOCAL_RANK']}"
         self._data_options = {name: options.pop(name) for name in ("inputs", "labels", "label_map", "limit")}
@@ -65,6 +68,14 @@ class Job:
         if self._data_options["limit"]:
             raise InputError(f"--limit does not apply to {path}, which is used whole. Leave it out.")
         return opened(path, "sample_paths", "recording")
+
+    def open_any(self, path: Path) -> Any:
+        """A set that may come from other classes than the model's."""
+        try:
+            return self.open(path)
+        except UnknownLabels:
+            note(f"The labels of {path} are not the model's classes, so it is used without them.")
+            return self.open(path, labelled=False)
 
     def data(self, path: Path, *, labelled: bool = True) -> Data:
         """For work that has to run the model."""
@@ -95,7 +106,7 @@ class Job:
         names = data.class_names or ()
         against: Any = {None: usual, "none": None}.get(self._against, self._against)
         if against not in (None, "rest", "runner-up"):
-            against = _class(against, names)
+            against = class_index(against, names)
         if self._followed is not None:
             if self._against is not None and against != self._followed.against:
                 raise InputError(
@@ -106,13 +117,21 @@ class Job:
                 raise InputError(
                     "The stored paths are each against a class of their own, so no others can be found like them."
                 )
-        return Request.of(
+        to_labels = target == LABEL and LABEL not in names
+        request = Request.of(
             select=self._select,
             against=None if against == "chosen" else against,
-            target=None if target is None else _class(target, names),
+            target=None if target is None or to_labels else class_index(target, names),
             task=self._task(data),
             **more,
         )
+        if not to_labels:
+            return request
+        if isinstance(data, Data) and not data.labelled:
+            raise InputError(
+                "--target label needs labels. Sort pictures into class folders, or give --labels."
+            )
+        return replace(request, ranks=(None,), target=LABEL)
 
     def _task(self, data: Any) -> str:
         if isinstance(data, Data):
@@ -120,7 +139,7 @@ class Job:
         return self._model_options["task"] or getattr(data, "provenance", {}).get("task", "classification")
 
     def loader(self, data: Data, collate: Callable[[Any], Any]) -> DataLoader[Any]:
-        return DataLoader(data.samples, self._batch_size, collate_fn=collate, num_workers=self._workers)
+        return DataLoader(data.samples, self.batch_size, collate_fn=collate, num_workers=self._workers)
 
     def batches(self, data: Data, title: str, *, quiet: bool = False) -> Iterator[Batch]:
         with tqdm(desc=title, total=len(data.samples), unit="sample", disable=quiet) as bar:
@@ -130,23 +149,31 @@ class Job:
                     yield batch
                 bar.update(len(batch.ids) + len(batch.skipped))
 
-    def paths(self, data: Any, request: Request, *, quiet: bool = False) -> Iterator[list[SamplePaths]]:
+    def paths(
+        self, data: Any, request: Request, *, quiet: bool = False, shown: bool = True
+    ) -> Iterator[list[SamplePaths]]:
         """Batch after batch, the paths of each rank. Stored paths come as they are, and may lack a rank."""
         if isinstance(data, SamplePaths):
             yield [of_rank(data, rank or 1) for rank in request.ranks]
         elif isinstance(data, Data):
-            yield from self._extracted(data, request, quiet)
+            yield from self._extracted(data, request, quiet, shown)
         else:
-            found = from_recording(data, request)
+            found = from_recording(
+                data, request, lambda each: _aimed(request, each.annotations.get("labels"))
+            )
             for ranks in tqdm(found, "extract", len(data.batches), unit="batch", disable=quiet):
                 yield [SamplePaths([each]) for each in ranks]
 
-    def _extracted(self, data: Data, request: Request, quiet: bool) -> Iterator[list[SamplePaths]]:
+    def _extracted(
+        self, data: Data, request: Request, quiet: bool, shown: bool
+    ) -> Iterator[list[SamplePaths]]:
         with evaluating(self.classifier.module) as module:
             extractor, first = Extractor(module, request, None, DEFAULT_MEMORY), 0
             for batch in self.batches(data, "extract", quiet=quiet):
-                about = checked_annotations(len(batch.ids), None, **data.annotations(batch))
-                extractor.request = replace(request, positions=tagged_positions(request, batch))
+                about = checked_annotations(len(batch.ids), None, **data.annotations(batch, shown=shown))
+                extractor.request = replace(
+                    _aimed(request, batch.labels), positions=tagged_positions(request, batch)
+                )
                 by_rank = zip(*extractor(ModelInputs.of(batch.x)))
                 yield [
                     SamplePaths(part.numbered_from(first).annotated_by_sample(about, first) for part in parts)
@@ -155,12 +182,16 @@ class Job:
                 first += len(batch.ids)
 
 
+def _aimed(request: Request, labels: Any) -> Request:
+    if request.target is not LABEL:
+        return request
+    if labels is None:
+        raise InputError("--target label needs labels, and the recording has none.")
+    return replace(request, target=whole_numbers(labels, "label"))
+
+
 def tagged_positions(request: Request, batch: Batch) -> Any:
     """The positions to explain. Unless some were named, a tagger's are the tokens that have a label."""
     if request.positions is None and request.task == "tokens" and batch.labels is not None:
         return batch.labels != IGNORED
     return request.positions
-
-
-def _class(text: str, names: Sequence[str]) -> int:
-    return int(text) if text.isdecimal() else find_class(text, names)

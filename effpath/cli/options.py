@@ -14,6 +14,8 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FILE_OR_FOLDER = click.Path(exists=True, path_type=Path)
 NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
+#: How many of a circuit's nodes get their edges, and are exported.
+USUAL_NODES = 40
 UNIT = click.Choice(["synapse", "weight", "neuron", "channel"])
 
 
@@ -51,6 +53,10 @@ def _pairs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dic
 
 def out(what: str, *, required: bool = True) -> Decorator:
     return _together(click.option("-o", "--out", type=NEW_FILE, required=required, help=what), force)
+
+
+def table(what: str) -> Decorator:
+    return click.option("--csv", "table", type=NEW_FILE, help=what)
 
 
 def data(what: str, *, required: bool = True) -> Decorator:
@@ -133,4 +139,22 @@ examples = click.option(
     default=8,
     show_default=True,
     help="Keep the N samples on which each channel or head fires most. 0 keeps none.",
+)
+target = click.option(
+    "--target", metavar="CLASS", help="Explain this class, or with the word label each sample's own."
+)
+
+#: For the commands that compare samples' paths or circuits.
+comparing = _together(
+    click.option("--circuits", is_flag=True, help="Compare effects, in place of paths."),
+    target,
+    click.option(
+        "--class",
+        "classes",
+        metavar="CLASS",
+        multiple=True,
+        help="Only samples explained as this. Repeatable.",
+    ),
+    click.option("--unit", type=click.Choice(["channel", "head", "weight"]), help="What to compare."),
+    click.option("--layer", "layers", metavar="NAME", multiple=True, help="Only this layer. Repeatable."),
 )

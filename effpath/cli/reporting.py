@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from effpath.cli import counting
+import effpath
+from effpath.cli import counting, stories
 from effpath.cli.accuracy import Accuracy
 from effpath.cli.data import Data
-from effpath.cli.data.labels import UnknownLabels
 from effpath.cli.job import Job
 from effpath.cli.messages import InputError, note
 from effpath.paths.classes import ClassPaths
+from effpath.paths.examples import DEFAULT_EXAMPLES
 from effpath.paths.sample import SamplePaths
 from effpath.walk.request import Request
 
@@ -26,15 +27,6 @@ class Scored:
     runner_up: SamplePaths | None
     #: Whether they are all of the set.
     whole: bool
-
-
-def open_other(job: Job, path: Path) -> Any:
-    """The second set may come from other classes than the model's."""
-    try:
-        return job.open(path)
-    except UnknownLabels:
-        note(f"The labels of {path} are not the model's classes, so it is used without them.")
-        return job.open(path, labelled=False)
 
 
 def request_for(job: Job, samples: Any) -> Request:
@@ -67,7 +59,7 @@ def check_accuracy(paths: SamplePaths) -> None:
     accuracy.checked()
 
 
-def class_paths(job: Job, samples: Any, found: Scored, out: Path, examples: int) -> ClassPaths:
+def class_paths(job: Job, samples: Any, found: Scored, out: Path, brief: bool) -> ClassPaths:
     """Where the scored paths are all that is needed, the data does not go through the model again."""
     request = job.request(samples, usual="rest")
     if not counting.can_count(samples, request):
@@ -75,7 +67,24 @@ def class_paths(job: Job, samples: Any, found: Scored, out: Path, examples: int)
         samples = found.paths.annotate(labels=found.paths.predicted)
     elif found.whole and request.task in ("classification", "tokens", "regression"):
         samples = found.paths
-    return counting.class_paths(job, samples, request, out, "replace", examples=examples)
+    return counting.class_paths(
+        job, samples, request, out, "replace", examples=0 if brief else DEFAULT_EXAMPLES
+    )
+
+
+def extras(
+    job: Job, samples: Any, classes: ClassPaths, paths: SamplePaths, other: SamplePaths | None
+) -> dict[str, Any]:
+    """What ``--brief`` leaves out, as keywords for ``write_report``."""
+    found: dict[str, Any] = {}
+    with stories.unless_refused("outliers"):
+        found["outliers"] = effpath.outliers(paths)
+    if other is not None:
+        with stories.unless_refused("differences"):
+            found["differences"] = effpath.differences(paths, other)
+    if isinstance(samples, Data):
+        found |= stories.gather(job, samples, job.request(samples, usual="rest"), classes, paths)
+    return found
 
 
 def set_names(data: Path | None, other: Path | None) -> tuple[str, str]:

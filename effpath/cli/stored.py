@@ -21,6 +21,7 @@ _KINDS = {
     "class_paths": "class paths (from effpath profile)",
     "sample_paths": "sample paths (from effpath extract)",
     "recording": "a recording (from effpath record)",
+    "circuits": "circuits (from effpath circuit)",
     "detector": "a detector (from effpath detect)",
 }
 

@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 
 from effpath.analysis.detector import Detector
+from effpath.analysis.faithfulness_curves import Faithfulness
 from effpath.cli.accuracy import Accuracy
 from effpath.cli.stored import class_figures, of_rank, origin_figures, ranks_of
+from effpath.effects.circuit import Circuit
+from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
+
+_STRONGEST = 5
 
 
 def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
@@ -53,14 +58,48 @@ def _detector(detector: Detector) -> dict[str, Any]:
     settings = {name: getattr(detector, name) for name in ("measure", "unit", "runner_up", "threshold")}
     return (
         settings
+        | {"reference_samples": None if detector.reference is None else len(detector.reference)}
         | {"scorer": type(detector.fitted_parts()[1]).__name__.lower()}
         | class_figures(detector.classes)
     )
+
+
+def circuit_figures(found: Circuit | Circuits | ClassCircuits) -> dict[str, Any]:
+    found = Circuits([found]) if isinstance(found, Circuit) else found
+    settings, by_class = found.settings, isinstance(found, ClassCircuits)
+    rows = [
+        ({"class": name, "samples": each.samples} if by_class else {"id": name})
+        | {"explains": each.explains, "score": each.score, "strongest": each.top(_STRONGEST).nodes}
+        for name, each in zip(found.names if isinstance(found, ClassCircuits) else found.ids, found.members)
+    ]
+    return {
+        "model": settings.model,
+        "fingerprint": settings.fingerprint,
+        "task": settings.task,
+        "stand_in": settings.stand_in,
+        "steps": settings.steps,
+        "effects": "first-order estimates",
+        "units": len(found.units),
+        "mean_edges": np.mean([len(each.edges.effects) if each.edges else 0 for each in found.members]),
+        "samples": sum(each.samples for each in found.members),
+        "classes" if by_class else "circuits": rows,
+    }
+
+
+def faithfulness_rows(measured: Faithfulness) -> list[dict[str, Any]]:
+    """The share of the predictions that change, with so many units replaced or with only those kept."""
+    curves = {f"replaced_{name}": curve for name, curve in measured.replaced.items()}
+    curves |= {f"kept_{name}": curve for name, curve in measured.kept.items()}
+    return [
+        {"units": count} | {name.replace(" ", "_"): curve.changed[row] for name, curve in curves.items()}
+        for row, count in enumerate(measured.counts)
+    ]
 
 
 SUMMARIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "class_paths": class_figures,
     "sample_paths": _sample_paths,
     "recording": _recording,
+    "circuits": circuit_figures,
     "detector": _detector,
 }

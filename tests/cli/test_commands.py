@@ -1,7 +1,6 @@
 import csv
 import json
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,61 +9,13 @@ import networkx as nx
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 from PIL import Image
-from torch import nn
 
 import effpath
 from effpath.cli import main
+from tests.cli.running import MODEL, NAMES, NET, invoke, run
 
-NET = """
-from torch import nn
-
-def build():
-    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
-"""
-MODEL = "--model net.py:build --weights net.pt --class-names names.txt"
-NAMES = ["=1+1", "<script>alert(1)</script>", "plain"]
-
-
-@pytest.fixture(scope="module")
-def task():
-    """Three classes of noisy 6×6 patterns, and a network that has learnt them. Every tenth label is wrong."""
-    random = np.random.default_rng(0)
-    y = torch.arange(120) % 3
-    pixels = (random.integers(0, 2, (3, 6, 6))[y] * 150 + random.integers(0, 100, (120, 6, 6))).astype(
-        np.uint8
-    )
-    x = torch.tensor(pixels[:, None]) / 255
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
-    optimizer = torch.optim.SGD(model.parameters(), 0.2)
-    for _ in range(40):
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-    y[::10] = (y[::10] + 1) % 3
-    return model.eval(), x, y, pixels
-
-
-@pytest.fixture(autouse=True)
-def files(task, scratch_folder):
-    model, _, y, pixels = task
-    Path("net.py").write_text(NET)
-    Path("names.txt").write_text("\n".join(NAMES))
-    torch.save(model.state_dict(), "net.pt")
-    np.savez("data.npz", x=pixels, y=y)
-    np.save("noise.npy", np.random.default_rng(1).integers(0, 256, (60, 6, 6), dtype=np.uint8))
-
-
-def invoke(command):
-    return CliRunner().invoke(main, shlex.split(command.replace("MODEL", MODEL)), catch_exceptions=False)
-
-
-def run(command):
-    result = invoke(f"{command} --json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
+pytestmark = pytest.mark.usefixtures("files")
 
 
 def synapses(paths):
@@ -104,6 +55,27 @@ def test_extract_writes_each_rank_with_what_a_report_shows(task):
 
     run("extract MODEL --data noise.npy --target plain --last-layers 1 -o t.h5")
     assert {(path.target, *path.weighted_layers) for path in effpath.load("t.h5")} == {(2, "3")}
+
+
+@pytest.mark.parametrize(
+    ("option", "against"),
+    [("rest", "rest"), ("runner-up", "runner-up"), ("plain", 2), ("0", 0), ("none", None)],
+)
+def test_every_way_to_paths_takes_a_contrast(task, option, against):
+    model, x, y, _ = task
+    given = f"--against {option} --batch-size 120"
+    run(f"extract MODEL --data data.npz --target 1 {given} -o p.h5")
+    assert synapses(effpath.load("p.h5")) == synapses(effpath.extract(model, x, target=1, against=against))
+    if against == "rest":
+        run(f"record MODEL --data data.npz --paths {given} -o run.h5")
+        run(f"profile --data run.h5 {given} -o c.h5")
+        with effpath.load("c.h5") as classes, effpath.load("run.h5") as recording:
+            assert synapses(recording.paths) == synapses(effpath.extract(model, x, against="rest"))
+            assert [synapses([path]) for path in classes.values()] == unions(task, against="rest")
+            overlaps = classes.similarity(recording.paths).overall
+        assert run("compare c.h5 run.h5")["mean_overlap"] == pytest.approx(overlaps.mean())
+        run("extract --data run.h5 --target label -o labels.h5")
+        assert effpath.load("labels.h5").targets.tolist() == y.tolist()
 
 
 def test_data_recordings_stored_paths_and_shards_profile_alike(task):
@@ -267,6 +239,12 @@ def test_report_from_a_model_and_from_files_alone(task):
     assert run("report --classes r.classes.h5 -o classes.html")["samples_scored"] == 0
 
 
+def test_a_report_follows_the_contrast_of_stored_class_paths(task):
+    run("profile MODEL --data data.npz --batch-size 120 -o c.h5")
+    assert run("report MODEL --data data.npz --classes c.h5 --samples 9 -o r.html")["against"] is None
+    assert "differ from the class paths" not in Path("r.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -292,6 +270,17 @@ def test_report_from_a_model_and_from_files_alone(task):
         ("export p.h5 --sample nobody -o x.gexf", "--sample"),
         ("export c.h5 --class 0 -o x.png", ".graphml"),
         ("export c.h5 --class 0 --level neuron --max-edges 2 -o x.gexf", "--level channel"),
+        ("report MODEL --data data.npz --classes c.h5 --against rest -o x.html", "Leave out --against"),
+        ("report MODEL --data data.npz --classes c.h5 --theta 0.9 -o x.html", "Leave out --theta"),
+        ("extract MODEL --data data.npz --position 1 -o x.h5", "--position needs --task tokens"),
+        ("extract MODEL --data noise.npy --target label -o x.h5", "needs labels"),
+        ("circuit MODEL --data p.h5 -o x.h5", "holds paths"),
+        ("circuit MODEL --data data.npz --baseline noise.npy -o x.h5", "has 60 for 120"),
+        ("circuit MODEL --data data.npz --reference noise.npy --zero -o x.h5", "Give one"),
+        ("differences p.h5", "--split"),
+        ("differences p.h5 --split names.txt", "none of the samples"),
+        ("outliers --data p.h5 --circuits", "hold paths"),
+        ("outliers --data p.h5 --csv taken.csv", "--force"),
         ("info net.pt", "not an HDF5 file"),
     ],
 )

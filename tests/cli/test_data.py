@@ -1,6 +1,8 @@
 import gzip
 import json
+import pickle
 import struct
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from effpath.cli.data import arrays, load_data, rows
 from effpath.cli.data.tables import read_table
 from effpath.cli.messages import InputError
 from effpath.cli.models import Classifier
+from effpath.cli.models.code import NamedFunction
 from effpath.cli.models.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 10, 3), dtype=np.uint8)
@@ -56,6 +59,39 @@ def test_every_kind_of_picture_is_read_as_a_viewer_shows_it():
     np.testing.assert_array_equal(
         as_pixels(load("d").x), [rgb, three, rgb, three, np.where(alpha, rgb, 255), rgb]
     )
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "white"),
+    [
+        ("png", np.uint16, 4095),
+        ("tif", np.uint16, 1023),
+        ("tif", np.int32, 255),
+        ("tif", np.float32, 1),
+        ("tif", np.float32, 255),
+    ],
+)
+def test_deep_pictures_share_one_white_and_do_not_turn_black(suffix, dtype, white):
+    ramp = np.linspace(0, 1, 64).reshape(8, 8)
+    save(f"d/a-dim.{suffix}", (white * ramp / 5).astype(dtype))
+    save(f"d/bright.{suffix}", (white * ramp).astype(dtype))
+    save("d/negative.tif", (ramp - 1).astype(np.float32))
+    batch = load("d", classifier(nn.Conv2d(1, 3, 1)))
+    np.testing.assert_allclose(batch.x[:, 0], [ramp / 5, ramp], atol=1 / 255)
+    assert [(each.id, "negative" in each.problem) for each in batch.skipped] == [("negative.tif", True)]
+
+
+def test_twelve_bit_colours_are_named_since_pillow_drops_their_lower_byte():
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    Path("d").mkdir()
+    for white in (4095, 65535):
+        header, pixel = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, *[white] * 3)
+        chunks = map(chunk, [b"IHDR" + header, b"IDAT" + zlib.compress(pixel), b"IEND"])
+        Path(f"d/{white}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+    batch = load("d")
+    assert (batch.x.flatten().tolist(), [each.id for each in batch.skipped]) == ([1, 1, 1], ["4095.png"])
 
 
 def test_strays_are_ignored_and_unreadable_pictures_are_named():
@@ -126,6 +162,25 @@ def test_arrays_in_every_layout_give_the_same_batch(array_files, file, options):
     batch = load(file, classifier(nn.Conv2d(1, 3, 1)), **options)
     torch.testing.assert_close(batch.x, torch.tensor(GREY[:, None] / 255, dtype=torch.float32))
     assert batch.labels.tolist() == LABELS.tolist()
+
+
+def test_a_spawned_worker_maps_an_array_again_and_imports_the_preprocessing():
+    np.save("x.npy", x := np.arange(4e5, dtype=np.float32).reshape(100, -1))
+    Path("json.py").write_text("def halved(row): return row / 2")  # a taken name, so not importable by it
+    model = classifier(nn.Linear(4000, 2), function=NamedFunction("json.py:halved"))
+    sent = pickle.dumps(load_data(Path("x.npy"), model).samples)
+    assert len(sent) < x.nbytes / 100
+    assert b"json_" not in sent
+    assert pickle.loads(sent)[7].x.tolist() == (x[7] / 2).tolist()
+
+
+@pytest.mark.parametrize(
+    ("label", "message"), [("-100", "stands for none"), ("−100.0", "stands for none"), ("x", "not names")]
+)
+def test_a_label_that_is_no_class_is_named_with_its_line(label, message):
+    Path("t.csv").write_text(f"a,label\n\n1,0\n2,1\n3,{label}\n4,1\n" + "5,2\n" * (label == "x"))
+    with pytest.raises(InputError, match=f"t.csv, line 5: .*{message}"):
+        load("t.csv", classifier(nn.Linear(1, 3)))
 
 
 def test_a_limit_draws_the_same_samples_from_all_over(array_files):
@@ -227,9 +282,21 @@ def test_numbers_as_people_save_them(name, content):
 
 
 @pytest.mark.parametrize(
+    "cells", ["1,402.5;-3.25", "1.402,5;-3,25", "1\xa0402,50;−3,25", "1 402.5;-３.２５", "1402,5;-3,250"]
+)
+def test_thousands_in_any_way_that_the_table_settles(cells):
+    assert table(f"a;b;y\n{cells};x\n7;8;z") == ([[1402.5, -3.25], [7, 8]], ["x", "z"])
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("t.csv", "a;label\n1,234;x\n5;y\n", "line 2: '1,234' in column 'a' is not a plain number"),
+        ("t.csv", "a;b;label\n1,5;2,5;x\n3,5;4.5;y\n", "line 3: '4.5' in column 'b'"),
+        ("t.csv", "a;b;label\n1,5;2,5;x\n3,5;n.a.;y\n", "line 3: 'n.a.' in column 'b'"),
+        ("t.csv", "a;b;label\n1.5;2.5;x\n3.5;4,5;y\n", "line 3: '4,5' in column 'b'"),
+        ("t.csv", "a;b;label\n1.234;2.345;x\n3.456;1,2,3;y\n", "line 3: '1,2,3' in column 'b'"),
+        ("t.jsonl", '{"text": "a b", "labels": [0, 2]}', "line 1 has a list.*--task"),
         ("t.csv", "a,b,label\n1,2,x\n3,,y\n", "line 3: '' in column 'b'"),
         ("t.csv", "text,label\nfine,x\nslow, but good,y\n", "line 3 has 3 cells"),
         ("t.csv", 'text,label\n"open,x\nfine,y\n', "line 2.*quotation marks"),

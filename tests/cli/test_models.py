@@ -1,7 +1,11 @@
 import argparse
 import os
 import sys
-from pathlib import Path
+from collections import defaultdict, deque
+from datetime import UTC, datetime, timedelta
+from functools import partial, wraps
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ from torch import nn
 
 from effpath.cli.messages import InputError
 from effpath.cli.models import load_classifier
+from effpath.cli.models.names import read_names
 
 SOURCE = """
 from torch import nn
@@ -61,6 +66,23 @@ CHECKPOINTS = {
         "args": argparse.Namespace(lr=0.1),
         "best": np.float64(0.9),
         "net": prefixed("module.", state),
+    },
+    "plain values": lambda state: {
+        "model": state,
+        "numpy": [
+            np.int32(3),
+            np.bool_(True),
+            np.str_("a"),
+            np.arange(3.0),
+            np.random.RandomState(0).get_state(),
+        ],
+        "places": {Path("runs"): PureWindowsPath("C:/runs")},
+        "when": (datetime.now(UTC), timedelta(1), range(3), {1, 2}),
+        "history": defaultdict(list, loss=deque([0.5, 0.25], 2)),
+    },
+    "lightning with settings": lambda state: {
+        "state_dict": prefixed("model.", state),
+        "hyper_parameters": SimpleNamespace(data=Path("data")),
     },
     "lightning": lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(3)}},
     "beside an average": lambda state: {"model_ema": doubled(state), "model": state},
@@ -168,6 +190,64 @@ def test_a_fine_tuned_torchvision_model_gets_the_checkpoint_s_classes(photo):
     white = found.preprocessing(Image.new("L", (9, 9), 255))
     assert white.shape == (3, 40, 50)
     assert white[:, 0, 0].tolist() == pytest.approx([0.515 / 0.229, 0.544 / 0.224, 0.594 / 0.225])
+
+
+@pytest.mark.parametrize("heads", [True, False])
+def test_a_fine_tuned_model_loads_whatever_became_of_its_auxiliary_heads(heads):
+    saved = pytest.importorskip("torchvision.models").googlenet(aux_logits=heads, init_weights=False)
+    saved.fc = nn.Linear(saved.fc.in_features, 3)
+    torch.save(saved.state_dict(), "w.pt")
+    found = load_classifier("torchvision:googlenet", weights=Path("w.pt"))
+    torch.testing.assert_close(found.module.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_a_vision_transformer_gets_pictures_of_the_size_that_it_was_tuned_on(monkeypatch, photo):
+    models = pytest.importorskip("torchvision.models")
+    tiny = partial(
+        models.VisionTransformer,
+        image_size=224,
+        patch_size=16,
+        num_layers=1,
+        num_heads=1,
+        hidden_dim=4,
+        mlp_dim=4,
+    )
+    monkeypatch.setitem(
+        models._api.BUILTIN_MODELS, "vit_b_16", wraps(models.vit_b_16)(lambda **given: tiny(**given))
+    )
+    torch.save(tiny(image_size=64, num_classes=3).state_dict(), "w.pt")
+    found = load_classifier("torchvision:vit_b_16", weights=Path("w.pt"))
+    x = found.preprocessing(photo)[None]
+    assert (x.shape, found(x).shape) == ((1, 3, 64, 64), (1, 3))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "cat\r\n\r\nsea lion\r\n",
+        "0 cat\n1 sea lion",
+        "1,sea lion\n0,cat",
+        '["cat", "sea lion"]',
+        '{"1": "sea lion", "0": "cat"}',
+        '{"sea lion": 2, "cat": 1}',
+        '{"id2label": {"0": "cat", "1": "sea lion"}}',
+        "{0: 'cat',\n 1: 'sea lion'}",
+        '{"0": ["n02121620", "cat"], "1": ["n02077923", "sea lion"]}',
+        "n02121620 cat\nn02077923 sea lion",
+    ],
+)
+def test_class_names_in_every_usual_form(content):
+    Path("names").write_text(content)
+    ids = ("n02121620", "n02077923") if "n02" in content else None
+    assert read_names(Path("names")) == (("cat", "sea lion"), ids)
+
+
+@pytest.mark.parametrize(
+    "names", [("0 stars", "1 star", "2 stars"), ("0", "1"), ("0.5", "1.5"), ("[a]", "[b]")]
+)
+def test_names_that_only_look_like_such_a_form_stay_whole(names):
+    Path("names").write_text("\n".join(names))
+    assert read_names(Path("names"))[0] == names
 
 
 @pytest.mark.slow

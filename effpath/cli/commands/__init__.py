@@ -1,6 +1,22 @@
 """One file for each command."""
 
-from effpath.cli.commands import compare, demo, detect, export, extract, info, merge, profile, record, report
+from effpath.cli.commands import (
+    circuit,
+    compare,
+    demo,
+    detect,
+    differences,
+    export,
+    extract,
+    info,
+    merge,
+    outliers,
+    profile,
+    prune,
+    record,
+    repair,
+    report,
+)
 
 COMMANDS = [
     demo.demo,
@@ -9,7 +25,12 @@ COMMANDS = [
     extract.extract,
     profile.profile,
     merge.merge,
+    circuit.circuit,
     compare.compare,
+    differences.differences,
+    outliers.outliers,
+    repair.repair,
+    prune.prune,
     detect.detect,
     export.export,
     info.info,

@@ -14,6 +14,11 @@ from effpath.cli.figures import show
     "--adversarial", type=options.FILE_OR_FOLDER, help="Attacked samples to fit on, if there are any."
 )
 @click.option(
+    "--reference",
+    type=options.FILE_OR_FOLDER,
+    help="Labelled clean samples. They make a much better detector.",
+)
+@click.option(
     "--false-positive-rate",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     help="The share of clean samples that a new detector may flag.  [default: 0.05]",
@@ -21,13 +26,14 @@ from effpath.cli.figures import show
 @options.out("The HDF5 file for the new detector.", required=False)
 @click.option("--detector", "saved", type=options.FILE, help="A saved detector, in place of a new one.")
 @options.data("The samples to score: {}; a recording; or paths of ranks 1 and 2.", required=False)
-@click.option("--csv", "table", type=options.NEW_FILE, help="Write the scores of --data here.")
+@options.table("Write the scores of --data here.")
 @options.model_and_data
 @options.as_json
 def detect(
     classes: Path | None,
     clean: Path | None,
     adversarial: Path | None,
+    reference: Path | None,
     false_positive_rate: float | None,
     out: Path | None,
     if_exists: Any,
@@ -39,7 +45,8 @@ def detect(
 ) -> None:
     """Fit a detector of unusual inputs, or score samples with one.
 
-    Half of each set fits it. The other half sets its threshold and gives the printed figures.
+    Half of each set fits it. The other half sets its threshold and gives the printed figures. A detector
+    with a --reference needs --model and the samples themselves, and cannot score stored paths.
 
     \b
     Examples:
@@ -48,15 +55,14 @@ def detect(
       effpath detect --detector detector.h5 --model timm:resnet18 \\
         --data uploads --csv scores.csv
     """
-    from effpath.analysis.detector import Detector
     from effpath.cli import detection
     from effpath.cli.job import Job
     from effpath.cli.messages import InputError
-    from effpath.cli.stored import finest, opened
+    from effpath.cli.stored import opened
     from effpath.cli.writing import write_csv
     from effpath.store.files import checked_destination
 
-    if saved and (not data or any((classes, clean, adversarial, false_positive_rate, out))):
+    if saved and (not data or any((classes, clean, adversarial, reference, false_positive_rate, out))):
         raise InputError("--detector scores --data, and takes none of the options that fit a new detector.")
     if table and not data:
         raise InputError("--csv holds the scores of --data. Give that too.")
@@ -67,9 +73,7 @@ def detect(
         detector = opened(saved, "detector")
         job.follow(detector.classes)
     elif classes and clean:
-        counted = opened(classes, "class_paths")
-        job.follow(counted)
-        detector = Detector(None, counted, unit="synapse" if finest(counted.units) == "synapse" else "weight")
+        detector = detection.new_detector(job, opened(classes, "class_paths"), reference)
         figures = detection.fit(detector, job, clean, adversarial, false_positive_rate or 0.05)
         if out:
             detector.save(out, if_exists=if_exists)

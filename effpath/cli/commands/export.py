@@ -11,7 +11,7 @@ from effpath.cli.figures import show
 @click.argument("file", type=options.FILE)
 @options.out("The .graphml, .gexf or .csv file to write.")
 @click.option("--class", "group", metavar="CLASS", help="This class, by name or index.")
-@click.option("--sample", metavar="ID", help="Of sample paths or a recording: the sample with this id.")
+@click.option("--sample", metavar="ID", help="The sample with this id.")
 @click.option(
     "--rank", type=options.COUNT, metavar="N", help="That sample's rank.  [default: the first stored]"
 )
@@ -19,12 +19,13 @@ from effpath.cli.figures import show
 @click.option(
     "--level",
     type=click.Choice(["neuron", "channel", "layer"]),
-    default="channel",
-    show_default=True,
-    help="What a node is.",
+    help="What a path's node is.  [default: channel]",
 )
 @click.option(
-    "--threshold", type=float, default=0, help="Leave out edges with a smaller contribution or count."
+    "--top", type=options.COUNT, metavar="N", help="Of a circuit: its N strongest nodes.  [default: 40]"
+)
+@click.option(
+    "--threshold", type=float, default=0, help="Leave out edges with a smaller contribution, count or effect."
 )
 @click.option(
     "--max-edges",
@@ -43,15 +44,18 @@ def export(
     sample: str | None,
     rank: int | None,
     position: int | None,
+    level: str | None,
+    top: int | None,
     as_json: bool,
     **graph_options: Any,
 ) -> None:
-    """Write one path as a graph: GraphML, GEXF or a CSV list of edges.
+    """Write one path or circuit as a graph: GraphML, GEXF or a CSV list of edges.
 
     \b
     Examples:
       effpath export classes.h5 --class bee --threshold 20 --out bee.gexf
       effpath export paths.h5 --sample 17 --level neuron --out edges.csv
+      effpath export circuits.h5 --class bee --top 26 --out bee.graphml
     """
     import effpath
     from effpath.cli import choosing
@@ -65,13 +69,20 @@ def export(
             f"The name of --out says the format, so it has to end in one of {some(GRAPH_SUFFIXES)}."
         )
     checked_destination(out, if_exists)
-    content = opened(file, "class_paths", "sample_paths", "recording")
-    if isinstance(content, effpath.ClassPaths):
+    content = opened(file, "class_paths", "sample_paths", "recording", "circuits")
+    if isinstance(content, effpath.ClassPaths | effpath.ClassCircuits):
         alone = sample is None and rank is None and position is None
         name, path = choosing.one_class(file, content, group if alone else None)
     else:
-        paths = choosing.paths_of_rank(file, content, rank)
-        name, path = choosing.one_sample(file, paths, sample, group, position)
-    graph = path.to_networkx(**graph_options)
+        name, path = choosing.one_sample(
+            file, choosing.samples_of(file, content, rank), sample, group, position
+        )
+    is_circuit = isinstance(path, effpath.Circuit)
+    if (level or rank) if is_circuit else top:
+        raise InputError("--level and --rank are for paths, and --top is for circuits.")
+    if is_circuit:
+        graph = path.top(top or options.USUAL_NODES).to_networkx(**graph_options)
+    else:
+        graph = path.to_networkx(level=level or "channel", **graph_options)
     write_graph(graph, out, if_exists, name=name)
     show({"path": name, "nodes": len(graph), "edges": graph.number_of_edges(), "file": out}, as_json)

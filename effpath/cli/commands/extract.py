@@ -19,7 +19,7 @@ from effpath.cli.figures import show
     multiple=True,
     help="1 for the predicted class, 2 for the runner-up. Repeatable.  [default: 1]",
 )
-@click.option("--target", metavar="CLASS", help="Explain this class, by name or index, in place of a rank.")
+@options.target
 @options.positions
 @options.method
 @options.model_and_data

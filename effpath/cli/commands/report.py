@@ -24,7 +24,7 @@ from effpath.cli.figures import show
     help="Score N of the model's samples one by one.  [default: up to 5,000, and 2 GiB of paths]",
 )
 @click.option("--title", help="The report's heading.")
-@options.examples
+@click.option("--brief", is_flag=True, help="Leave out circuits, examples, outliers and differences.")
 @options.method
 @options.model_and_data
 @options.as_json
@@ -37,11 +37,11 @@ def report(
     detector: Path | None,
     most: int | None,
     title: str | None,
-    examples: int,
+    brief: bool,
     as_json: bool,
     **job_options: Any,
 ) -> None:
-    """Write the path-similarity report, as one HTML file.
+    """Write a report on what the model saw, as one HTML file.
 
     Without --classes it profiles --data first, and keeps the class paths beside the report. Paths are
     found --against rest, unless the option or stored paths say otherwise.
@@ -69,12 +69,12 @@ def report(
     kept = counted or out.with_suffix(".classes.h5")
     with held_back([] if counted else [kept], if_exists) as drafts, ExitStack() as files:
         job = Job(**job_options)
-        fitted = opened(detector, "detector") if detector else None
+        fitted: Any = opened(detector, "detector") if detector else None
         classes: Any = opened(counted, "class_paths") if counted else None
         if counted or fitted:
             job.follow(classes if counted else fitted.classes)
         samples = job.open(data) if data else None
-        others = reporting.open_other(job, other) if other else None
+        others = job.open_any(other) if other else None
         stored = [each for each in (samples, others) if isinstance(each, effpath.SamplePaths)]
         if stored and not (counted or fitted):
             job.follow(stored[0])
@@ -88,10 +88,12 @@ def report(
             if counted:
                 reporting.check_accuracy(found.paths)
             else:
-                classes = files.enter_context(reporting.class_paths(job, samples, found, drafts[0], examples))
+                classes = files.enter_context(reporting.class_paths(job, samples, found, drafts[0], brief))
         if other:
             found = reporting.scored(job, others, most)
             content |= {"other": found.paths, "other_runner_up": found.runner_up}
+        if data and not brief:
+            content |= reporting.extras(job, samples, classes, content["paths"], content.get("other"))
 
         note("Writing the report.")
         effpath.write_report(

@@ -34,6 +34,12 @@ class Data:
     def drawn(self, count: int) -> "Data":
         return replace(self, samples=self.samples.drawn(count))
 
+    def of_class(self, *classes: int) -> "Data":
+        targets = self.samples.targets
+        assert targets is not None
+        rows = [row for row in self.samples.rows if targets.classes[row] in classes]
+        return replace(self, samples=replace(self.samples, rows=rows))
+
     def shown(self, batch: Batch) -> dict[str, Any]:
         """What a report shows of each sample."""
         assert batch.x is not None
@@ -41,8 +47,9 @@ class Data:
         thumbnails, tokens = preprocessing.thumbnails(batch.x), preprocessing.tokens(batch.x)
         return {"ids": batch.ids, "thumbnails": thumbnails, "tokens": tokens}
 
-    def annotations(self, batch: Batch) -> dict[str, Any]:
-        return self.shown(batch) | {"labels": batch.labels, "class_names": self.class_names}
+    def annotations(self, batch: Batch, *, shown: bool = True) -> dict[str, Any]:
+        about = self.shown(batch) if shown else {"ids": batch.ids}
+        return about | {"labels": batch.labels, "class_names": self.class_names}
 
 
 def load_data(

@@ -94,6 +94,11 @@ def find_class(text: str, names: Sequence[str]) -> int:
     return _Classes(len(names), names, None).resolve(text)
 
 
+def class_index(text: str, names: Sequence[str]) -> int:
+    """The same where the names may not be known, so that the library checks an index."""
+    return int(text) if text.isdecimal() else find_class(text, names)
+
+
 def is_ignored(label: str) -> bool:
     return _integer(label) == IGNORED
 
@@ -152,7 +157,8 @@ class _Classes:
         return next(iter(found), None)
 
     def resolve(self, target: str) -> int:
-        index = int(target) if target.isdecimal() else self.find(target)
+        exact = [index for index, name in enumerate(self.names) if name == target]  # " Mary" is no "Mary"
+        index = int(target) if target.isdecimal() else exact[0] if len(exact) == 1 else self.find(target)
         if index is None or index >= self.count:
             raise InputError(
                 f"The model has no class {target!r}. Give a class name or an index below {self.count}."

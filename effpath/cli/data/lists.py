@@ -24,7 +24,7 @@ def label_set(cell: Any, names: Collection[str]) -> tuple[str, ...]:
         return tuple(listed)
     text = cell_text(cell)
     pieces = [text] if column_key(text) in names else re.split(r"[,;|]", text)
-    labels = []
+    labels: list[str] = []
     for piece in pieces:
         words = piece.split()
         spaced = all(column_key(word) in names or word.isdecimal() for word in words)

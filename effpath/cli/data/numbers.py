@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Iterable
 
 from babel import Locale
-from babel.numbers import parse_decimal
+from babel.numbers import get_group_symbol, parse_decimal
 
-#: 1,234.5 and 1.234,5 and 1 234,5
-_LOCALES = tuple(map(Locale, ("en", "de", "fr")))
+#: 1,234.5 and 1.234,5. In both, a space may part the thousands.
+_LOCALES = tuple(map(Locale, ("en", "de")))
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -37,13 +37,15 @@ def is_number(cell: str) -> bool:
 
 
 def _tidied(cell: str) -> str:
-    text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-").replace(" ", "\u202f")
+    text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
     return _TRUTHS.get(text.lower(), text)
 
 
 def _value(text: str, locale: Locale | None) -> float:
     try:
-        return float(text if locale is None else parse_decimal(text, locale, strict=True))
+        if locale is None:
+            return float(text)
+        return float(parse_decimal(text.replace(" ", get_group_symbol(locale)), locale, strict=True))
     except (ValueError, ArithmeticError):
         return math.nan
 

@@ -107,6 +107,10 @@ def read_conll(file: Path) -> Table:
     return table
 
 
+def read_lines(file: Path) -> list[str]:
+    return [line.strip() for line in _text(file).split("\n") if line.strip()]
+
+
 def has_header(file: Path, expected: Collection[str]) -> bool:
     """Whether the first line names one of the ``expected`` columns, as that of a CoNLL file does not."""
     first = _text(file).lstrip().partition("\n")[0]

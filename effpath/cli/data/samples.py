@@ -1,6 +1,6 @@
 """A source and a model's preprocessing as a map-style data set, and its batches."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -77,8 +77,9 @@ class Samples(Dataset[Sample]):
         chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
         return replace(self, rows=[self.rows[index] for index in chosen.tolist()])
 
-    def picked(self, ids: Collection[object]) -> "Samples":
-        return replace(self, rows=[row for row in self.rows if self.source.ids[row] in ids])
+    def whole(self) -> Batch:
+        """All as one batch."""
+        return self.collate([self[index] for index in range(len(self))])
 
     def name_skipped(self, batch: Batch) -> None:
         for sample in batch.skipped:

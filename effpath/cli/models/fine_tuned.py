@@ -35,7 +35,8 @@ def _other_side(module: Any, state: State) -> int | None:
         saved = state.get(name, own)
         if name.endswith(("pos_embed", "pos_embedding")) and own.ndim == 3 and saved.shape[1] != own.shape[1]:
             patches = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
-            return patches and patches.stride[0] * math.isqrt(saved.shape[1])  # the root drops class tokens
+            across = math.isqrt(saved.shape[1])  # rounding down drops the class tokens
+            return None if patches is None else patches.stride[0] * across
     return None
 
 

@@ -49,7 +49,7 @@ def from_hugging_face(name: str, weights: Path | None) -> Classifier:
     config = module.config
     if weights:
         load_weights(module, weights)
-    names = _class_names(config)
+    names = _class_names(config, fetch(name, partial(config.get_config_dict, name))[0])
     if head == "ForImageClassification":
         preprocessing = _for_pictures(load("AutoImageProcessor"), getattr(config, "num_channels", 3))
     else:
@@ -65,9 +65,9 @@ def from_hugging_face(name: str, weights: Path | None) -> Classifier:
     return Classifier(module, preprocessing, names, task=task)
 
 
-def _class_names(config: Any) -> tuple[str, ...] | None:
+def _class_names(config: Any, saved: dict[str, Any]) -> tuple[str, ...] | None:
     """Training scripts often set only one of the two mappings, which leaves LABEL_0 and so on in the other."""
-    for mapping in (config.id2label, config.label2id):
+    for mapping in (config.id2label, saved.get("label2id")):
         try:
             names = tuple(map(str, in_order(mapping or ())))
         except ValueError as error:

@@ -68,9 +68,9 @@ class Preprocessing:
             raise InputError("The model reads text. Give --data a CSV or JSON Lines file with a text column.")
         return self._picture(raw) if isinstance(raw, Image.Image) else self._numbers(raw)
 
-    def stack(self, samples: Sequence[Any]) -> Preprocessed:
+    def stack(self, samples: Sequence[Any], tokens: int = 0) -> Preprocessed:
         if self.tokenizer is not None:
-            return self.tokenizer.stack(samples)
+            return self.tokenizer.stack(samples, tokens)
         if isinstance(samples[0], torch.Tensor):
             return torch.stack(list(samples))
         return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}

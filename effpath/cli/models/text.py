@@ -48,10 +48,14 @@ class Tokenizer:
     def __call__(self, *texts: str) -> dict[str, Tensor]:
         return {key: torch.tensor(ids, dtype=torch.long) for key, ids in self._encoded(*texts).items()}
 
-    def stack(self, samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    def stack(self, samples: Sequence[Mapping[str, Tensor]], length: int = 0) -> dict[str, Tensor]:
+        """Padded to the longest, or to ``length``."""
         padding = {"input_ids": self.pad_id, "token_type_ids": self.inner.pad_token_type_id}
+        ruler = torch.zeros(length, dtype=torch.long)
         return {
-            key: pad_sequence([sample[key] for sample in samples], True, padding.get(key, 0), self.side)
+            key: pad_sequence(
+                [*(each[key] for each in samples), ruler], True, padding.get(key, 0), self.side
+            )[:-1]
             for key in samples[0]
         }
 

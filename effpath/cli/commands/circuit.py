@@ -1,0 +1,117 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from effpath.cli import options
+from effpath.cli.figures import show
+
+
+def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | int | None:
+    if text is None:
+        return None
+    return text == "all" if text in ("all", "none") else options.COUNT(text)
+
+
+@click.command()
+@options.data("The samples: {}; or a recording with gradients.")
+@options.out("The HDF5 file to write.")
+@click.option("--by-class", is_flag=True, help="Keep only the mean circuit of each class.")
+@options.target
+@options.against
+@options.positions
+@click.option(
+    "--reference",
+    type=options.FILE_OR_FOLDER,
+    help="Samples whose means stand in for units.  [default: --data]",
+)
+@click.option(
+    "--baseline", type=options.FILE_OR_FOLDER, help="A pair for each sample, whose values stand in."
+)
+@click.option("--zero", is_flag=True, help="Let zero stand in for units.")
+@click.option(
+    "--steps", type=options.COUNT, metavar="N", default=1, help="Average the gradient over N points."
+)
+@click.option(
+    "--layer",
+    "layers",
+    metavar="NAME",
+    multiple=True,
+    help="Take the units of this layer or pattern. Repeatable.",
+)
+@click.option(
+    "--edges",
+    metavar="N|all|none",
+    callback=_edges,
+    help="Keep the edges among the N strongest nodes.  [default: 40; none with --layer or a recording]",
+)
+@click.option(
+    "--faithfulness",
+    "checked",
+    type=options.COUNT,
+    metavar="N",
+    help="Really replace the strongest units of N samples, and print what happens.",
+)
+@options.model_and_data
+@options.as_json
+def circuit(
+    data: Path,
+    out: Path,
+    if_exists: Any,
+    by_class: bool,
+    target: str | None,
+    positions: list[int] | None,
+    reference: Path | None,
+    baseline: Path | None,
+    zero: bool,
+    steps: int,
+    layers: tuple[str, ...],
+    edges: bool | int | None,
+    checked: int | None,
+    as_json: bool,
+    **job_options: Any,
+) -> None:
+    """Estimate the effect of each channel and head on each prediction.
+
+    An effect is what the score would lose, to first order, if a stand-in took the unit's place. The score is
+    the class against the rest, unless --against says otherwise.
+
+    \b
+    Examples:
+      effpath circuit --model timm:resnet18 --data photos --by-class \\
+        --out circuits.h5
+      effpath circuit --model hf:gpt2 --data prompts.csv --baseline others.csv \\
+        --steps 5 --edges all --out circuits.h5
+    """
+    from effpath.cli.data import Data
+    from effpath.cli.effects import Effects
+    from effpath.cli.job import Job
+    from effpath.cli.messages import InputError
+    from effpath.cli.summaries import circuit_figures, faithfulness_rows
+    from effpath.paths.sample import SamplePaths
+    from effpath.store.files import checked_destination
+
+    checked_destination(out, if_exists)
+    if sum(map(bool, (reference, baseline, zero))) > 1:
+        raise InputError("--reference, --baseline and --zero each say what stands in for a unit. Give one.")
+    job = Job(**job_options)
+    samples = job.data(data) if checked or baseline else job.open(data)
+    if isinstance(samples, SamplePaths):
+        raise InputError(f"{data} holds paths, and circuits need gradients. Give samples or a recording.")
+    live = isinstance(samples, Data)
+    effects = Effects(
+        job,
+        job.request(samples, usual="rest", target=target, positions=positions),
+        reference=None if zero or baseline else job.open(reference, labelled=False) if reference else samples,
+        baseline=job.data(baseline, labelled=False) if baseline else None,
+        steps=steps,
+        layers=list(layers) or None,
+    )
+    if edges is None:
+        edges = options.USUAL_NODES if live and not layers else False
+    found = (effects.of_classes if by_class else effects.of_samples)(samples, edges)
+    found.save(out, if_exists=if_exists)
+    figures = circuit_figures(found) | {"file": out}
+    if checked:
+        figures["predictions_changed"] = faithfulness_rows(effects.faithfulness(samples, checked))
+    show(figures, as_json)

@@ -1,0 +1,94 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from effpath.cli import options
+from effpath.cli.figures import show
+
+
+@click.command()
+@options.data("Labelled samples: {}.")
+@options.out("The file for the new weights.")
+@click.option("--keep", metavar="CLASS", multiple=True, help="A class to keep. Repeatable.  [default: all]")
+@click.option(
+    "--share",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    required=True,
+    help="The share of the units to switch off.",
+)
+@click.option(
+    "--classes",
+    "stored",
+    type=options.FILE,
+    help="Class paths or circuits to rank by.  [default: circuits of --data]",
+)
+@click.option(
+    "--reference",
+    type=options.FILE_OR_FOLDER,
+    help="Hold units at their means over these samples, not at zero.",
+)
+@click.option("--unit", type=click.Choice(["channel", "head"]), help="Only channels, or only heads.")
+@click.option("--layer", "layers", metavar="NAME", multiple=True, help="Only this layer. Repeatable.")
+@options.table("Write every unit's importance here.")
+@options.model_and_data
+@options.as_json
+def prune(
+    data: Path,
+    out: Path,
+    if_exists: str,
+    keep: tuple[str, ...],
+    share: float,
+    stored: Path | None,
+    reference: Path | None,
+    unit: Any,
+    layers: tuple[str, ...],
+    table: Path | None,
+    as_json: bool,
+    **job_options: Any,
+) -> None:
+    """Switch off the channels and heads that some classes need least.
+
+    The weights keep their shapes. The printed accuracy is that of choosing among the kept classes.
+
+    \b
+    Example:
+      effpath prune --model net.py:build --weights net.pt --data train.npz \\
+        --keep cat --keep dog --share 0.3 --out pruned.pt
+    """
+    from effpath.analysis.importance import importance
+    from effpath.cli import switching
+    from effpath.cli.data.labels import find_class
+    from effpath.cli.effects import Effects
+    from effpath.cli.job import LABEL, Job
+    from effpath.cli.messages import InputError
+    from effpath.cli.stored import opened
+    from effpath.cli.writing import write_csv, write_weights
+    from effpath.store.files import checked_destination
+
+    for file in filter(None, (out, table)):
+        checked_destination(file, if_exists)
+    job = Job(**job_options)
+    samples = job.data(data)
+    if not samples.labelled or samples.samples.task != "classification":
+        raise InputError(
+            "prune needs one class for each sample. Sort pictures into folders, or give --labels."
+        )
+    kept = list(dict.fromkeys(find_class(text, samples.class_names) for text in keep))
+    if not len((samples := samples.of_class(*kept) if kept else samples).samples):
+        raise InputError(f"{data} has no sample of the classes to keep.")
+    means = job.data(reference, labelled=False) if reference else None
+    if stored:
+        found = opened(stored, "class_paths", "sample_paths", "circuits")
+    else:
+        found = Effects(job, job.request(samples, usual="rest", target=LABEL), means).of_samples(samples)
+    ranking = importance(found, kept or None, unit=unit, layers=list(layers) or None)
+    least = ranking.tail(round(share * len(ranking)))
+    edited = switching.switched_off(job, samples, zip(least["layer"], least["unit"]), means)
+    figures = {"units": len(ranking), "switched_off": len(least)} | switching.outcome(
+        job, edited, samples, kept
+    )
+    write_weights(edited, out, if_exists)
+    if table:
+        write_csv(ranking.to_dict("records"), ranking.columns, table, if_exists)
+    show(figures | {"csv": table, "file": out}, as_json)

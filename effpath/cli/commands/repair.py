@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from effpath.cli import options
+from effpath.cli.figures import show
+
+
+def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, int]]:
+    parts = [text.rpartition(":") for text in texts]
+    if not all(layer and index.isdecimal() for layer, _, index in parts):
+        raise click.BadParameter("write LAYER:INDEX, as in conv2:7.")
+    return [(layer, int(index)) for layer, _, index in parts]
+
+
+@click.command()
+@options.data("Clean samples, to measure the cost on: {}.")
+@options.out("The file for the new weights.")
+@click.option(
+    "--units", "listed", type=options.FILE, help="A CSV table of units, as from effpath differences."
+)
+@click.option("--top", type=options.COUNT, metavar="N", help="Take the first N of that table.")
+@click.option(
+    "--off", "named", metavar="LAYER:INDEX", multiple=True, callback=_units, help="This unit. Repeatable."
+)
+@click.option(
+    "--reference",
+    type=options.FILE_OR_FOLDER,
+    help="Hold units at their means over these samples, not at zero.",
+)
+@click.option("--other", type=options.FILE_OR_FOLDER, help="More samples to measure on, such as marked ones.")
+@options.model_and_data
+@options.as_json
+def repair(
+    data: Path,
+    out: Path,
+    if_exists: str,
+    listed: Path | None,
+    top: int | None,
+    named: list[tuple[str, int]],
+    reference: Path | None,
+    other: Path | None,
+    as_json: bool,
+    **job_options: Any,
+) -> None:
+    """Switch chosen channels or heads off, and save the weights.
+
+    \b
+    Example:
+      effpath repair --model net.py:build --weights net.pt --data clean.npz \\
+        --units units.csv --top 5 --other marked.npz --out repaired.pt
+    """
+    from effpath.cli import switching
+    from effpath.cli.job import Job
+    from effpath.cli.messages import InputError
+    from effpath.cli.writing import write_weights
+    from effpath.store.files import checked_destination
+
+    checked_destination(out, if_exists)
+    units = [*(switching.listed_units(listed)[:top] if listed else ()), *named]
+    if not units or (top and not listed):
+        raise InputError("Name the units to switch off, with --units and --top, or with --off.")
+    job = Job(**job_options)
+    samples, others = job.data(data), other and job.data(other)
+    means = job.data(reference, labelled=False) if reference else None
+    edited = switching.switched_off(job, samples, units, means)
+    figures = {"switched_off": [f"{layer}:{index}" for layer, index in units]}
+    figures |= switching.outcome(job, edited, samples)
+    if others:
+        figures |= {f"other_{key}": value for key, value in switching.outcome(job, edited, others).items()}
+    write_weights(edited, out, if_exists)
+    show(figures | {"file": out}, as_json)

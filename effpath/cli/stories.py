@@ -1,0 +1,90 @@
+"""The parts of a report that take more passes of the model: both sides of a map, circuits, and their proof."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+from torch import nn
+
+import effpath
+from effpath.cli.data import Data
+from effpath.cli.effects import Effects
+from effpath.cli.job import Job
+from effpath.cli.messages import note, warn
+from effpath.core.errors import EffpathError
+from effpath.effects.sets import Circuits
+from effpath.paths.classes import ClassPaths
+from effpath.paths.sample import SamplePaths
+from effpath.report.samples import story_rows
+from effpath.walk.request import Request
+
+#: How many samples give the class circuits and the units' means, and how many the faithfulness curves.
+_FOR_CLASSES, _FOR_MEANS, _FOR_FAITHFULNESS = 64, 32, 8
+_SHARES = (0.005, 0.02, 0.1)
+
+
+def gather(job: Job, data: Data, request: Request, classes: ClassPaths, paths: SamplePaths) -> dict[str, Any]:
+    """Keywords for ``write_report``."""
+    note("Finding the circuits of the samples that the report tells of. --brief leaves this out.")
+    model, effects = job.classifier.module, Effects(job, request, data.drawn(_FOR_MEANS), quiet=True)
+    batches = list(_batches(job, data, paths[story_rows(classes, paths)]))
+    found: dict[str, Any] = {}
+    if not batches:
+        return found
+    if request.against is not None or request.task in ("regression", "multi-label"):
+        found["opposite"] = sum((opposite(model, *batch) for batch in batches), SamplePaths())
+    with unless_refused("circuits"):
+        circuits = Circuits([])
+        for x, told in batches:
+            circuits += circuits_of(model, x, told, effects.means())
+            effects.reference = circuits.reference
+        found["circuits"] = circuits
+        if request.task == "classification":
+            found["class_circuits"] = effects.of_classes(data.drawn(_FOR_CLASSES))
+            found["faithfulness"] = effects.faithfulness(data, _FOR_FAITHFULNESS, shares=_SHARES)
+    return found
+
+
+@contextmanager
+def unless_refused(part: str) -> Iterator[None]:
+    """A model or a selection that rules out one part of the report still gets the others."""
+    try:
+        yield
+    except (EffpathError, ValueError) as error:
+        warn(f"the report has no {part}. {error}")
+
+
+def opposite(model: nn.Module, x: Any, paths: SamplePaths) -> SamplePaths:
+    """What spoke against each of ``paths``, whose inputs are the rows of ``x``."""
+    origin = paths.batches[0].origin
+    return effpath.extract(model, x, select=origin.select, direction=-1, **_question(paths))
+
+
+def circuits_of(model: nn.Module, x: Any, paths: SamplePaths, reference: Any) -> Circuits:
+    """The circuit of each path's score. A report draws only a transformer's edges."""
+    edges = None if any(layer.kind == "attention" for layer in paths[0].layer_table) else False
+    options = {"reference": reference, "edges": edges, "class_names": paths.class_names}
+    return effpath.circuits(model, x, **options, **_question(paths))
+
+
+def _question(paths: SamplePaths) -> dict[str, Any]:
+    origin = paths.batches[0].origin
+    positions = None if paths[0].position is None else paths.positions[:, None]
+    return {"target": paths.targets, "against": origin.against, "task": origin.task, "positions": positions}
+
+
+def _batches(job: Job, data: Data, paths: SamplePaths) -> Iterator[tuple[Any, SamplePaths]]:
+    """The paths with their inputs. A text is padded as it was, since a report knows it by its digest."""
+    samples = data.samples
+    places = {samples.source.ids[row]: place for place, row in enumerate(samples.rows)}
+
+    def length(path: Any) -> int:
+        return len(path.tokens or ())
+
+    for tokens, group in groupby(sorted(paths, key=length), length):
+        alike = list(group)
+        for low in range(0, len(alike), job.batch_size):
+            some = alike[low : low + job.batch_size]
+            x = samples.preprocessing.stack([samples[places[str(path.id)]].x for path in some], tokens)
+            yield job.classifier.place(x), SamplePaths.of(some)
