@@ -34,38 +34,50 @@ def captum_rankings(model: nn.Module, x: Tensor, found: effpath.Circuits, blank:
     by_layer = {
         "Captum, gradient × activation": LayerGradientXActivation(score, layers).attribute(x, target),
         "Captum, conductance in 8 steps": (
-            LayerConductance(score, each).attribute(x, blank, target, n_steps=8, internal_batch_size=2 * len(x))
+            LayerConductance(score, each).attribute(
+                x, blank, target, n_steps=8, internal_batch_size=2 * len(x)
+            )
             for each in layers
         ),
     }
-    return {name: torch.cat([each.detach().sum((2, 3)) for each in maps], 1) for name, maps in by_layer.items()}
+    return {
+        name: torch.cat([each.detach().sum((2, 3)) for each in maps], 1) for name, maps in by_layer.items()
+    }
 
 
 def changed(model: nn.Module, x: Tensor, found: effpath.Circuits, merit: Tensor, share: float) -> float:
     first = merit.argsort(1, descending=True).argsort(1) < round(share * merit.shape[1])
     each = [dict(zip(found.layers, row.split([layer.size for layer in found.units]))) for row in first]
-    return float((effpath.patch(model, x, each, reference=found.reference).argmax(1).numpy() != found.predicted).mean())
+    return float(
+        (effpath.patch(model, x, each, reference=found.reference).argmax(1).numpy() != found.predicted).mean()
+    )
 
 
 def row(values: np.ndarray) -> dict[str, str]:
     return {f"{share:.1%}": f"{value:.0%}" for share, value in zip(SHARES, values)}
 
 
-def rankings(model: nn.Module, x: Tensor, found: effpath.Circuits, blank: Tensor) -> dict[str, dict[str, str]]:
+def rankings(
+    model: nn.Module, x: Tensor, found: effpath.Circuits, blank: Tensor
+) -> dict[str, dict[str, str]]:
     measure = partial(effpath.faithfulness, model, x, reference=found.reference, shares=SHARES)
     curves = measure(found).replaced
     rows = {"Effect": curves["ranked"].changed}
     for name, merit in captum_rankings(model, x, found, blank).items():
         rows[name] = np.array([changed(model, x, found, merit, share) for share in SHARES])
     rows["Path"] = measure(effpath.extract(model, x, direction=1)).replaced["ranked"].changed
-    rows["Path against the rest"] = measure(effpath.extract(model, x, against="rest")).replaced["ranked"].changed
+    rows["Path against the rest"] = (
+        measure(effpath.extract(model, x, against="rest")).replaced["ranked"].changed
+    )
     rows |= {"Effect for a wrong class": curves["wrong class"].changed, "Random": curves["random"].changed}
     return {name: row(values) for name, values in rows.items()}
 
 
 def thetas(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, dict[str, str]]:
     def measured(explanation: object) -> dict[str, str]:
-        result = effpath.faithfulness(model, x, explanation, reference=found.reference, shares=(0.01, 0.1, 0.5))
+        result = effpath.faithfulness(
+            model, x, explanation, reference=found.reference, shares=(0.01, 0.1, 0.5)
+        )
         cells = {"changed, 1% replaced": result.replaced["ranked"].changed[0]}
         for number in (1, 2):
             kept = f"{result.shares[number]:.0%} kept"
@@ -76,7 +88,9 @@ def thetas(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, di
     rows = {}
     for theta in (0.1, 0.3, 0.5, 0.7, 0.9):
         paths = effpath.extract(model, x, theta=theta, against="rest")
-        rows[f"Path, θ = {theta}"] = {"synapses": f"{np.mean([each.size() for each in paths]):,.0f}"} | measured(paths)
+        rows[f"Path, θ = {theta}"] = {
+            "synapses": f"{np.mean([each.size() for each in paths]):,.0f}"
+        } | measured(paths)
     return rows | {"Effect": {"synapses": ""} | measured(found)}
 
 
@@ -100,17 +114,25 @@ def steps(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cifar.add_options(parser, required=True)
-    parser.add_argument("--images", type=int, default=200, help="half of them serve for θ, and a fifth for steps")
+    parser.add_argument(
+        "--images", type=int, default=200, help="half of them serve for θ, and a fifth for steps"
+    )
     parser.add_argument("--only", choices=("rankings", "theta", "steps"))
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
-    model, train = cifar.resnet20(options.cifar, options.weights), cifar.load("train", options.cifar)[0][:1000]
+    model, train = (
+        cifar.resnet20(options.cifar, options.weights),
+        cifar.load("train", options.cifar)[0][:1000],
+    )
     x = cifar.load("test", options.cifar)[0][: options.images]
     found, half, fifth = effpath.circuits(model, x, reference=train, edges=False), len(x) // 2, len(x) // 5
     results = Results(options.out, "circuits-cifar")
     if options.only in (None, "rankings"):
         blank = train.mean((0, 2, 3), keepdim=True).expand_as(x)
-        results.table(f"Predictions changed, of {len(x)}, by the share of channels replaced", rankings(model, x, found, blank))
+        results.table(
+            f"Predictions changed, of {len(x)}, by the share of channels replaced",
+            rankings(model, x, found, blank),
+        )
     if options.only in (None, "theta"):
         results.table(f"Paths against the rest, {half} images", thetas(model, x[:half], found[:half]))
     if options.only in (None, "steps"):

@@ -49,7 +49,9 @@ def jobs(title: str, options: argparse.Namespace) -> dict[str, Any]:
         "effects": partial(circuits, edges=False),
         "effects, stored means": partial(circuits, reference=found.reference, edges=False),
         "effects, baseline": partial(circuits, baseline=baseline, edges=False),
-        "edges": partial(circuits, **{"baseline": baseline, "edges": True} if title == "GPT-2" else {"edges": 50}),
+        "edges": partial(
+            circuits, **{"baseline": baseline, "edges": True} if title == "GPT-2" else {"edges": 50}
+        ),
     }
 
 
@@ -62,7 +64,10 @@ def times(title: str, options: argparse.Namespace) -> dict[str, str]:
 def edges(title: str, options: argparse.Namespace) -> dict[str, str]:
     job, found = jobs(title, options)["edges"], []
     peak = measuring.peak_megabytes(lambda: found.append(job()))
-    return {"edges of a sample": f"{len(found[0][0].table('edges')['effect']):,}", "peak memory": f"{peak / 1e3:.1f} GB"}
+    return {
+        "edges of a sample": f"{len(found[0][0].table('edges')['effect']):,}",
+        "peak memory": f"{peak / 1e3:.1f} GB",
+    }
 
 
 def main() -> None:
@@ -73,7 +78,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
     rows = {
-        title: measuring.in_fresh_process(times, title, options) | measuring.in_fresh_process(edges, title, options)
+        title: measuring.in_fresh_process(times, title, options)
+        | measuring.in_fresh_process(edges, title, options)
         for title in ([options.only] if options.only else MODELS if options.photos else ["GPT-2"])
     }
     Results(options.out, "circuits-cost").table(f"Cost; {measuring.machine()}", rows)

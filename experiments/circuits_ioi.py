@@ -76,7 +76,9 @@ def ports(circuit: effpath.Circuit) -> dict[str, dict[str, str]]:
     rows = {}
     for source in INHIBITORS:
         for reader in NAME_MOVERS:
-            found = graph.get_edge_data(*(f"{steps[layer]}:{head}" for layer, head in (source, reader)), default={})
+            found = graph.get_edge_data(
+                *(f"{steps[layer]}:{head}" for layer, head in (source, reader)), default={}
+            )
             if found:
                 rows["{}.{} to {}.{}".format(*source, *reader)] = {
                     port: f"{found[port]['effect']:.3f}" for port in ("query", "key", "value")
@@ -84,9 +86,14 @@ def ports(circuit: effpath.Circuit) -> dict[str, dict[str, str]]:
     return rows
 
 
-def faithfulness(model: nn.Module, task: dict[str, Any], circuit: effpath.Circuit) -> dict[str, dict[str, str]]:
+def faithfulness(
+    model: nn.Module, task: dict[str, Any], circuit: effpath.Circuit
+) -> dict[str, dict[str, str]]:
     """The score with only some heads kept, and with only those replaced. MLPs stay as they are."""
-    steps, patch = attention_steps(circuit), partial(effpath.patch, model, task["x"], baseline=task["baseline"], scores=last)
+    steps, patch = (
+        attention_steps(circuit),
+        partial(effpath.patch, model, task["x"], baseline=task["baseline"], scores=last),
+    )
     drawn = np.random.default_rng(0).permutation(144).reshape(12, 12)
     sets = {
         "All 144": dict.fromkeys(steps, range(12)),
@@ -95,7 +102,10 @@ def faithfulness(model: nn.Module, task: dict[str, Any], circuit: effpath.Circui
         "The top 40": circuit.top(40, kind="head"),
         "26 at random": dict(zip(steps, drawn < 26)),
     }
-    scores = {name: [difference(patch(heads, keep=keep), task) for keep in (True, False)] for name, heads in sets.items()}
+    scores = {
+        name: [difference(patch(heads, keep=keep), task) for keep in (True, False)]
+        for name, heads in sets.items()
+    }
     whole, none = scores["All 144"]
     return {
         name: {
@@ -152,11 +162,15 @@ def main() -> None:
     options = parser.parse_args()
     model, task = AutoModelForCausalLM.from_pretrained(NAME).eval(), prompts(options.prompts, 0)
     if options.patch_each_head:
-        Results(options.out, "circuits-patching").table(f"144 heads; {measuring.machine()}", agreement(model, task))
+        Results(options.out, "circuits-patching").table(
+            f"144 heads; {measuring.machine()}", agreement(model, task)
+        )
         return
     results = Results(options.out, "circuits-ioi")
     circuit = effpath.circuits(model, **task, steps=5).mean()
-    results.table("Edges from the inhibition heads to the name movers, among the top 40 nodes", ports(circuit))
+    results.table(
+        "Edges from the inhibition heads to the name movers, among the top 40 nodes", ports(circuit)
+    )
     results.table("The logit difference with heads replaced", faithfulness(model, task, circuit))
     ways = {"Zero stand-ins": {"baseline": None}, "Baseline": {}, "Baseline, 5 steps": {"steps": 5}}
     tasks = [prompts(options.prompts, seed) for seed in range(options.draws)]
@@ -164,7 +178,9 @@ def main() -> None:
         "Published heads among the top 26",
         {
             name: {
-                f"draw {draw}": published_among(effpath.circuits(model, **task | way, edges=False).mean().heads())
+                f"draw {draw}": published_among(
+                    effpath.circuits(model, **task | way, edges=False).mean().heads()
+                )
                 for draw, task in enumerate(tasks)
             }
             for name, way in ways.items()

@@ -20,7 +20,7 @@ from experiments.results import Results
 SUBJECTS = ("The film", "Her new novel", "This restaurant", "The last episode of the series")
 VERDICTS = (
     "is wonderful.", "is a dull mess.", "made me smile all evening.", "left me bored and cross.",
-    "is better than I had dared to hope.", "is not worth your money.", "has real warmth and wit.", "goes nowhere, slowly.",
+    "is better than I hoped.", "is not worth your money.", "has real warmth and wit.", "goes nowhere, slowly.",
     "deserves every prize it won.", "feels cheap and tired.", "is never boring.", "fails at nearly everything.",
 )  # fmt: skip
 SHARES = {"head": (0.05, 0.1, 0.2, 0.5), "channel": (0.001, 0.01, 0.1)}
@@ -37,7 +37,11 @@ def distilbert(_: argparse.Namespace) -> tuple[nn.Module, Any, Any]:
 def vit(options: argparse.Namespace) -> tuple[nn.Module, Any, Any]:
     stride = max(1, len(list(options.photos.glob("*/*"))) // (2 * options.images))
     images = photos.load(options.photos, 224, stride)[0][: 2 * options.images] * 2 - 1
-    return AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), images[::2], images[1::2]
+    return (
+        AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
+        images[::2],
+        images[1::2],
+    )
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ from effpath.analysis.ablation_weights import without_weights
 from effpath.analysis.path_units import check_fits, enterable, strengths, unit_layers
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
-from effpath.effects.axes import Axes
 from effpath.effects.patching import Edit, Patcher, as_mask
+from effpath.effects.sites import Site
 from effpath.effects.stand_ins import check_one_kind
 from effpath.paths.base import Path
 from effpath.walk.request import Request
@@ -58,7 +58,7 @@ def ablate(
         raise TypeError(
             f"ablate takes paths or mappings, not {type(wrong[0]).__name__}. For circuits, use effpath.patch."
         )
-    inputs, request = ModelInputs.of(x), Request.of(scores=scores)
+    inputs, request = ModelInputs.of(x, model), Request.of(scores=scores)
     with evaluating(model) as inner:
         if unit == "weight":
             return without_weights(inner, inputs, request, listed, one, keep, names)
@@ -67,14 +67,17 @@ def ablate(
             raise ValueError(
                 f"There are {len(listed)} paths for {patcher.samples} samples: give one each, or one."
             )
-        each = [_chosen(path, patcher, unit, names) for path in listed] * (patcher.samples if one else 1)
+        each = [_chosen(path, i, patcher, unit, names) for i, path in enumerate(listed)]
+        each *= patcher.samples if one else 1
         if unit == "neuron":
             return patcher.scores_of(patcher.edited(_neuron_edits(patcher, each, keep)))
         patcher.prepare([name for chosen in each for name in chosen], baseline, reference)
         return patcher.scores(patcher.masks(each, keep))
 
 
-def _chosen(path: Units, patcher: Patcher, unit: str, names: Sequence[str] | None) -> Mapping[str, Any]:
+def _chosen(
+    path: Units, sample: int, patcher: Patcher, unit: str, names: Sequence[str] | None
+) -> Mapping[str, Any]:
     if not isinstance(path, Path):
         return path if names is None else {name: path[name] for name in names}
     table = path.layer_table
@@ -82,25 +85,27 @@ def _chosen(path: Units, patcher: Patcher, unit: str, names: Sequence[str] | Non
         names = unit_layers(patcher, table, unit) if unit == "head" else enterable(table, table.weighted)[:-1]
     names = [table[table.index(name, alias=True)].name for name in names]
     if unit != "neuron":
-        return {name: strengths(path, patcher, [name], flow=False)[name] > 0 for name in names}
+        return {name: each > 0 for name, each in strengths(path, sample, patcher, names, flow=False).items()}
     for name in names:
-        check_fits(patcher, table.named(name), positions=True)
+        check_fits(patcher, sample, table.named(name), positions=True)
     return {name: path.neurons(name) for name in names}
 
 
-def _neuron_edits(patcher: Patcher, each: list[Mapping[str, Any]], keep: bool) -> dict[str, Edit]:
+def _neuron_edits(patcher: Patcher, each: list[Mapping[str, Any]], keep: bool) -> dict[Site, Edit]:
     def edit(name: str) -> Edit:
         site = patcher.site(name)
-        if site.named_by is not site.value.base.step:
-            raise MismatchError(f"Layer {name!r} cannot be ablated: it is no output of a torch function.")
-        axes: Axes = patcher.axes(name)
-        size = site.value.size // patcher.samples
-        nothing = torch.zeros(size, dtype=torch.bool)
-        rows = [
-            as_mask(chosen[name], size, name, "neuron") ^ keep if name in chosen else nothing
-            for chosen in each
-        ]
-        mask = axes.from_rows(torch.stack(rows))
+        if site.named_by is not site.value.base.step or len(patcher.sites(name)) > 1:
+            raise MismatchError(
+                f"The neurons of layer {name!r} cannot be ablated: it is not the output of one call of a torch "
+                'function. Try unit="channel".'
+            )
+        mask = torch.zeros(site.value.size, dtype=torch.bool)
+        for sample, chosen in enumerate(each):
+            if name in chosen:
+                own = patcher.axes(name).neurons(sample)
+                mask[own] = as_mask(chosen[name], len(own), name, "neuron") ^ keep
         return lambda tensor: tensor.masked_fill(mask.to(tensor.device).view(tensor.shape), 0)
 
-    return {name: edit(name) for name in dict.fromkeys(name for chosen in each for name in chosen)}
+    return {
+        patcher.site(name): edit(name) for name in dict.fromkeys(name for chosen in each for name in chosen)
+    }

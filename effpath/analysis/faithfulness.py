@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import numpy as np
@@ -14,13 +13,14 @@ from torch import Tensor, nn
 from effpath.analysis.faithfulness_curves import RANKINGS, Curve, Faithfulness
 from effpath.analysis.faithfulness_rankings import Explanation, merits
 from effpath.capture.running import ModelInputs, evaluating
-from effpath.core.errors import MismatchError, unknown_layer
+from effpath.core.errors import MismatchError
 from effpath.effects.batches import is_loader, parts_of
 from effpath.effects.circuit import Circuit
 from effpath.effects.estimate import fixed
 from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher, own_reference
 from effpath.effects.stand_ins import check_one_kind, paired, reference_of
+from effpath.effects.sums import matching
 from effpath.effects.units import UnitLayer
 from effpath.kernels.select import Array
 from effpath.walk.aim import Aim, aim
@@ -76,13 +76,13 @@ def faithfulness(
     if isinstance(first := explanation.first, Circuit):
         reference = own_reference(first, baseline, reference)
     request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
-    inputs, generator = ModelInputs.of(x), torch.Generator().manual_seed(seed)
+    inputs, generator = ModelInputs.of(x, model), torch.Generator().manual_seed(seed)
     with evaluating(model) as inner:
         parts: list[_Part] = []
-        for part, other in parts_of(inputs, paired(inputs, baseline), batch_size, request):
-            parts.append(
-                _Part(Patcher(inner, part, request), other, parts[-1].span.stop if parts else 0, explanation)
-            )
+        for batch in parts_of(inner, inputs, paired(inner, inputs, baseline), batch_size, request):
+            patcher = Patcher(inner, batch.inputs, request)
+            batch.check(patcher.layout)
+            parts.append(_Part(patcher, batch.baseline, parts[-1].span.stop if parts else 0, explanation))
         if explanation.per == "sample" and len(explanation.found) != parts[-1].span.stop:
             raise _miscounted(explanation, f"{parts[-1].span.stop}")
         ranked = _ranked_layers(explanation, parts, unit, layers)
@@ -184,16 +184,8 @@ def _ranked_layers(
     layers = list(first.units if isinstance(first, Circuit) else patcher.units())
     if unit is None and isinstance(first, Circuit) and first.chosen_from == "head":
         unit = "head"
-    if patterns is not None:
-        patterns, names = (
-            [patterns] if isinstance(patterns, str) else patterns,
-            [layer.name for layer in layers],
-        )
-        matches = {each: {n for n in names if n == each or fnmatchcase(n, each)} for each in patterns}
-        if unmet := [pattern for pattern, found in matches.items() if not found]:
-            raise unknown_layer(unmet[0], names)
-        layers = [layer for layer in layers if any(layer.name in found for found in matches.values())]
-    if not (layers := [layer for layer in layers if unit in (None, layer.kind)]):
+    wanted = matching(patterns is None or patterns, [layer.name for layer in layers])
+    if not (layers := [layer for layer in layers if unit in (None, layer.kind) and layer.name in wanted]):
         raise ValueError(f"There are no {unit or 'unit'}s to rank.")
     for layer in layers:
         if (size := patcher.axes(layer.name).unit.size) != layer.size:

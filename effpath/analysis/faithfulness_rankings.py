@@ -13,7 +13,7 @@ from torch import Tensor
 from effpath.analysis.path_units import strengths
 from effpath.capture.running import ModelInputs
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuits import Job
+from effpath.effects.job import Job
 from effpath.effects.patching import Patcher
 from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.extraction.extract import extract
@@ -117,7 +117,8 @@ class Explanation:
         paths = SamplePaths()
         for x, _, request in parts:
             options = {
-                name: getattr(request, name) for name in ("target", "against", "scores", "task", "positions")
+                name: getattr(request, name)
+                for name in ("target", "against", "scores", "task", "positions", "shared")
             }
             paths += extract(
                 model,
@@ -149,12 +150,12 @@ class Explanation:
 def merits(members: Sequence[Any], patcher: Patcher, names: Sequence[str]) -> Array:
     """[sample, unit]: the larger, the earlier a unit is replaced or kept."""
     rows: dict[int, Array] = {}
-    for each in members:
+    for sample, each in enumerate(members):
         if id(each) not in rows:
             by_layer = (
                 _effects(each, patcher, names)
                 if isinstance(each, Circuit)
-                else strengths(each, patcher, names)
+                else strengths(each, sample, patcher, names)
             )
             rows[id(each)] = np.concatenate([by_layer[name] for name in names])
     return np.stack([rows[id(each)] for each in members])

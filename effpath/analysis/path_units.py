@@ -32,10 +32,14 @@ def unit_layers(patcher: Patcher, layers: Layers, kind: str) -> list[str]:
     return names
 
 
-def check_fits(patcher: Patcher, layer: Layer, positions: bool) -> None:
+def check_fits(patcher: Patcher, sample: int, layer: Layer, positions: bool) -> None:
     """Refuse a path's layer that is not the model's, for this input."""
+    mine: tuple[int, ...]
+    theirs: tuple[int, ...]
     axes, port = patcher.axes(layer.name), layer.output
-    if positions:
+    if positions and axes.owners is not None:
+        trait, mine, theirs = "number of neurons", (port.size,), (len(axes.neurons(sample)),)
+    elif positions:
         trait, mine, theirs = "output shape", tuple(n for n in port.shape if n != 1), axes.sample_shape
     else:
         trait, mine, theirs = "number of channels", (port.channels,), (axes.unit.size,)
@@ -45,12 +49,16 @@ def check_fits(patcher: Patcher, layer: Layer, positions: bool) -> None:
         )
 
 
-def strengths(path: Path, patcher: Patcher, names: Sequence[str], flow: bool = True) -> dict[str, Array]:
+def strengths(
+    path: Path, sample: int, patcher: Patcher, names: Sequence[str], flow: bool = True
+) -> dict[str, Array]:
     """For each layer, a number for each unit, which is above 0 where the path runs through it.
 
     For a sample's path that is the ``flow`` from its start, and for a class path the count.
     """
     flows = neuron_flows(path) if flow and isinstance(path, SamplePath) else {}
+    if not path.layer_table.numbers.keys() & names:
+        raise MismatchError(f"The path has none of the model's layers, such as {names[0]!r}.")
     found = {}
     for name in names:
         axes = patcher.axes(name)
@@ -58,12 +66,14 @@ def strengths(path: Path, patcher: Patcher, names: Sequence[str], flow: bool = T
         if name not in path.layer_table.numbers:
             continue
         layer, head = path.layer_table.named(name), patcher.site(name).kind == "head"
-        check_fits(patcher, layer, positions=head)
+        check_fits(patcher, sample, layer, positions=head)
         if isinstance(path, ClassPath) and not head:
             found[name][path.channels(name)] = path.counts(name, unit="channel")
             continue
         neurons = path.neurons(name)
         amounts = path.counts(name, unit="neuron") if isinstance(path, ClassPath) else flows.get(name, 1)
-        units = axes.unit_of_neurons[neurons] if head else layer.output.channel_of(neurons)
+        units = (
+            axes.unit_of(axes.neurons(sample)).numpy()[neurons] if head else layer.output.channel_of(neurons)
+        )
         np.add.at(found[name], units, np.maximum(amounts, 1e-300))
     return found

@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ NO_AXIS = Coordinate(1, 1)
 SAMPLE, UNIT, POSITION, FEATURE = range(4)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Axes:
     """The axes of a layer's output. A channel has one feature, and a head has its width."""
 
@@ -26,6 +25,10 @@ class Axes:
     sample: Coordinate
     unit: Coordinate
     feature: Coordinate = NO_AXIS
+    owners: Tensor | None = None
+    """Where samples have unequal shares, as graphs do, ``sample`` counts rows, and this is each row's sample."""
+    samples: int = 0
+    """How many samples the rows belong to."""
 
     @cached_property
     def _split(self) -> tuple[list[int], list[int]]:
@@ -56,14 +59,23 @@ class Axes:
         return tuple(self._sizes(POSITION))
 
     def total(self, tensor: Tensor, *kept: int) -> Tensor:
-        """The sum over all but the ``kept`` roles, which become one axis each, in that order."""
+        """The sum over all but the ``kept`` roles, which become one axis each, in that order.
+
+        Where positions are kept, rows of unequal samples stay rows.
+        """
         sizes, roles = self._split
         split = tensor.reshape(sizes)
         if summed := [axis for axis, role in enumerate(roles) if role not in kept]:
             split = split.sum(summed)
         left = [role for role in roles if role in kept]
         order = sorted(range(len(left)), key=lambda axis: kept.index(left[axis]))
-        return split.permute(order).reshape([math.prod(self._sizes(role)) for role in kept])
+        total = split.permute(order).reshape([math.prod(self._sizes(role)) for role in kept])
+        return self.by_sample(total) if kept[0] == SAMPLE and POSITION not in kept else total
+
+    def by_sample(self, rows: Tensor) -> Tensor:
+        if self.owners is None:
+            return rows
+        return rows.new_zeros(self.samples, *rows.shape[1:]).index_add_(0, self.owners.to(rows.device), rows)
 
     def spread(self, table: Tensor, *given: int) -> Tensor:
         """The reverse: a table with an axis for each ``given`` role, made to broadcast against ``split``."""
@@ -77,12 +89,14 @@ class Axes:
         return tensor.reshape(self._split[0])
 
     def rows(self, tensor: Tensor) -> Tensor:
-        """Each sample's elements in a row, in the order in which a path numbers them."""
+        """Each sample's elements in a row, if all have as many."""
         return tensor.reshape(-1, self.sample.size, self.sample.stride).transpose(0, 1).flatten(1)
 
     def where(self, chosen: Tensor, new: Tensor, old: Tensor) -> Tensor:
         """``old`` with ``new``, which broadcasts against ``split``, in the units ``chosen`` [sample, unit]."""
-        mask = self.spread(chosen.to(old.device), SAMPLE, UNIT)
+        mask = self.spread(
+            (chosen if self.owners is None else chosen[self.owners]).to(old.device), SAMPLE, UNIT
+        )
         return torch.where(mask, new.to(old), self.split(old)).reshape(old.shape)
 
     @property
@@ -90,12 +104,12 @@ class Axes:
         """The shape of one sample's share, without axes of length 1."""
         return tuple(size for size in sample_shape(self.shape, self.sample) if size != 1)
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        """The whole tensor, from each sample's elements in the order in which a path numbers them."""
-        return rows.view(len(rows), -1, self.sample.stride).transpose(0, 1).reshape(self.shape)
+    def neurons(self, sample: int) -> Tensor:
+        """The flat indices of one sample's elements, in the order in which a path numbers them."""
+        stride, rows = self.sample
+        own = torch.tensor([sample]) if self.owners is None else (self.owners == sample).nonzero()[:, 0]
+        starts = torch.arange(0, math.prod(self.shape), stride * rows)[:, None] + own * stride
+        return (starts[:, :, None] + torch.arange(stride)).flatten()
 
-    @cached_property
-    def unit_of_neurons(self) -> np.ndarray:
-        """The unit of each of a sample's elements, in that order."""
-        within, (stride, samples) = np.arange(math.prod(self.shape) // self.sample.size), self.sample
-        return (within // stride * stride * samples + within % stride) // self.unit.stride % self.unit.size
+    def unit_of(self, flat: Tensor) -> Tensor:
+        return flat // self.unit.stride % self.unit.size

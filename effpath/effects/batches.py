@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from effpath.capture.running import ModelInputs
+from effpath.core.inputs import input_tensors
 from effpath.core.structure import tensors
+from effpath.effects.passes import Layout
+from effpath.extraction.cutting import check_cut
 from effpath.walk.request import Request
 
 
@@ -19,23 +22,28 @@ def is_loader(x: Any) -> bool:
     if isinstance(x, list):
         return all(isinstance(each, tuple | list | Mapping) for each in x)
     return (
-        isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | np.ndarray | str) and not tensors(x)
+        isinstance(x, Iterable) and not isinstance(x, tuple | Mapping | np.ndarray | str) and not _is_graph(x)
     )
 
 
-def batches_of(x: Any) -> Iterator[tuple[ModelInputs, Any]]:
+def _is_graph(x: Any) -> bool:
+    """A graph object can be iterated too. Unlike a loader, it holds its own ``edge_index`` or ``x``."""
+    return any(isinstance(getattr(x, name, None), Tensor) for name in ("x", "edge_index")) or bool(tensors(x))
+
+
+def batches_of(x: Any, model: nn.Module | None = None) -> Iterator[tuple[ModelInputs, Any]]:
     """Each batch with its labels, or ``None``. A loader yields ``x``, ``(x, labels)`` or a mapping."""
     if not is_loader(x):
-        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x), None
+        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x, model), None
         return
     for item in (each for each in x if each is not None):  # a collate function may give None for no samples
         if isinstance(item, Mapping):
             key = next((each for each in ("labels", "label") if each in item), None)
             yield ModelInputs.of({name: each for name, each in item.items() if name != key}), item.get(key)
         elif isinstance(item, Tensor) or not isinstance(item, tuple | list):
-            yield ModelInputs.of(item), None
+            yield ModelInputs.of(item, model), None
         elif len(item) in (1, 2):
-            yield ModelInputs.of(item[0]), item[1] if len(item) == 2 else None
+            yield ModelInputs.of(item[0], model), item[1] if len(item) == 2 else None
         else:
             raise ValueError(
                 f"The loader must yield x or (x, labels), and yielded {len(item)} items. Put several inputs in "
@@ -43,18 +51,32 @@ def batches_of(x: Any) -> Iterator[tuple[ModelInputs, Any]]:
             )
 
 
+class Part(NamedTuple):
+    inputs: ModelInputs
+    baseline: ModelInputs | None
+    rows: int | None = None
+    """How many rows were cut from the batch, if it was cut."""
+
+    def check(self, layout: Layout) -> None:
+        moved = layout.placements.listed or (layout.samples > 1 and layout.batch_axis != 0)
+        if self.rows is not None and (layout.samples != self.rows or moved):
+            raise ValueError(
+                "batch_size= splits the inputs' first axis, which is not this model's batch axis. Split the "
+                "batch yourself."
+            )
+
+
 def parts_of(
-    inputs: ModelInputs, baseline: ModelInputs | None, batch_size: int | None, request: Request
-) -> Iterator[tuple[ModelInputs, ModelInputs | None]]:
-    """A batch and its baseline, in parts of at most ``batch_size`` samples."""
-    if batch_size is not None and (not isinstance(batch_size, Integral) or batch_size < 1):
-        raise ValueError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
-    samples = len(tensors(inputs)[0])
-    if batch_size is None or batch_size >= samples:
-        yield inputs, baseline
+    model: nn.Module, inputs: ModelInputs, baseline: ModelInputs | None, size: int | None, request: Request
+) -> Iterator[Part]:
+    """A batch and its baseline, in parts of at most ``size`` samples."""
+    if size is not None and (not isinstance(size, Integral) or size < 1):
+        raise ValueError(f"batch_size must be a whole number, 1 or more, not {size!r}.")
+    samples = (*input_tensors(inputs.own(request.shared))[0].shape, 1)[0]
+    if size is None or size >= samples:
+        yield Part(inputs, baseline)
         return
-    for low in range(0, samples, batch_size):
-        yield (
-            inputs.part(low, low + batch_size, samples, 0),
-            baseline and baseline.part(low, low + batch_size, samples, 0),
-        )
+    check_cut(model, inputs, request, samples, 0)
+    for low in range(0, samples, size):
+        cut = low, low + size, samples, 0, request.shared
+        yield Part(inputs.part(*cut), baseline and baseline.part(*cut), min(size, samples - low))

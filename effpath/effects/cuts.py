@@ -7,19 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from effpath.capture.forward import Call, ForwardPass
+from effpath.capture.names import op_name
 from effpath.core.errors import UnsupportedError
 from effpath.core.structure import map_tensors, tensors
 from effpath.effects.circuit import PORTS
+from effpath.effects.matrices import matrix_of
 from effpath.effects.sites import Key, Site
 from effpath.effects.taps import Blend, Tapper, is_in_place, tapped
 from effpath.trace import Step
 
-_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
-_FUSED = "scaled_dot_product_attention"
+_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"})
 QUERY, KEY, VALUE = (PORTS.index(name) for name in ("query", "key", "value"))
 
 
@@ -43,14 +45,7 @@ class Cut:
 
     @property
     def matrix(self) -> Tensor | None:
-        """The weights [output, input] of a linear layer that works on the last axis."""
-        if self.step is None or self.step.kind != "linear":
-            return None
-        weight, (of_input, of_weight, of_output) = self.step.args["weight"], self.step.args["labels"]
-        if of_input[:-1] != of_output[:-1] or sorted(of_weight) != sorted(of_input[-1:] + of_output[-1:]):
-            return None
-        plain = weight.ndim == 2 and self.step.args["factor"] == 1 and weight.dtype == self.like.dtype
-        return (weight if of_weight[0] == of_output[-1] else weight.T) if plain else None
+        return None if self.step is None else matrix_of(self.step)
 
 
 def pull(
@@ -82,15 +77,6 @@ def pusher(reader: Cut) -> Callable[[Cut, Tensor], Tensor]:
         )[0]
 
     return push
-
-
-def times_matrix(rows: Tensor, matrix: Tensor) -> Tensor:
-    """``rows @ matrix``, from only the columns that are not all zero: those of one head, say."""
-    flat = rows.reshape(-1, rows.shape[-1])
-    used = flat.any(0).nonzero()[:, 0]
-    if 2 * len(used) <= len(matrix):
-        flat, matrix = flat[:, used], matrix[used]
-    return (flat @ matrix).view(*rows.shape[:-1], -1)
 
 
 class Cutter(Tapper):
@@ -136,16 +122,13 @@ class Cutter(Tapper):
             raise UnsupportedError(
                 f"Layer {site.name!r} works in place on a view, so has no edges. Pass edges=False."
             )
-        result, step = self._cut(tensor, site, in_place), site.value.step
-        operands = [each for each in tensors((call.args, call.kwargs)) if self.own_tracer.value(each)]
-        if step.weighted and len(operands) == 1 and operands[0].requires_grad:  # noqa: SIM102
-            if self.own_tracer.value(operands[0]) is step.inputs[0]:
-                self.cuts[-1].step, self.cuts[-1].input = step, get_gradient_edge(operands[0])
+        result = self._cut(tensor, site, in_place)
+        if (source := self.weighted_input(site, call)) is not None:
+            self.cuts[-1].step, self.cuts[-1].input = site.value.step, get_gradient_edge(source)
         return result
 
     def wants(self, call: Call) -> bool:
-        op = call.name.rpartition(".")[2].partition("#")[0].removesuffix("_op")
-        return call.module is None and (op in _PRODUCTS or op == _FUSED) and torch.is_grad_enabled()
+        return call.function is not None and op_name(call.function) in _PRODUCTS and torch.is_grad_enabled()
 
     def enter(self, forward: ForwardPass, call: Call) -> None:
         tracer = self.own_tracer
@@ -157,10 +140,8 @@ class Cutter(Tapper):
             self._operands.append((self.cuts[-1], result))
             return result
 
-        if (
-            _FUSED in call.name.rpartition(".")[2]
-            or sum(bool(tracer.value(t)) for t in tensors(call.args)) > 1
-        ):
+        fused = call.function is F.scaled_dot_product_attention
+        if fused or sum(bool(tracer.value(each)) for each in tensors(call.args)) > 1:
             call.args, call.kwargs = map_tensors(cut, (call.args, call.kwargs))
 
     def ran(self, forward: ForwardPass, call: Call) -> None:

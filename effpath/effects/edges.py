@@ -14,7 +14,8 @@ from torch import Tensor
 from effpath.effects.axes import SAMPLE, UNIT, Axes
 from effpath.effects.channel_edges import channel_edges, is_plain
 from effpath.effects.circuit import Edges
-from effpath.effects.cuts import QUERY, Cut, Cutter, pull, pusher, times_matrix
+from effpath.effects.cuts import QUERY, Cut, Cutter, pull, pusher
+from effpath.effects.matrices import times_matrix
 from effpath.effects.sites import Key
 from effpath.effects.sums import Sums
 from effpath.effects.units import Units
@@ -36,15 +37,18 @@ class EdgeSums:
         self._first: dict[Key, int] = {}
         self._nodes: dict[Key, Tensor] = {}
         """For each layer of nodes, those that some sample wants."""
-        for site, layer, first in zip(sums.reached(), units.all, units.node_starts):
+        self._whole: set[Key] = set()
+        for site in sums.reached():
+            layer, first = units.named(site.name), units.node_starts[units.numbers[site.name]]
             if layer.nodes:
                 mine = (
                     np.ones(layer.nodes) if wanted is None else wanted[:, first : first + layer.nodes].any(0)
                 )
                 self._first[site.key], self._nodes[site.key] = first, torch.from_numpy(np.flatnonzero(mine))
-        self._whole = {
-            site.key for site, layer in zip(sums.reached(), units.all) if layer.node in ("mlp", "embedding")
-        }
+            if layer.node in ("mlp", "embedding"):
+                self._whole.add(site.key)
+        firsts = {first: key for key, first in reversed(self._first.items())}
+        self._first_call = {key: firsts[first] for key, first in self._first.items()}
         self._blocks: dict[Link, Tensor] = {}
         """[sample, reader, source]."""
         self._writes: dict[Cut, tuple[Key, Tensor]] = {}
@@ -99,13 +103,18 @@ class EdgeSums:
         return [(axes.split(tensor) * axes.spread(mask, UNIT)).reshape(tensor.shape) for mask in masks]
 
     def _write(self, cut: Cut) -> tuple[Cut, tuple[Key, Tensor]] | None:
+        if (
+            cut.site is None
+            or cut.site.key not in self._sums.effects
+            or self._axes(cut.site.key).owners is not None
+        ):
+            return None
         if (key := self._key(cut)) in self._whole and key:
             return cut, (key, self._axes(key).rows(self._change(key))[:, None][:, : len(self._nodes[key])])
         heads = self._key(cut.reads[0]) if len(cut.reads) == 1 and not key else None
-        matrix, projection = cut.matrix, self._sums.sites.get(cut.site.key) if cut.site else None
-        if not heads or self._sums.sites[heads].kind != "head" or matrix is None or projection is None:
+        if not heads or self._sums.sites[heads].kind != "head" or (matrix := cut.matrix) is None:
             return None
-        push, axes, change = pusher(cut), self._sums.layout.axes(projection), self._change(heads)
+        push, axes, change = pusher(cut), self._axes(cut.site.key), self._change(heads)
         written = change.new_empty(
             axes.sample.size, len(self._nodes[heads]), cut.like.numel() // axes.sample.size
         )
@@ -147,8 +156,12 @@ class EdgeSums:
         axes = self._axes(cut.site.key)
         if cut not in self._writes:
             key, change = cut.site.key, self._change(cut.site.key)
-            by_unit = [axes.total(change * each.reshape(change.shape), SAMPLE, UNIT) for each in gradients]
-            return key, torch.stack(by_unit, 1)[:, :, self._nodes[key]]
+            by_unit = torch.stack(
+                [axes.total(change * e.reshape(change.shape), SAMPLE, UNIT) for e in gradients], 1
+            )
+            return key, (by_unit.sum(2, keepdim=True) if key in self._whole else by_unit)[
+                :, :, self._nodes[key]
+            ]
         key, written = self._writes[cut]
         # All that write into one residual stream get the very same gradients, which are stacked once.
         same = (
@@ -162,6 +175,7 @@ class EdgeSums:
         return key, stacks[same] @ written.mT
 
     def _note(self, link: Link, rows: slice, effects: Tensor) -> None:
+        link = self._first_call[link[0]], link[1] and self._first_call[link[1]], link[2]
         if link not in self._blocks:
             readers = 1 if link[1] is None else len(self._nodes[link[1]])
             self._blocks[link] = effects.new_zeros(len(effects), readers, effects.shape[2])
@@ -170,8 +184,12 @@ class EdgeSums:
     def _add_channels(self, cut: Cut, key: Key, gradient: Tensor) -> bool:
         """Try the quick way to a layer's edges."""
         sources = {each: self._key(each) for each in cut.reads}
-        if not is_plain(cut) or not all(
-            k and self._sums.sites[k].kind == "channel" and k not in self._whole for k in sources.values()
+        if (
+            self._axes(key).owners is not None
+            or not is_plain(cut)
+            or not all(
+                k and self._sums.sites[k].kind == "channel" and k not in self._whole for k in sources.values()
+            )
         ):
             return False
         found: dict[Key, Tensor] = {}

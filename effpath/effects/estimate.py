@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,7 @@ from torch import Tensor, nn
 
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import NonFiniteError
-from effpath.core.fingerprints import sample_keys
-from effpath.core.structure import map_once
+from effpath.core.inputs import copied
 from effpath.effects.circuit import Circuit, Edges, Settings
 from effpath.effects.cuts import Cutter
 from effpath.effects.edges import EdgeSums
@@ -26,6 +26,7 @@ from effpath.effects.taps import Tapper
 from effpath.effects.units import Units
 from effpath.kernels.select import Array
 from effpath.walk.aim import Aim, aim
+from effpath.walk.keys import input_keys
 from effpath.walk.request import Request
 from effpath.walk.tasks import questions
 
@@ -59,7 +60,7 @@ class Estimate:
         model: nn.Module,
         inputs: ModelInputs,
         request: Request,
-        rows_for: Callable[[int], Request],
+        rows_for: Callable[[Layout], Request],
         stand_ins: StandIns,
         chosen: dict[Key, str] | None,
         tapper: Callable[..., Tapper] = Tapper,
@@ -69,7 +70,7 @@ class Estimate:
         self.first = self._run(inputs, request, None)
         self.layout = self.first.layout
         self.request, self.position = one_question(
-            self.layout, rows_for(self.layout.samples), inputs.kwargs.get("attention_mask")
+            self.layout, rows_for(self.layout), inputs.kwargs.get("attention_mask")
         )
         self.aim = self._aimed(self.first, self.request)[1]
         self.wiring = Wiring(self.layout, self.first.sites)
@@ -80,10 +81,7 @@ class Estimate:
             isinstance(m, nn.RNNBase) for m in self._model.modules()
         )
         # cuDNN's recurrent layers have no gradient in eval mode.
-        with (
-            torch.enable_grad(),
-            torch.backends.cudnn.flags(enabled=False) if recurrent else torch.enable_grad(),
-        ):
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             return Pass(self._model, inputs, self._tapper(self.parameters, self._chosen, blend), request)
 
     def _aimed(self, run: Pass, request: Request) -> tuple[Tensor, Aim]:
@@ -99,8 +97,8 @@ class Estimate:
     def points(self, steps: int) -> Iterable[tuple[Pass, Tensor, Tensor]]:
         """Each pass with its logits and their seeds, which are divided by ``steps``."""
         request = fixed(self.request, self.aim)
-        blends = [self._toward_start(step / steps) for step in range(steps - 1, 0, -1)]
-        for blend in (None, *blends):
+        for step in range(steps, 0, -1):
+            blend = None if step == steps else self._toward_start(step / steps)
             run = self.first if blend is None else self._run(blend[0], self.request, blend[1])
             logits, aimed = self._aimed(run, self.request if blend is None else request)
             if not logits.requires_grad:
@@ -117,15 +115,15 @@ class Estimate:
 
         def embedding(site: Site, tensor: Tensor) -> Tensor:
             mine = self._embeddings.get(site.key)
-            return blended(mine, tensor) if mine and self.layout.sample_of(mine.value) else tensor
+            return blended(mine, tensor) if mine and mine.value in self.layout.placements else tensor
 
-        sites = {site.data.data_ptr(): site for site in input_sites(self.first) if site.data is not None}
+        sites = {id(site.data): site for site in input_sites(self.first)}
         if not sites and not self._embeddings:
             raise ValueError(
                 "steps= needs an input of real numbers or an embedding, and this model has neither."
             )
-        inputs = map_once(
-            lambda t: blended(sites[t.data_ptr()], t) if t.data_ptr() in sites else t, self.first.inputs
+        inputs = copied(
+            self.first.inputs, lambda t: blended(sites[id(t)], t.detach()) if id(t) in sites else t
         )
         return inputs, embedding
 
@@ -152,12 +150,12 @@ class Estimate:
         return self.wiring.units(reached, self.parameters)
 
     def circuits(self, sums: Sums, settings: Settings, edges: Sequence[Edges] | None = None) -> list[Circuit]:
-        samples, inputs = self.layout.samples, self.first.inputs
+        samples = self.layout.samples
         return sums.circuits(
             self.units(sums),
             replace(settings, classes=max(self.layout.outputs, 2)),
             self.aim,
-            key=sample_keys(inputs.args, inputs.kwargs, samples, self.layout.batch_axis).tolist(),
+            key=input_keys(self.first.own_inputs, self.layout.placements).tolist(),
             position=[None] * samples if self.position is None else self.position.tolist(),
             edges=edges or [None] * samples,
         )

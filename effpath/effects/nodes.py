@@ -57,6 +57,9 @@ class Wiring:
 
     def units(self, sites: Sequence[Site], parameters: Mapping[int, str]) -> Units:
         nodes = self._nodes(sites) if self._is_transformer() else {site: (site.kind, "") for site in sites}
+        first_calls: dict[str, Site] = {}
+        for site in sites:  # the calls of a recurrent cell share a name, and are one layer
+            first_calls.setdefault(site.name, site)
         return Units(
             tuple(
                 UnitLayer(
@@ -66,7 +69,7 @@ class Wiring:
                     *nodes.get(site, (None, "")),
                     *self._parameters(site, parameters),
                 )
-                for site in sites
+                for site in first_calls.values()
             )
         )
 
@@ -103,7 +106,7 @@ class Wiring:
         """The weight that makes a layer's channels or reads its heads, that axis of it, and the bias."""
         owner = self.projection(site) if site.kind == "head" else site
         step = owner.value.base.step if owner else None
-        if owner is None or step is None or not step.weighted:
+        if owner is None or step is None or step.kind not in ("linear", "convolution"):
             return None, None, None
         weight, bias = (
             names.get(storage_key(each)) if each is not None and _is_whole(each) else None

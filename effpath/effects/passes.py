@@ -14,16 +14,19 @@ from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.hooks import observing
 from effpath.capture.names import module_names
 from effpath.capture.running import ModelInputs
-from effpath.core.errors import UnsupportedError, unknown_layer
+from effpath.core.errors import unknown_layer
+from effpath.core.inputs import all_tensors
 from effpath.effects.axes import NO_AXIS, Axes
 from effpath.effects.sites import Key, Site, SiteFinder
 from effpath.recording.choice import Choice, Selectors
 from effpath.trace import Trace, Value
 from effpath.trace.indexing import strides_of
-from effpath.trace.layout import Coordinate, axis_holding, channel_coordinates, sample_coordinates
+from effpath.trace.layout import Coordinate, axis_holding, channel_coordinates
+from effpath.trace.samples import SampleLayout
 from effpath.walk.request import Request
-from effpath.walk.samples import find_batch
+from effpath.walk.samples import find_samples, mixes_samples, samples_lost
 from effpath.walk.scores import SAY_WHICH, before_closing, default_scores
+from effpath.walk.ties import tie_repeats
 
 
 def parameter_names(model: nn.Module) -> dict[int, str]:
@@ -35,29 +38,22 @@ class Layout:
 
     def __init__(self, trace: Trace, scores: Value, per_token: bool) -> None:
         self.trace, self.scores = trace, scores
-        if per_token and len(scores.shape) != 3:
-            raise ValueError(
-                f"A task on tokens needs scores [sample, position, class], and these have shape {scores.shape}."
-            )
-        self.samples, self.batch_axis, self._batch = find_batch(trace, scores, per_token)
+        found = find_samples(trace, scores, per_token=per_token)
+        self.samples, self.batch_axis = found.count, found.axis
+        self.placements = found if found.listed else SampleLayout.follow(trace.steps, found.count, found.axis)
         self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
         self.positions = scores.size // self.samples // self.outputs
+        self._channels = channel_coordinates(trace.steps)
+        tie_repeats(trace.steps, self.placements, self._channels)
         self._axes: dict[Site, Axes] = {}
 
-    @cached_property
-    def _channels(self) -> dict[Value, Coordinate]:
-        return channel_coordinates(self.trace.steps)
-
-    @cached_property
-    def _all_samples(self) -> dict[Value, Coordinate]:
-        return sample_coordinates(self.trace.steps, self.samples, self.batch_axis)
-
     def sample_of(self, value: Value) -> Coordinate | None:
-        return self._batch.get(value) or self._all_samples.get(value)
+        """The sample coordinate of a value of which all samples have equal shares."""
+        return self.placements.strided.get(value)
 
     def score_index(self, position: Tensor | None) -> Tensor:
         """[sample, class]: where each sample's scores, at its ``position``, lie in the tensor of scores."""
-        stride = self._batch[self.scores].stride
+        stride = self.placements.strided[self.scores].stride
         within = torch.arange(self.outputs)[None] + (
             0 if position is None else position[:, None] * self.outputs
         )
@@ -70,20 +66,22 @@ class Layout:
         return self._axes[site]
 
     def _find_axes(self, site: Site) -> Axes:
-        shape, sample = site.value.shape, self.sample_of(site.value)
-        if sample is not None:
-            if site.kind == "head":
-                axes = Axes(shape, sample, _heads(site, sample), _spanning(shape, site.features))
-            else:
-                channel = self._channels[site.value]
-                channel = NO_AXIS if channel == sample else channel
-                axes = Axes(shape, sample, *((channel,) if site.kind == "channel" else (NO_AXIS, channel)))
-            if axes.consistent:
-                return axes
-        raise UnsupportedError(
-            f"Layer {site.name!r} mixes the samples of a batch, shares a tensor among them, or handles them "
-            "apart, so its units belong to no one sample. Pass one sample at a time: batch_size=1."
+        value, shape = site.value, site.value.shape
+        if value not in self.placements:
+            raise samples_lost(value, self.placements)
+        index = self.placements.indexed.get(value)
+        sample = self.placements.strided[value] if index is None else index.coordinate
+        if site.kind == "head":
+            unit, feature = _heads(site, sample), _spanning(shape, site.features)
+        else:
+            channel = NO_AXIS if self._channels[value] == sample else self._channels[value]
+            unit, feature = (channel, NO_AXIS) if site.kind == "channel" else (NO_AXIS, channel)
+        axes = Axes(
+            shape, sample, unit, feature, index and torch.from_numpy(index.owners).long(), self.samples
         )
+        if not axes.consistent:
+            raise mixes_samples(value.base.step)
+        return axes
 
 
 def _spanning(shape: tuple[int, ...], axes: Any) -> Coordinate:
@@ -106,10 +104,13 @@ class Pass:
     """A finished forward pass. Run it inside ``evaluating``."""
 
     def __init__(self, model: nn.Module, inputs: ModelInputs, finder: SiteFinder, request: Request) -> None:
-        args, kwargs = inputs.fresh_for(model)
+        args, kwargs = fresh = inputs.fresh_for(model)
+        self.inputs = inputs
+        self.own_inputs = inputs.own(request.shared)
+        finder.own_tracer.shared = all_tensors([fresh.named()[key] for key in request.shared or ()])
         with observing(model, finder):
             output = model(*args, **kwargs)
-        self.finder, self.sites, self.inputs = finder, finder.sites, inputs
+        self.finder, self.sites = finder, finder.sites
         self.scores, self._per_token = _scores(finder, output, request.scores), request.per_token
         if (value := finder.own_tracer.value(self.scores)) is None:
             raise ValueError(

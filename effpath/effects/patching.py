@@ -57,7 +57,7 @@ def patch(
             f"units must be circuits, or mappings from layers to units, not {type(wrong[0]).__name__}."
         )
     with evaluating(model) as inner:
-        patcher = Patcher(inner, ModelInputs.of(x), Request.of(scores=scores))
+        patcher = Patcher(inner, ModelInputs.of(x, model), Request.of(scores=scores))
         patcher.prepare([name for chosen in each for name in chosen], baseline, reference)
         return patcher.scores(patcher.masks(each * patcher.samples if one else each, keep))
 
@@ -94,8 +94,9 @@ class Patcher:
         self.model, self.inputs, self.request = model, inputs, request
         self.plain = Pass(model, inputs, SiteFinder(parameter_names(model)), request)
         self.layout, self.samples = self.plain.layout, self.plain.layout.samples
-        self._usual = {site.name: site for site in self.plain.sites}
-        self._sites: dict[str, Site] = {}
+        self._sites: dict[str, list[Site]] = {}
+        for site in self.plain.sites:
+            self._sites.setdefault(site.name, []).append(site)
         self._stand_ins = StandIns()
 
     def units(self) -> Units:
@@ -103,11 +104,14 @@ class Patcher:
         wiring = Wiring(self.layout, self.plain.sites)
         return wiring.units(wiring.with_units(), self.plain.finder.parameters)
 
-    def site(self, name: str) -> Site:
-        """The site of any layer that a torch function makes."""
+    def sites(self, name: str) -> list[Site]:
+        """The calls of any layer that a torch function makes. A recurrent cell has several."""
         if name not in self._sites:
-            self._sites[name] = self._usual.get(name) or self._other_site(name)
+            self._sites[name] = [self._other_site(name)]
         return self._sites[name]
+
+    def site(self, name: str) -> Site:
+        return self.sites(name)[0]
 
     def _other_site(self, name: str) -> Site:
         trace = self.layout.trace
@@ -126,10 +130,12 @@ class Patcher:
     def prepare(self, names: Iterable[str], baseline: Any, reference: Any) -> None:
         """Find the stand-ins of these layers."""
         sites = [self.site(name) for name in dict.fromkeys(names)]
-        usual = all(site.name in self._usual for site in sites)
+        usual = not any(site.given_name for site in sites)
         means = reference_of(self.model, reference, None if usual else [s.name for s in sites], self.request)
         chosen = None if usual else {site.key: site.name for site in sites}
-        self._stand_ins = StandIns.of(self.model, paired(self.inputs, baseline), means, chosen, self.request)
+        self._stand_ins = StandIns.of(
+            self.model, paired(self.model, self.inputs, baseline), means, chosen, self.request
+        )
 
     def masks(self, each: list[Mapping[str, Any]], keep: bool) -> dict[str, Tensor]:
         """For each layer, the units [sample, unit] to replace, from each sample's indices or masks."""
@@ -145,20 +151,20 @@ class Patcher:
                 mask[sample] = as_mask(units, size, name, kind) ^ keep
         return masks
 
-    def edited(self, edits: Mapping[str, Edit]) -> Pass:
-        """One pass, in which each named layer's output goes through its edit."""
+    def edited(self, edits: Mapping[Site, Edit]) -> Pass:
+        """One pass, in which each site's output goes through its edit."""
         by_key: dict[Key, Edit] = {}
-        for name, edit in edits.items():
-            key = self.site(name).key
-            by_key[key] = _checked(edit, self.site(name), by_key.get(key))
+        for site, edit in edits.items():
+            by_key[site.key] = _checked(edit, site, by_key.get(site.key))
         return Pass(self.model, self.inputs, _Editor(by_key), self.request)
 
     def patched(self, masks: Mapping[str, Tensor]) -> Pass:
-        def edit(name: str, mask: Tensor) -> Edit:
-            site, axes = self.site(name), self.axes(name)
+        def edit(site: Site, mask: Tensor) -> Edit:
+            axes = self.layout.axes(site)
             return lambda tensor: axes.where(mask, self._stand_ins.at(site, axes, tensor), tensor)
 
-        return self.edited({name: edit(name, mask) for name, mask in masks.items() if mask.any()})
+        chosen = ((site, mask) for name, mask in masks.items() if mask.any() for site in self.sites(name))
+        return self.edited({site: edit(site, mask) for site, mask in chosen})
 
     def scores(self, masks: Mapping[str, Tensor]) -> Tensor:
         return self.scores_of(self.patched(masks))

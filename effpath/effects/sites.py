@@ -40,6 +40,10 @@ class Site:
     def name(self) -> str:
         return self.given_name or self.named_by.name
 
+    @property
+    def described(self) -> str:
+        return "the input" if self.kind == "input" else f"layer {self.name!r}"
+
 
 def attention_axes(step: Step, tracer: Tracer) -> tuple[list[int], list[int]] | None:
     """If a step is attention, fused or written by hand: its output's leading axes, and those of a head's width."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,11 @@ from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import MismatchError, NonFiniteError
 from effpath.core.fingerprints import model_fingerprint
-from effpath.core.structure import map_tensors, named_tensors
+from effpath.core.inputs import all_tensors, described_inputs
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.batches import batches_of
 from effpath.effects.circuit import Reference
-from effpath.effects.passes import Pass, chosen_sites, parameter_names
+from effpath.effects.passes import Layout, Pass, chosen_sites, parameter_names
 from effpath.effects.sites import Key, Site, SiteFinder
 from effpath.recording.choice import Selectors
 from effpath.trace.indexing import working
@@ -37,14 +37,13 @@ class Keeper(SiteFinder):
 
 def input_sites(run: Pass) -> list[Site]:
     """The model's inputs of real numbers, as sites. Masks are left out."""
-    found, values = [], iter(run.finder.own_tracer.trace.inputs)
-    distinct = {
-        id(tensor): (path, tensor) for path, tensor in named_tensors(tuple(run.inputs)) if tensor.numel()
-    }
-    for number, ((path, tensor), value) in enumerate(zip(distinct.values(), values)):
-        if tensor.is_floating_point() and "mask" not in str(path) and run.layout.sample_of(value):
-            found.append(Site(("", number), "input", value, value.step, data=tensor.detach()))
-    return found
+    masks = {id(each) for name, each in run.inputs.kwargs.items() if "mask" in name}
+    distinct = {id(each): each for each, _ in described_inputs(*run.own_inputs) if each.numel()}
+    return [
+        Site(("", number), "input", value, value.step, data=tensor)
+        for number, (tensor, value) in enumerate(zip(distinct.values(), run.layout.trace.inputs))
+        if tensor.is_floating_point() and id(tensor) not in masks and value in run.layout.placements
+    ]
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def first_non_finite(run: Pass) -> str:
     """In words, where NaN or infinity first appears."""
     for site in (*input_sites(run), *run.sites):
         if site.data is not None and not site.data.isfinite().all():
-            return "the input" if site.kind == "input" else f"layer {site.name!r}"
+            return site.described
     return "the scores"
 
 
@@ -107,59 +106,69 @@ def check_one_kind(baseline: Any, reference: Any) -> None:
         raise ValueError("Pass baseline= or reference=, not both: each gives the units their stand-ins.")
 
 
-def paired(inputs: ModelInputs, baseline: Any) -> ModelInputs | None:
+def paired(model: nn.Module, inputs: ModelInputs, baseline: Any) -> ModelInputs | None:
     """The baseline as the model's arguments, checked against the input's."""
     if baseline is None:
         return None
-    other = baseline if isinstance(baseline, ModelInputs) else ModelInputs.of(baseline)
-    mine, theirs = (dict(named_tensors((each.args, each.kwargs))) for each in (inputs, other))
+    other = baseline if isinstance(baseline, ModelInputs) else ModelInputs.of(baseline, model)
+    mine, theirs = inputs.named(), other.named()
     if mine.keys() != theirs.keys():
-        names = [", ".join(str(path[-1]) for path in each) for each in (theirs, mine)]
-        raise MismatchError(f"The baseline has the arguments {names[0]}, and the input has {names[1]}.")
-    for path, tensor in mine.items():
-        whose = f"baseline's {path[-1]}" if isinstance(path[-1], str) else "baseline"
-        if theirs[path].shape != tensor.shape:
-            tokens = not tensor.is_floating_point() and theirs[path].shape[:-1] == tensor.shape[:-1]
-            need = "as many tokens as its sample" if tokens else "the shape of its sample"
-            raise MismatchError(
-                f"The {whose} has shape {tuple(theirs[path].shape)}, and the input has {tuple(tensor.shape)}. "
-                f"Each baseline needs {need}. For unpaired inputs, use reference=."
-            )
-        if path[-1] == "attention_mask" and len(odd := (theirs[path].to(tensor) != tensor).nonzero()):
-            row = int(odd[0, 0])
-            raise MismatchError(
-                f"The baseline of sample {row} has {int(theirs[path][row].sum())} tokens and the sample has "
-                f"{int(tensor[row].sum())}, or they are padded differently. Each token needs a partner."
-            )
-    in_order = (theirs[path] for path in mine)
-    return map_tensors(lambda _: next(in_order), inputs)
+        raise MismatchError(f"The baseline has the arguments {list(theirs)}, and the input has {list(mine)}.")
+    for key, argument in mine.items():
+        whose = f"baseline's {key}" if isinstance(key, str) else "baseline"
+        for tensor, partner in zip(all_tensors(argument), all_tensors(theirs[key])):
+            if partner.shape != tensor.shape:
+                tokens = not tensor.is_floating_point() and partner.shape[:-1] == tensor.shape[:-1]
+                raise MismatchError(
+                    f"The {whose} has shape {tuple(partner.shape)}, and the input has {tuple(tensor.shape)}. Each "
+                    f"baseline needs {'as many tokens as' if tokens else 'the shape of'} its sample. For unpaired "
+                    "inputs, use reference=."
+                )
+            if key == "attention_mask" and len(odd := (partner.to(tensor) != tensor).nonzero()):
+                row = int(odd[0, 0])
+                raise MismatchError(
+                    f"The baseline of sample {row} has {int(partner[row].sum())} tokens and the sample has "
+                    f"{int(tensor[row].sum())}, or they are padded differently. Each token needs a partner."
+                )
+    return inputs.replacing(theirs)
 
 
 def reference_of(model: nn.Module, data: Any, layers: Selectors | None, request: Request) -> Reference | None:
     """Each unit's mean over ``data``, a batch or a loader, and over all positions that are not padding."""
     if data is None:
         return None
-    fingerprint = model_fingerprint(model)
     if isinstance(data, Reference):
-        if data.fingerprint != fingerprint:
-            raise MismatchError(
-                "The reference holds the means of a model with other weights. Pass its inputs again."
-            )
-        return data
+        return checked_reference(data, model_fingerprint(model))
+    runs = _reference_passes(model, data, layers, request)
+    batches = (
+        (run.layout, [*input_sites(run), *run.sites], run.inputs.kwargs.get("attention_mask")) for run in runs
+    )
+    return means_over(batches, model_fingerprint(model))
+
+
+def checked_reference(reference: Reference, fingerprint: str) -> Reference:
+    if reference.fingerprint != fingerprint:
+        raise MismatchError(
+            "The reference holds the means of a model with other weights. Pass its inputs again."
+        )
+    return reference
+
+
+def means_over(batches: Iterable[tuple[Layout, list[Site], Any]], fingerprint: str) -> Reference:
+    """From each batch's layout, its sites with their values, and its attention mask."""
     sums: dict[str, Any] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
     samples = 0
-    for run in _reference_passes(model, data, layers, request):
-        samples += run.layout.samples
-        mask = run.inputs.kwargs.get("attention_mask")
-        for site in (*input_sites(run), *run.sites):
-            if site.data is not None and run.layout.sample_of(site.value):
-                total, count = _summed(site.data, run.layout.axes(site), mask)
+    for layout, sites, mask in batches:
+        samples += layout.samples
+        for site in sites:
+            if site.data is not None and site.value in layout.placements:
+                total, count = _summed(site.data, layout.axes(site), mask)
                 if not total.isfinite().all():
-                    raise NonFiniteError(
-                        f"The reference gives NaN or infinity, first in {first_non_finite(run)}."
-                    )
-                if site.kind != "input" or getattr(sums[site.name], "shape", total.shape) == total.shape:
+                    raise NonFiniteError(f"The reference gives NaN or infinity, first in {site.described}.")
+                if (
+                    getattr(sums[site.name], "shape", total.shape) == total.shape
+                ):  # an input's length may vary
                     sums[site.name], counts[site.name] = sums[site.name] + total, counts[site.name] + count
             site.data = None
     if not samples:
@@ -170,7 +179,7 @@ def reference_of(model: nn.Module, data: Any, layers: Selectors | None, request:
 def _summed(data: Tensor, axes: Axes, mask: Any) -> tuple[Tensor, float]:
     data = data.to(working(data.dtype))
     count = data.numel() // (axes.unit.size * axes.feature.size)
-    if isinstance(mask, Tensor) and mask.shape == (axes.sample.size, *axes.positions):
+    if isinstance(mask, Tensor) and axes.owners is None and mask.shape == (axes.sample.size, *axes.positions):
         data, count = (
             axes.split(data) * axes.spread(mask.to(data.device) != 0, SAMPLE, POSITION),
             int((mask != 0).sum()),
@@ -194,8 +203,8 @@ def _reference_passes(
         except RuntimeError:
             first = None
         if first and (first.layout.samples, first.layout.batch_axis) == (7, 0):
-            size = max(1, 7 * _REFERENCE_BYTES // sum(4 * site.value.size for site in first.sites))
+            size = max(1, 7 * _REFERENCE_BYTES // (1 + sum(4 * site.value.size for site in first.sites)))
             yield first
             yield from (run(ModelInputs.of(part)) for part in data[7:].split(size))
             return
-    yield from (run(inputs) for inputs, _ in batches_of(data))
+    yield from (run(inputs) for inputs, _ in batches_of(data, model))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 from torch import Tensor
 
 from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
-from effpath.effects.axes import POSITION, SAMPLE, UNIT
+from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.circuit import Circuit, Settings
 from effpath.effects.passes import Layout
 from effpath.effects.sites import Key, Site
 from effpath.effects.stand_ins import StandIns
 from effpath.effects.units import Units
+from effpath.kernels.select import Array
 from effpath.trace.indexing import working
 from effpath.walk.aim import Aim
 
@@ -25,7 +27,7 @@ class Sums:
 
     def __init__(self, layout: Layout, sites: Iterable[Site], stand_ins: StandIns, by_position: Any) -> None:
         self.layout, self.sites, self._stand_ins = layout, {site.key: site for site in sites}, stand_ins
-        self._by_position = _matching(by_position, [site.name for site in self.sites.values()])
+        self._by_position = matching(by_position, [site.name for site in self.sites.values()])
         self._changes: dict[Key, Tensor] = {}
         self.effects: dict[Key, Tensor] = {}
 
@@ -52,6 +54,12 @@ class Sums:
         total = self.layout.axes(site).total(change * gradient.reshape(change.shape), *roles)
         self.effects[key] = self.effects[key] + total if key in self.effects else total
 
+    def divide(self, by_sample: Tensor) -> None:
+        for key, effects in self.effects.items():
+            owners = self.layout.axes(self.sites[key]).owners
+            rows = by_sample if owners is None or effects.ndim == 2 else by_sample[owners]
+            self.effects[key] = (effects / rows.view(-1, *[1] * (effects.ndim - 1))).to(effects.dtype)
+
     def reached(self) -> list[Site]:
         """The sites that have a gradient."""
         return [site for key, site in self.sites.items() if key in self.effects]
@@ -59,18 +67,20 @@ class Sums:
     def circuits(
         self, units: Units, settings: Settings, aimed: Aim, **columns: Sequence[Any]
     ) -> list[Circuit]:
-        found = {site: self.effects[site.key].cpu().numpy() for site in self.reached()}
-        if broken := [site.name for site, each in found.items() if not np.isfinite(each).all()]:
-            raise NonFiniteError(
-                f"The effects of layer {broken[-1]!r} are NaN or infinite, although the scores are not. Its "
-                "values are, or an op after it has no finite gradient there, such as a square root at 0."
-            )
-        rows = np.concatenate([each.sum(2) if each.ndim == 3 else each for each in found.values()], 1)
-        maps = {
-            site.name: each.reshape(*each.shape[:2], *self.layout.axes(site).positions or (1,))
-            for site, each in found.items()
-            if each.ndim == 3
-        }
+        rows = np.zeros((self.layout.samples, units.starts[-1]), aimed.score.cpu().numpy().dtype)
+        maps: list[dict[str, list[Array]]] = [defaultdict(list) for _ in rows]
+        for site in reversed(self.reached()):
+            axes, effects = self.layout.axes(site), self.effects[site.key].cpu()
+            if not effects.isfinite().all():
+                raise NonFiniteError(
+                    f"The effects of layer {site.name!r} are NaN or infinite, although the scores are not. Its "
+                    "values are, or an op after it has no finite gradient there, such as a square root at 0."
+                )
+            if effects.ndim == 3:
+                for mine, each in zip(maps, _by_position(effects, axes)):
+                    mine[site.name][:0] = [each] if each.size else []
+                effects = axes.by_sample(effects.sum(2))
+            rows[:, units.span(site.name)] += effects.numpy()
         classes = {
             name: [None if c < 0 else c for c in getattr(aimed, name).tolist()]
             for name in ("target", "against", "predicted")
@@ -81,14 +91,31 @@ class Sums:
                 units,
                 row,
                 settings,
-                by_position={name: each[i] for name, each in maps.items()},
+                by_position={name: _in_turn(calls) for name, calls in reversed(maps[i].items()) if calls},
                 **{name: column[i] for name, column in facts.items()},
             )
             for i, row in enumerate(rows)
         ]
 
 
-def _matching(patterns: Any, names: list[str]) -> set[str]:
+def _by_position(effects: Tensor, axes: Axes) -> list[Array]:
+    """Each sample's effects [unit, ...]. Where samples have unequal numbers of rows, those are positions too."""
+    if axes.owners is None:
+        return list(effects.reshape(*effects.shape[:2], *axes.positions or (1,)).numpy())
+    rows = effects.reshape(*effects.shape[:2], *axes.positions).transpose(0, 1)
+    found = [rows[:, axes.owners == sample].numpy() for sample in range(axes.samples)]
+    return [
+        each[:, 0] if len(axes.owners) == each.shape[1] == 1 and axes.positions else each for each in found
+    ]
+
+
+def _in_turn(calls: list[Array]) -> Array:
+    """The positions of a layer that runs several times, such as a recurrent cell, follow each other."""
+    return calls[0] if len(calls) == 1 else np.concatenate([each.reshape(len(each), -1) for each in calls], 1)
+
+
+def matching(patterns: Any, names: list[str]) -> set[str]:
+    """All names for ``True``, or those that fit one or several patterns. A pattern that fits none is refused."""
     if isinstance(patterns, bool):
         return set(names) if patterns else set()
     found: set[str] = set()

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from effpath.capture.forward import Call
 from effpath.core.structure import tensors
+from effpath.effects.matrices import FewRows, matrix_of
 from effpath.effects.sites import Key, Site, SiteFinder
 
 Blend = Callable[[Site, Tensor], Tensor]
+_WIDE = 16
+"""A layer with this many outputs for each input is taken for a vocabulary."""
 
 
 class _Tap(torch.autograd.Function):
@@ -60,7 +63,19 @@ class Tapper(SiteFinder):
             site.data = self.own_tracer.memory.hold(tensor)
         elif site.kind == "embedding":
             tensor.detach().copy_(self._blend(site, tensor.detach()))
-        return self.tap(site, tensor, call) if torch.is_grad_enabled() else tensor
+        if not torch.is_grad_enabled():
+            return tensor
+        source, matrix = self.weighted_input(site, call), matrix_of(site.value.step)
+        if source is not None and matrix is not None and len(matrix) > _WIDE * matrix.shape[1]:
+            tensor = FewRows.apply(source, tensor.detach(), matrix)
+        return self.tap(site, tensor, call)
+
+    def weighted_input(self, site: Site, call: Call) -> Tensor | None:
+        """The input of a call that is one weighted step and nothing else, if a gradient passes through it."""
+        step, value = site.value.step, self.own_tracer.value
+        operands = [each for each in tensors((call.args, call.kwargs)) if value(each)]
+        plain = step.weighted and len(operands) == 1 and value(operands[0]) is step.inputs[0]
+        return operands[0] if plain and operands[0].requires_grad else None
 
     def tap(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         receivers = self._receivers  # a node must not keep the finder, which keeps the graph

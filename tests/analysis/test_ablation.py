@@ -1,10 +1,12 @@
 import copy
+import itertools
 
 import pytest
 import torch
 from torch import nn
 
 import effpath
+from tests.effects.models import convnet, hooked, images, outputs, tokens, transformer
 from tests.helpers import Lambda, golden, has_hooks
 
 
@@ -47,3 +49,49 @@ def test_functional_layers_a_shared_path_and_own_indices():
     torch.testing.assert_close(effpath.ablate(model, x, {"relu": [1, 4]}), expected)
     with pytest.raises(ValueError, match="'relu' has 6 neurons"):
         effpath.ablate(model, x, {"relu": [6]})
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_paths_channels_are_replaced_in_one_pass(keep):
+    model, x, other = convnet(), images(), images()
+    paths, calls = effpath.extract(model, x, against="rest"), []
+    theirs = outputs(model, other, paths[0].weighted_layers[:-1])[0]
+    with model.register_forward_pre_hook(lambda _, args: calls.append(len(args[0]))):
+        found = effpath.ablate(model, x, paths, unit="channel", keep=keep, baseline=other)
+        effpath.ablate(model, x, paths)
+    assert calls == [3] * 5
+    for i, path in enumerate(paths):
+
+        def edit(name, path=path):
+            mine = torch.isin(torch.arange(theirs[name].shape[1]), torch.tensor(path.channels(name)))
+            return lambda out: out.where(mine.view(-1, *[1] * (out.ndim - 2)) == keep, theirs[name])
+
+        torch.testing.assert_close(found[i], hooked(model, x, {name: edit(name) for name in theirs})[i])
+
+
+@pytest.mark.parametrize("style", ["fused", "folded"])
+def test_a_paths_heads_are_those_that_hold_its_neurons(style):
+    model, x = transformer(style), tokens(8)
+    paths = effpath.extract(model, x, theta=0.7, against="rest")
+    steps = [layer.name for layer in effpath.circuits(model, x, edges=False).units if layer.kind == "head"]
+    used = torch.zeros(2, 8, 4, 1, 1, dtype=torch.bool)
+    for (block, step), (i, path) in itertools.product(enumerate(steps), enumerate(paths)):
+        used[block, i, path.neurons(step) // (6 * 3)] = True
+    assert used.any() and not used.all()
+    edits = {f"blocks.{n}.attention.heads": lambda out, n=n: out * ~used[n] for n in range(2)}
+    torch.testing.assert_close(effpath.ablate(model, x, paths, unit="head"), hooked(model, x, edits))
+
+
+def test_a_mask_is_not_read_as_indices_nor_a_name_as_letters():
+    model, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(12))), torch.randn(4, 8)
+    expected = model[1:](model[0](x) * (torch.arange(8) < 5))
+    torch.testing.assert_close(effpath.ablate(model, x, {"0": torch.arange(8) >= 5}), expected)
+    paths = effpath.extract(model, x, against="rest")
+    assert effpath.ablate(model, x, paths, layers="10").equal(effpath.ablate(model, x, paths, layers=["10"]))
+
+
+def test_a_path_of_another_input_shape_is_refused():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 2))
+    paths = effpath.extract(model, torch.randn(2, 1, 4, 6), against="rest")
+    with pytest.raises(effpath.MismatchError, match="output shape of layer '0'"):
+        effpath.ablate(model, torch.randn(2, 1, 6, 4), paths)

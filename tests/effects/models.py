@@ -1,11 +1,14 @@
 """Tiny models for the circuits' tests, and effects by plain hooks."""
 
+import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import Lambda, lively
 
+STYLES = [("fused", 4), ("fused", 2), ("matmul", 2), ("einsum", 4), ("folded", 4), ("by group", 2)]
 HEADS, WIDTH = 4, 3
 SIZE = HEADS * WIDTH
 
@@ -132,3 +135,13 @@ def products(model, x, names, score, stand_ins=None):
         name: (gradient * (found[name] - (stand_ins[name] if stand_ins else 0))).detach()
         for name, gradient in zip(names, gradients)
     }
+
+
+def assert_edges_add_up(circuit):
+    graph = circuit.to_networkx()
+    sent = dict(graph.out_degree(weight="effect"))
+    effects = {node: effect for node, effect in graph.nodes(data="effect") if node != "score"}
+    scale = max(map(abs, effects.values()))
+    assert scale > 1e-4 and sum(effect != 0 for effect in effects.values()) > len(effects) / 3
+    precision = 1e-9 if circuit.row.dtype == np.float64 else 1e-4
+    assert {node: sent[node] for node in effects} == pytest.approx(effects, abs=precision * scale)

@@ -9,21 +9,22 @@ from torch import nn
 
 import effpath
 from effpath.effects import edges
-from tests.effects.models import HEADS, WIDTH, convnet, hooked, images, log_odds, outputs, tokens, transformer
+from tests.effects.models import (
+    HEADS,
+    STYLES,
+    WIDTH,
+    assert_edges_add_up,
+    convnet,
+    hooked,
+    images,
+    log_odds,
+    outputs,
+    tokens,
+    transformer,
+)
 from tests.helpers import Lambda
 
-STYLES = [("fused", 4), ("fused", 2), ("matmul", 2), ("einsum", 4), ("folded", 4), ("by group", 2)]
 TINY = 1e-6
-
-
-def assert_edges_add_up(circuit):
-    graph = circuit.to_networkx()
-    sent = dict(graph.out_degree(weight="effect"))
-    effects = {node: effect for node, effect in graph.nodes(data="effect") if node != "score"}
-    scale = max(map(abs, effects.values()))
-    assert scale > 1e-4 and sum(effect != 0 for effect in effects.values()) > len(effects) / 3
-    precision = 1e-9 if circuit.row.dtype == np.float64 else 1e-4
-    assert {node: sent[node] for node in effects} == pytest.approx(effects, abs=precision * scale)
 
 
 def by_ends(circuit):
