@@ -21,11 +21,12 @@ class Heap:
     def __init__(self) -> None:
         self._usual = math.inf
 
-    def tidy(self) -> None:
+    def tidy(self, held: int = 0) -> None:
+        """``held`` is the bytes that the caller keeps on purpose. Their growth is no hole, though it makes some."""
         if _trim is None:
             return
-        resident = psutil.Process().memory_info().rss
+        resident = psutil.Process().memory_info().rss - held
         self._usual = min(self._usual, resident)
-        if resident > self._usual + _SLACK:
+        if resident > self._usual + _SLACK + held // 2:
             _trim(0)
             self._usual = math.inf

@@ -27,9 +27,10 @@ def write_counts(root: Writer, counts: Counts, extra: dict[str, Any] | None = No
     """Write class paths into a group, holding one unit of one class at a time."""
     header = counts.header
     meta = header.layers.to_json() | {"origin": header.origin.to_json(), "units": header.units}
+    meta["grouping"] = header.grouping
     meta |= {"classes": list(header.samples), "samples": list(header.samples.values())}
     root["meta"] = json_array(meta | {"seen": [header.seen[key] for key in header.samples]} | (extra or {}))
-    bounds = np.arange(len(header.layers) + 1) << LAYER_SHIFT
+    bounds = header.layer_starts
     units = stored_units(header.units)
     offsets = {unit: np.empty((len(header.samples), len(bounds)), np.int64) for unit in units}
     with ExitStack() as stack:
@@ -73,6 +74,7 @@ class StoredCounts(Counts):
             checked_units(meta["units"]),
             samples,
             seen,
+            meta.get("grouping", "like classes"),  # format version 1 does not say
         )
         self._rows = {key: row for row, key in enumerate(samples)}
         self._offsets: dict[str, np.ndarray] = {}
@@ -92,10 +94,8 @@ class StoredCounts(Counts):
             self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
         return self._recent[key]
 
-    def size(self, group: Group) -> int:
-        """How many keys a group has, over all units."""
-        rows = (self._bounds(unit)[self._rows[group]] for unit in stored_units(self.header.units))
-        return sum(int(row[-1] - row[0]) for row in rows)
+    def sizes(self, group: Group, unit: str) -> np.ndarray:
+        return np.diff(self._bounds(unit)[self._rows[group]])
 
     def _bounds(self, unit: str) -> np.ndarray:
         if unit not in self._offsets:

@@ -18,12 +18,21 @@ from effpath.kernels.select import Array
 from effpath.paths import similarity
 from effpath.paths.base import Path
 from effpath.paths.class_files import StoredCounts, save_counts
-from effpath.paths.counts import Counter, Counts, Group, Header, Merged, group_keys, stored_units
+from effpath.paths.counts import (
+    Counter,
+    Counts,
+    Group,
+    Grouping,
+    Header,
+    group_keys,
+    merged_jobs,
+    stored_units,
+)
 from effpath.paths.examples import Examples
-from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
+from effpath.paths.layers import EDGE_UNITS, POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.sample import EDGE_UNIT, SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
-from effpath.paths.tally import ACTIVATION_SCALE, Sum, Tally, local
+from effpath.paths.tally import ACTIVATION_SCALE, Sum, Tally, holding, local
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader
 
@@ -43,12 +52,20 @@ class ClassPath(Path):
     """The paths of a group of samples. It has a sample path's accessors, for the union, and counts."""
 
     def __init__(
-        self, name: str, samples: int, layers: Layers, units: tuple[Unit, ...], read: Callable[[str], Tally]
+        self,
+        name: str,
+        samples: int,
+        layers: Layers,
+        units: tuple[Unit, ...],
+        read: Callable[[str], Tally],
+        connected: bool = True,
     ) -> None:
         self.name = name
         self.samples = samples
         """How many paths were counted."""
         self.units = units
+        self.connected = connected
+        """Whether each unit leads to a logit. Those of an intersection or a difference need not."""
         self.layer_table, self._read = layers, cache(read)
 
     def counts(self, layer: str, *, unit: Unit = "synapse") -> Array:
@@ -101,9 +118,26 @@ class ClassPath(Path):
             "difference": ("-", self.samples),
         }[how]
         tallies = {unit: getattr(self._read(unit), how)(other._read(unit)) for unit in stored_units(units)}
-        return ClassPath(
-            f"{self.name} {sign} {other.name}"[:200], samples, self.layer_table, units, tallies.__getitem__
-        )
+        layers = self.layer_table
+        coarse = {
+            unit: self._read(unit) if how == "difference" else tallies[unit]
+            for unit in EDGE_UNITS
+            if unit in tallies
+        }
+
+        def read(unit: str) -> Tally:
+            """Two classes use much the same pairs of layers, so a coarse edge stays if a finer one in it does."""
+            if how == "union" or unit not in coarse:
+                return tallies[unit]
+            finest = "synapse" if "synapse" in units else "channel_edge"
+            return (
+                tallies[unit]
+                if unit == finest
+                else holding(coarse[unit], unit, tallies[finest], finest, layers)
+            )
+
+        connected = how == "union" and self.connected and other.connected
+        return ClassPath(f"{self.name} {sign} {other.name}"[:200], samples, layers, units, read, connected)
 
     def _shown_units(self) -> tuple[Unit, ...]:
         return self.units
@@ -118,6 +152,13 @@ class ClassPath(Path):
 
     def __repr__(self) -> str:
         return f"<ClassPath {self.name}: {self.samples:,} samples, {self.size(unit=self.units[0]):,} {self.units[0]}s>"
+
+
+def _grouping(keys: list[Group], paths: SamplePaths) -> Grouping:
+    rows = [row for row, key in enumerate(keys) if type(key) is int]
+    numbers = [keys[row] for row in rows]
+    known = (paths.labels, paths.targets, paths.predicted)
+    return "like classes" if any(each[rows].tolist() == numbers for each in known) else "numbers"
 
 
 class ClassPaths(Mapping[Group, ClassPath]):
@@ -137,13 +178,14 @@ class ClassPaths(Mapping[Group, ClassPath]):
     ) -> ClassPaths:
         """Count sample paths by group: a whole number or a string for each path, by default its target.
 
+        Numbers take the classes' names if they are the paths' labels, targets or predictions.
         The paths must come from the same weights, unless ``mixed_weights`` allows those of a training run.
         """
         paths = SamplePaths.of(paths)
         keys = group_keys(paths.targets if groups is None else groups, len(paths))
         if not len(paths):
             raise ValueError("There are no paths to count.")
-        counter = Counter(units)
+        counter = Counter(units, grouping="classes" if groups is None else _grouping(keys, paths))
         mixture = "mixed " + content_digest([batch.origin.fingerprint for batch in paths.batches]).hex()
         for batch, span in paths.spans():
             if mixed_weights:
@@ -216,7 +258,11 @@ class ClassPaths(Mapping[Group, ClassPath]):
 
     def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> Array:
         """Each class's density: in one layer, or over all weighted layers."""
-        return np.array([path.density(unit=unit, layer=layer) for path in self.values()])
+        check_kept(checked_unit(unit), self.units)
+        layers = self.header.layers
+        numbers = [layers.index(name) for name in (layers.weighted if layer is None else (layer,))]
+        total = sum(layers[number].total(unit) for number in numbers)
+        return np.array([self.counts.sizes(key, unit)[numbers].sum() for key in self]) / (total or np.nan)
 
     def union(self) -> ClassPath:
         """The path of all classes together."""
@@ -269,7 +315,9 @@ class ClassPaths(Mapping[Group, ClassPath]):
         self, *others: ClassPaths, out: str | os.PathLike[str] | None = None, if_exists: IfExists = "error"
     ) -> ClassPaths:
         """Add the counts of other jobs with the same model and settings. With ``out``, class by class on disk."""
-        merged = ClassPaths(Merged([self.counts, *(each.counts for each in others)]))
+        if wrong := [each for each in others if not isinstance(each, ClassPaths)]:
+            raise TypeError(f"merge takes class paths, each as an argument, not a {type(wrong[0]).__name__}.")
+        merged = ClassPaths(merged_jobs([self.counts, *(each.counts for each in others)]))
         if out is None:
             return ClassPaths(Counter.holding(merged.counts))
         merged.save(out, if_exists=if_exists)

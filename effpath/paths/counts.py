@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property, reduce
+from typing import Any, Literal
 
 import numpy as np
 
 from effpath.core.errors import MismatchError
+from effpath.core.threads import in_threads
 from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.examples import Examples
 from effpath.paths.layers import EDGE_UNITS, POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
-from effpath.paths.tally import EMPTY, MEMBERS, Sum, Tally, tally_batch
+from effpath.paths.tally import EMPTY, LAYER_SHIFT, MEMBERS, Sum, Tally, tally_batch
 
 Group = int | str
+Grouping = Literal["classes", "like classes", "numbers"]
+"""What whole numbers among the groups are: the model's classes, the caller's numbers where they were the paths'
+labels or classes, or other numbers, such as folds."""
+_WORTH_THREADS = 200_000
 
 
 def stored_units(units: Sequence[str]) -> tuple[str, ...]:
@@ -33,6 +40,10 @@ def checked_units(units: str | Iterable[str]) -> tuple[Unit, ...]:
 
 def group_keys(groups: Any, samples: int) -> list[Group]:
     """One whole number or string for each sample."""
+    if isinstance(groups, Mapping | Set) or getattr(groups, "ndim", 1) == 0 or isinstance(groups, int):
+        raise TypeError(
+            f"groups lists one group for each path, in order. It cannot be one {type(groups).__name__}."
+        )
     listed = (
         groups.tolist()
         if hasattr(groups, "tolist")
@@ -58,17 +69,30 @@ class Header:
     units: tuple[Unit, ...]
     samples: dict[Group, int]
     seen: dict[Group, int]
+    grouping: Grouping = "classes"
 
     def name(self, group: Group) -> str:
+        return str(group) if self.grouping == "numbers" else self._class_name(group)
+
+    def _class_name(self, group: Group) -> str:
         is_class = type(group) is int and 0 <= group < self.origin.classes
         return self.origin.class_name(int(group)) if is_class else str(group)
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Group]]:
+        named = defaultdict(list)
+        for key in self.samples:
+            for name in {self.name(key), self._class_name(key)}:  # who asks by a class's name means the class
+                named[name].append(key)
+        return dict(named)
 
     def key(self, group: Any) -> Group:
         """The group that an index or a class name stands for."""
         group = group.item() if hasattr(group, "item") else group
-        if group in self.samples:
+        is_mask = isinstance(group, bool) and bool not in map(type, self.samples)
+        if group in self.samples and not is_mask:
             return group
-        named = [key for key in self.samples if self.name(key) == group]
+        named = self._by_name.get(group, [])
         if len(named) != 1:
             some = ", ".join(map(repr, list(self.samples)[:10]))
             raise KeyError(
@@ -76,12 +100,18 @@ class Header:
             )
         return named[0]
 
+    @property
+    def layer_starts(self) -> np.ndarray:
+        """The lowest key of each layer, and the end of the last."""
+        return np.arange(len(self.layers) + 1) << LAYER_SHIFT
+
+    def only(self, groups: Sequence[Group]) -> Header:
+        samples, seen = ({key: counts[key] for key in groups} for counts in (self.samples, self.seen))
+        return replace(self, samples=samples, seen=seen)
+
     def plus(self, other: Header) -> Header:
         """The header of two sets of counts added up, which must come from the same model and settings."""
-        differences = self.origin.differences(other.origin)
-        if self.units != other.units:
-            differences.append(f"units ({self.units} against {other.units})")
-        if differences:
+        if differences := self._differences(other):
             raise MismatchError(
                 f"These paths cannot be counted together. They differ in {'; '.join(differences)}."
             )
@@ -92,12 +122,32 @@ class Header:
             seen[key] = seen.get(key, 0) + other.seen[key]
         if len(samples) > len(self.samples):
             samples, seen = _ordered(samples), _ordered(seen)
-        origin = (
-            self.origin
-            if self.origin.class_names
-            else replace(self.origin, class_names=other.origin.class_names)
+        origin = replace(
+            self.origin,
+            class_names=self.origin.class_names or other.origin.class_names,
+            rank=self.origin.rank if self.origin.rank == other.origin.rank else None,
         )
-        return replace(self, origin=origin, samples=samples, seen=seen)
+        grouping = other.grouping if self.grouping == "like classes" else self.grouping
+        return replace(self, origin=origin, samples=samples, seen=seen, grouping=grouping)
+
+    def _differences(self, other: Header) -> list[str]:
+        mine, theirs = self.origin, other.origin
+        differences = mine.differences(theirs)
+        if self.units != other.units:
+            differences.append(f"units ({self.units} against {other.units})")
+        if mine.classes != theirs.classes:
+            differences.append(f"their number of classes ({mine.classes} against {theirs.classes})")
+        elif mine.class_names and theirs.class_names and mine.class_names != theirs.class_names:
+            pairs = enumerate(zip(mine.class_names, theirs.class_names))
+            differences.append(
+                next(f"the name of class {i} ({a!r} against {b!r})" for i, (a, b) in pairs if a != b)
+            )
+        if {self.grouping, other.grouping} == {"classes", "numbers"}:
+            differences.append(
+                "their groups, which are classes in one and other numbers in the other (if those are classes "
+                "too, annotate the paths with them as labels)"
+            )
+        return differences
 
 
 class Counts(ABC):
@@ -112,6 +162,10 @@ class Counts(ABC):
     def read_layer(self, group: Group, unit: str, layer: int) -> Tally:
         return self.read(group, unit).of_layer(layer)
 
+    def sizes(self, group: Group, unit: str) -> np.ndarray:
+        """How many keys a group has in each layer."""
+        return np.diff(self.read(group, unit).keys.searchsorted(self.header.layer_starts))
+
     def examples(self) -> Examples | None:
         """The units' strongest examples, if they were kept."""
         return None
@@ -123,8 +177,10 @@ class Counts(ABC):
 class Counter(Counts):
     """Counts in memory, to which batches of paths are added."""
 
-    def __init__(self, units: Iterable[str], examples: int = 0) -> None:
-        self._units, self._examples = checked_units(units), Examples(examples)
+    def __init__(self, units: Iterable[str], examples: int = 0, grouping: Grouping = "classes") -> None:
+        self._grouping = grouping
+        self._units = checked_units(units)
+        self._examples: Examples = Examples(examples)
         self._sums: dict[tuple[Group, str], Sum] = defaultdict(Sum)
         self.started = False
         self.nbytes = 0
@@ -147,23 +203,21 @@ class Counter(Counts):
         numbers = {key: number for number, key in enumerate(_ordered(dict.fromkeys(groups, 0)))}
         group = np.array([numbers[key] for key in groups], np.int64)
         seen = np.bincount(group, minlength=len(numbers)).tolist()
-        if counted is not None:
-            group[~counted] = len(
-                numbers
-            )  # a group of their own, which is dropped: cheaper than a copy without them
+        if counted is not None:  # a group of their own, which is dropped: cheaper than a copy without them
+            group[~counted] = len(numbers)
         samples = np.bincount(group, minlength=len(numbers)).tolist()
-        self.note(
-            Header(
-                batch.layers, batch.origin, self._units, dict(zip(numbers, samples)), dict(zip(numbers, seen))
-            )
-        )
+        counts = dict(zip(numbers, samples)), dict(zip(numbers, seen))
+        self.note(Header(batch.layers, batch.origin, self._units, *counts, self._grouping))
         self._examples.add(batch)
-        for unit in stored_units(self._units):
+
+        def count(unit: str) -> int:
+            grown = 0
             for key, tally in zip(numbers, tally_batch(batch, unit, group, len(numbers) + 1)):
-                total = self._sums[key, unit]
-                self.nbytes -= total.nbytes
-                total.add(Tally(*(each.copy() for each in tally)))  # a view would keep the whole batch alive
-                self.nbytes += total.nbytes
+                grown += self._sums[key, unit].add(tally, borrowed=True)
+            return grown
+
+        terms = sum(len(each.source) for each in batch.found)
+        self.nbytes += sum(in_threads(count, stored_units(self._units), terms > _WORTH_THREADS))
 
     def read(self, group: Group, unit: str) -> Tally:
         return self._sums[group, unit].total() if (group, unit) in self._sums else EMPTY
@@ -175,14 +229,33 @@ class Counter(Counts):
 class Merged(Counts):
     """Several sources, added up one class at a time as they are read."""
 
-    def __init__(self, sources: Sequence[Counts]) -> None:
-        self._sources = sources
-        self.header = sources[0].header
-        for source in sources[1:]:
-            self.header = self.header.plus(source.header)
+    def __init__(self, sources: Sequence[Counts], only: Header | None = None, examples: bool = True) -> None:
+        """``only`` is the header of the sum, if that is to hold just some of the classes."""
+        self.sources, self._with_examples = sources, examples
+        self.header = only or reduce(Header.plus, (each.header for each in sources))
 
     def read(self, group: Group, unit: str) -> Tally:
-        return Sum(each.read(group, unit) for each in self._sources if each.header.samples.get(group)).total()
+        return Sum(each.read(group, unit) for each in self.sources if each.header.samples.get(group)).total()
 
     def examples(self) -> Examples | None:
-        return Examples.joined(each.examples() for each in self._sources)
+        return Examples.joined(each.examples() for each in self.sources if self._with_examples)
+
+
+def merged_jobs(jobs: Sequence[Counts]) -> Merged:
+    """The sum of separate jobs. It refuses those of different ranks, and warns if they share samples."""
+    merged = Merged(jobs)
+    if len(ranks := sorted({rank for each in jobs if (rank := each.header.origin.rank)})) > 1:
+        raise MismatchError(
+            f"These paths cannot be counted together. They differ in rank ({ranks[0]} against {ranks[1]})."
+        )
+    repeated = sum(
+        sum(len(each.read(group, MEMBERS).keys) for each in jobs if each.header.samples.get(group))
+        - len(merged.read(group, MEMBERS).keys)
+        for group in merged.header.samples
+    )
+    if repeated:
+        warnings.warn(
+            f"{repeated:,} samples are in more than one of the merged class paths, and count each time.",
+            stacklevel=3,
+        )
+    return merged

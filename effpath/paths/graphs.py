@@ -7,6 +7,7 @@ import numpy as np
 
 from effpath.kernels.select import Array
 from effpath.paths.base import Path
+from effpath.paths.classes import ClassPath
 from effpath.paths.layers import Layer
 
 Level = Literal["neuron", "channel", "layer"]
@@ -46,20 +47,25 @@ def build(path: Path, level: Level, threshold: float, max_edges: int) -> nx.DiGr
 def _reaching_logit(
     path: Path, level: Level, threshold: float, limit: int
 ) -> tuple[dict[str, Array], list[_Edges]]:
-    """From the logit back, the nodes and edges that are strong enough and lead to it."""
-    layers = path.layer_table
+    """From the logit back, the nodes and edges that are strong enough and lead to it.
+
+    An intersection or a difference has gaps, so all its edges that are strong enough are kept.
+    """
+    layers, connected = path.layer_table, not isinstance(path, ClassPath) or path.connected
     nodes: dict[str, Array] = {}
     edges: list[_Edges] = []
     total = 0
     for number in reversed(range(len(layers))):
         layer = layers[number]
-        if layer.name not in nodes and number < len(layers) - 1:
+        if connected and layer.name not in nodes and number < len(layers) - 1:
             continue
         keys, attributes = path._edges(level, number)
         target, operand, source = _decode(layer, level, keys)
-        if number == len(layers) - 1:
+        if connected and number == len(layers) - 1:
             nodes[layer.name] = np.union1d(path._nodes(level, number)[0], target)
         strong = np.abs(next(iter(attributes.values()))) >= threshold
+        if not connected:
+            nodes[layer.name] = np.union1d(nodes.get(layer.name, target[:0]), target[strong])
         keep = strong & np.isin(target, nodes[layer.name])
         if (total := total + keep.sum()) > limit:
             raise ValueError(

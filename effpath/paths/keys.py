@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from effpath.kernels.select import Array, U, compiled
+from effpath.kernels.jit import Array, U, compiled
 from effpath.kernels.simd import lowest_bit
+
+Columns = tuple[Array, ...]
 
 
 def ranges(offsets: Array, rows: Array) -> tuple[Array, Array]:
@@ -38,32 +40,37 @@ def channels_of(index: Array, ports: Array) -> Array:
     return result
 
 
-@compiled
 def distinct_rows(offsets: Array, keys: Array, space: int) -> tuple[Array, Array]:
     """Each row sorted and without repeats. Keys lie below ``space``."""
-    rows = len(offsets) - 1
-    result, ends = np.empty(len(keys), keys.dtype), np.zeros(rows + 1, np.int64)
     words = space // 64 + 1
-    bits = np.zeros(words if words * rows <= 64 * len(keys) else 0, np.int64)
+    if words * (len(offsets) - 1) <= 64 * len(keys):
+        return _distinct_by_bits(offsets, keys, words)
+    ordered = keys.copy()
+    _sort_rows(offsets, ordered, np.diff(offsets) > 1)
+    ends, found, _ = _count_runs(offsets, ordered)
+    return ends, found.astype(keys.dtype, copy=False)
+
+
+def _sort_rows(offsets: Array, keys: Array, which: Array) -> None:
+    for row in np.flatnonzero(which):
+        keys[offsets[row] : offsets[row + 1]].sort()  # NumPy's vectorised sort is several times numba's speed
+
+
+@compiled
+def _distinct_by_bits(offsets: Array, keys: Array, words: int) -> tuple[Array, Array]:
+    result, ends = np.empty(len(keys), keys.dtype), np.zeros(len(offsets), np.int64)
+    bits = np.zeros(words, np.int64)
     used = 0
-    for row in range(rows):
-        mine = keys[offsets[row] : offsets[row + 1]]
-        if len(bits) and len(mine):
-            for key in mine:
-                bits[U(key >> 6)] |= 1 << (key & 63)
-            for w in range(words):
-                word = bits[U(w)]
-                if word:
-                    bits[U(w)] = 0
-                    while word:
-                        result[U(used)] = w * 64 + lowest_bit(word)
-                        word &= word - 1
-                        used += 1
-        elif len(mine):
-            previous = -1
-            for key in np.sort(mine):
-                if key != previous:
-                    result[U(used)] = previous = key
+    for row in range(len(offsets) - 1):
+        for j in range(offsets[row], offsets[row + 1]):
+            bits[U(keys[U(j)] >> 6)] |= 1 << (keys[U(j)] & 63)
+        for w in range(words):
+            word = bits[U(w)]
+            if word:
+                bits[U(w)] = 0
+                while word:
+                    result[U(used)] = w * 64 + lowest_bit(word)
+                    word &= word - 1
                     used += 1
         ends[row + 1] = used
     return ends, result[:used]
@@ -78,8 +85,7 @@ def count_by_group(
     starts, gathered = _gather_groups(
         offsets, keys, group, np.empty(len(keys), np.int32 if space < 1 << 31 else np.int64), groups
     )
-    for g in np.flatnonzero(np.bincount(group, minlength=groups) > 1):
-        gathered[starts[g] : starts[g + 1]].sort()  # NumPy's vectorised sort is several times numba's speed
+    _sort_rows(starts, gathered, np.bincount(group, minlength=groups) > 1)
     return _count_runs(starts, gathered)
 
 
@@ -110,8 +116,10 @@ def _gather_groups(
     starts = np.zeros(groups + 1, np.int64)
     for row in range(len(group)):
         starts[group[row] + 1] += offsets[row + 1] - offsets[row]
-    starts = starts.cumsum()
-    ends = starts.copy()
+    ends = np.zeros(groups, np.int64)
+    for g in range(groups):
+        ends[g] = starts[g]
+        starts[g + 1] += starts[g]
     for row in range(len(group)):
         at = ends[group[row]] - offsets[row]
         for j in range(offsets[row], offsets[row + 1]):
@@ -151,12 +159,19 @@ def scatter_rows(offsets: Array, values: Array, add: int, starts: Array, out: Ar
 
 @compiled
 def totals_by_group(
-    offsets: Array, keys: Array, amounts: Array, group: Array, starts: Array, found: Array, space: int
+    offsets: Array,
+    keys: Array,
+    amounts: Array,
+    group: Array,
+    rows: Array,
+    starts: Array,
+    found: Array,
+    space: int,
 ) -> Array:
-    """For each key that ``count_by_group`` found, the sum of its ``amounts``."""
+    """For each key that ``count_by_group`` found, the sum of its ``amounts``. ``rows`` is in order of group."""
     totals, place = np.zeros(len(found), np.int64), np.empty(space, np.int32)
     current = -1
-    for row in group.argsort():
+    for row in rows:
         if group[row] != current:
             current = group[row]
             for i in range(starts[current], starts[current + 1]):
@@ -166,36 +181,46 @@ def totals_by_group(
     return totals
 
 
+def merge(first: Columns, second: Columns) -> Columns:
+    """The union of two lists of rising keys, their counts and their totals, which may be empty. Both add."""
+    merged = tuple(np.empty(len(a) + len(b), a.dtype) for a, b in zip(first, second))
+    used = _merge(*first, *second, *merged)
+    for column in merged:  # a slice would keep the unused end alive
+        column.resize(min(used, len(column)), refcheck=False)
+    return merged
+
+
 @compiled
-def merge(
-    a: Array, a_counts: Array, a_totals: Array, b: Array, b_counts: Array, b_totals: Array
-) -> tuple[Array, Array, Array]:
-    """The union of two rising lists of keys. Counts add, and so do totals unless there are none."""
-    size, summing = len(a) + len(b), len(a_totals) + len(b_totals) > 0
-    keys, counts, totals = (
-        np.empty(size, np.int64),
-        np.empty(size, np.int32),
-        np.empty(size * summing, np.int64),
-    )
+def _merge(
+    a: Array,
+    a_counts: Array,
+    a_totals: Array,
+    b: Array,
+    b_counts: Array,
+    b_totals: Array,
+    keys: Array,
+    counts: Array,
+    totals: Array,
+) -> int:
     i = j = used = 0
     while i < len(a) and j < len(b):
-        x, y = a[U(i)], b[U(j)]
-        left, right = int(x <= y), int(y <= x)
-        keys[U(used)] = min(x, y)
-        counts[U(used)] = a_counts[U(i)] * left + b_counts[U(j)] * right
-        if summing:
-            totals[U(used)] = a_totals[U(i)] * left + b_totals[U(j)] * right
-        i += left
-        j += right
+        gap = a[U(i)] - b[U(j)]
+        left, right = gap - 1 >> 63, ~gap >> 63  # all ones where that side is taken: no branch to mispredict
+        keys[U(used)] = b[U(j)] + (gap & left)
+        counts[U(used)] = (a_counts[U(i)] & left) + (b_counts[U(j)] & right)
+        if len(totals):
+            totals[U(used)] = (a_totals[U(i)] & left) + (b_totals[U(j)] & right)
+        i -= left
+        j -= right
         used += 1
     if j < len(b):
         a, a_counts, a_totals, i = b, b_counts, b_totals, j
     for k in range(i, len(a)):
         keys[U(used)], counts[U(used)] = a[U(k)], a_counts[U(k)]
-        if summing:
+        if len(totals):
             totals[U(used)] = a_totals[U(k)]
         used += 1
-    return keys[:used], counts[:used], totals[: used * summing]
+    return used
 
 
 @compiled
@@ -214,7 +239,8 @@ def look_up(
     if span >> shift:
         for key in known:
             first[U((key - prefix >> shift) + 1)] += 1
-        first = first.cumsum()
+        for i in range(1, len(first)):
+            first[U(i)] += first[U(i - 1)]
     else:
         first[1] = len(known)
     for row in rows:

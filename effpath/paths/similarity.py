@@ -54,10 +54,12 @@ def members(counts: Counts, batch: PathBatch, rows: dict[Group, Array]) -> Array
     origin = counts.header.origin
     if origin.fingerprint.startswith("mixed"):
         origin = replace(origin, fingerprint=batch.origin.fingerprint)
-    if not origin.differences(batch.origin):
+    if not replace(origin, direction=batch.origin.direction).differences(batch.origin):
         identities = member_keys(batch.samples)
         for group, mine in rows.items():
-            own[mine] = np.isin(identities[mine], counts.read(group, MEMBERS).keys)
+            own[mine] = counts.read_layer(group, MEMBERS, 0).has(identities[mine])
+        as_counted = replace(batch, origin=replace(batch.origin, direction=origin.direction))
+        own *= batch.directions == as_counted.directions  # the other direction gives another path
     return own
 
 
@@ -79,22 +81,25 @@ def score(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str, me
     header = counts.header
     layers = header.layers.weighted
     values, sizes = np.empty((len(paths), len(layers))), np.empty((len(paths), len(layers)), np.int64)
-    logs = np.log(np.arange(max(header.samples.values()) + 1) + SMOOTHING)
-    for batch, span in paths.spans():
+    if not len(paths):
+        return Similarity(values, sizes, list(layers))
+    for batch in paths.batches:
         compared(header.layers, batch.layers, unit, None)
-        rows = rows_by_group(groups[span])
-        own = members(counts, batch, rows)
-        others = np.array([header.samples[group] for group in groups[span]]) - own
-        log_others = np.log(np.where(others > 0, others, np.nan))
-        for i, layer in enumerate(layers):
-            offsets, units = batch.units(layer, unit)
-            overlap, mean_log = keys.row_means(
-                offsets, unit_counts(counts, layer, unit, offsets, units, rows), own, logs
-            )
-            values[span, i] = (
-                np.where(others > 0, overlap, np.nan) if measure == "overlap" else mean_log - log_others
-            )
-            sizes[span, i] = np.diff(offsets)
+    own = np.concatenate(
+        [members(counts, batch, rows_by_group(groups[span])) for batch, span in paths.spans()]
+    )
+    others = np.array([header.samples[group] for group in groups]) - own
+    logs = np.log(np.arange(others.max() + 2) + SMOOTHING)
+    log_others, rows = np.log(np.where(others > 0, others, np.nan)), rows_by_group(groups)
+    for i, layer in enumerate(layers):  # all samples at once, so that a file's counts are read only once
+        each_offsets, each_units = zip(*(batch.units(layer, unit) for batch in paths.batches))
+        sizes[:, i] = np.concatenate(list(map(np.diff, each_offsets)))
+        offsets = np.concatenate([[0], sizes[:, i].cumsum()])
+        found = unit_counts(counts, layer, unit, offsets, np.concatenate(each_units), rows)
+        overlap, mean_log = keys.row_means(offsets, found, own, logs)
+        values[:, i] = (
+            np.where(others > 0, overlap, np.nan) if measure == "overlap" else mean_log - log_others
+        )
     return Similarity(values, sizes, list(layers))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from effpath.core.errors import UnsupportedError
 from effpath.kernels.select import Array
 from effpath.paths import keys
-from effpath.paths.batch import PathBatch, Samples
+from effpath.paths.batch import LayerPaths, PathBatch, Samples
+from effpath.paths.layers import Layers
 
 LAYER_SHIFT = 50
 """A key is ``layer number << LAYER_SHIFT | key within the layer``, so one rising array serves all layers."""
@@ -41,21 +42,27 @@ class Tally(NamedTuple):
         """One layer's part, with the layer's number still in its keys."""
         return self.where(slice(*self.keys.searchsorted([layer << LAYER_SHIFT, (layer + 1) << LAYER_SHIFT])))
 
+    def has(self, wanted: Array) -> Array:
+        """Which of some keys are here, in time that barely grows with the tally."""
+        if not len(self.keys):
+            return np.zeros(len(wanted), bool)
+        return self.keys.take(self.keys.searchsorted(wanted), mode="clip") == wanted
+
     def union(self, other: Tally) -> Tally:
         if not len(self.keys) or not len(other.keys):
             return self if len(self.keys) else other
-        return Tally(*keys.merge(*self, *other))
+        return Tally(*keys.merge(self, other))
 
     def intersection(self, other: Tally) -> Tally:
         """The units of both, each with its smaller count."""
-        _, mine, theirs = np.intersect1d(self.keys, other.keys, assume_unique=True, return_indices=True)
-        first, second = self.where(mine), other.where(theirs)
+        first = self.where(other.has(self.keys))
+        second = other.where(other.keys.searchsorted(first.keys))
         smaller = first.counts <= second.counts
         totals = np.where(smaller, first.totals, second.totals) if len(first.totals) else _NO_TOTALS
         return Tally(first.keys, np.minimum(first.counts, second.counts), totals)
 
     def difference(self, other: Tally) -> Tally:
-        return self.where(~np.isin(self.keys, other.keys, assume_unique=True))
+        return self.where(~other.has(self.keys))
 
 
 EMPTY = Tally(np.empty(0, np.int64), np.empty(0, np.int32))
@@ -64,6 +71,24 @@ EMPTY = Tally(np.empty(0, np.int64), np.empty(0, np.int32))
 def local(tally: Tally) -> Array:
     """The keys without their layer's number."""
     return tally.keys & ((1 << LAYER_SHIFT) - 1)
+
+
+def holding(edges: Tally, unit: str, finer: Tally, finer_unit: str, layers: Layers) -> Tally:
+    """Those edges between channels, or layers, in which one of some synapses or finer edges lies."""
+    found = [EMPTY.keys]
+    for number, layer in enumerate(layers):
+        by_channel = finer_unit == "channel_edge"
+        base = layer.source_channels if by_channel else layer.source_size
+        target, source = np.divmod(local(finer.of_layer(number)), max(base, 1))
+        if by_channel:
+            coarse = layer.by_operand(source, channels=True)[0]
+        else:
+            terms = LayerPaths.empty(0)._replace(
+                source=source.astype(np.int32), target=target.astype(np.int32)
+            )
+            coarse = terms.term_keys(layer, unit)
+        found.append(coarse.astype(np.int64) + (number << LAYER_SHIFT))
+    return edges.where(np.isin(edges.keys, np.concatenate(found)))
 
 
 class Sum:
@@ -78,16 +103,21 @@ class Sum:
     def nbytes(self) -> int:
         return sum(run.nbytes for run in self._runs)
 
-    def add(self, tally: Tally) -> None:
+    def add(self, tally: Tally, borrowed: bool = False) -> int:
+        """Gives the bytes by which the sum grew. A ``borrowed`` tally is a view that must not be kept."""
+        if not len(tally.keys):
+            return 0
+        before = self.nbytes
         while self._runs and len(self._runs[-1].keys) <= 2 * len(tally.keys):
-            tally = self._runs.pop().union(tally)
-        self._runs.append(tally)
+            tally, borrowed = self._runs.pop().union(tally), False
+        self._runs.append(Tally(*(each.copy() for each in tally)) if borrowed else tally)
+        return self.nbytes - before
 
     def total(self) -> Tally:
         tally = EMPTY
         while self._runs:
             tally = self._runs.pop().union(tally)
-        self._runs = [tally]
+        self._runs = [tally] if len(tally.keys) else []
         return tally
 
 
@@ -102,15 +132,8 @@ def member_keys(samples: Samples) -> Array:
 def tally_batch(batch: PathBatch, unit: str, group: Array, groups: int) -> Iterator[Tally]:
     """A batch's counts of one unit for each group, where ``group`` numbers the samples' groups from 0."""
     if unit == MEMBERS:
-        rows = [
-            (
-                0,
-                *keys.count_by_group(
-                    np.arange(len(batch) + 1), member_keys(batch.samples), group, groups, 1 << LAYER_SHIFT
-                ),
-                _NO_TOTALS,
-            )
-        ]
+        one_each, members = np.arange(len(batch) + 1), member_keys(batch.samples)
+        rows = [(0, *keys.count_by_group(one_each, members, group, groups, 1 << LAYER_SHIFT), _NO_TOTALS)]
     else:
         rows = list(_count_layers(batch, unit, group, groups))
     lengths = np.array([np.diff(offsets) for _, offsets, *_ in rows], np.int64).reshape(len(rows), groups).T
@@ -146,5 +169,7 @@ def _count_layers(
                 amounts = (
                     np.rint(found.activation * ACTIVATION_SCALE).clip(-(2.0**62), 2.0**62).astype(np.int64)
                 )
-                totals = keys.totals_by_group(offsets, units, amounts, group, starts, distinct, space)
+                totals = keys.totals_by_group(
+                    offsets, units, amounts, group, group.argsort(), starts, distinct, space
+                )
             yield number, starts, distinct, counts, totals

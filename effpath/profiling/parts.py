@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,17 @@ from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import content_digest
 from effpath.core.heap import Heap
 from effpath.core.selection import Selection
-from effpath.paths.batch import PathBatch
+from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.classes import ClassPaths
-from effpath.paths.counts import Counter, Counts, Merged
+from effpath.paths.counts import Counter, Header, Merged
 from effpath.paths.layers import Unit
+from effpath.profiling.part_files import Part, PartFiles, adding_up
 from effpath.profiling.team import Team
-from effpath.store.files import FilePath, checked_destination, publish
+from effpath.store.files import Drafts, FilePath, checked_destination, publish
 from effpath.store.reading import Reader
 
-_OPEN_AT_ONCE = 64
+_OTHER_DATA = "data, its order or its batch size"
 
 
 class Parts:
@@ -47,44 +49,46 @@ class Parts:
         budget: float,
         examples: int = 0,
     ) -> None:
-        self._examples = examples
-        self._units, self._if_exists, self._team, self._seconds, self._budget = (
-            units,
-            if_exists,
-            team,
-            seconds,
-            budget,
-        )
+        self._units, self._examples, self._if_exists, self._team = units, examples, if_exists, team
+        self._seconds, self._budget = seconds, budget
         self._counter, self._since = Counter(units, examples), time.monotonic()
         self._batches, self._digest = 0, xxhash.xxh3_128()
         self._heap = Heap()
-        self._written: list[Path] = []
-        self._resumed: StoredCounts | None = None
+        self._beginning: dict[str, Any] = {}
+        self._before: dict[str, Any] = {"batches": 0}
+        self._origin_before: Origin | None = None
+        self._published = False
         self._out = None if out is None else Path(out).resolve()
         if self._out is not None:
             self._folder = self._out.with_name(f"{self._out.name}.parts")
             self._marker = self._folder / "published"
-            if (
-                self._marker.exists()
-                and self._out.exists()
-                and self._marker.read_text() == _identity(self._out)
-            ):
-                self._if_exists = "replace"  # this run's own result: it was killed while clearing up
-            checked_destination(self._out, self._if_exists)
-            self._find_parts()
+            self._resume(self._out)
         team.wait()
 
-    def _find_parts(self) -> None:
-        stem = f"of-{self._team.size}"
+    def _resume(self, out: Path) -> None:
+        identity, _, states = (self._marker.read_text() if self._marker.exists() else "").partition("\n")
+        if out.exists() and identity == _identity(
+            out
+        ):  # this run's own result: it was killed while clearing up
+            self._if_exists, self._published = "replace", bool(states)
+        checked_destination(out, self._if_exists)
+        stem, size = f"of-{self._team.size}", self._team.size
+        if self._published:
+            if len(json.loads(states)) != size:
+                raise self._refusal(f"number of processes ({len(json.loads(states))} against {size})")
+            with closing(StoredCounts(Reader(out))) as result:
+                self._go_on_from(result.header, json.loads(states)[self._team.rank])
+            return
         if others := [each for each in self._folder.glob("part-*.h5") if f"-{stem}-" not in each.name]:
-            raise self._refusal(
-                f"number of processes ({others[0].name.split('-')[3]} against {self._team.size})"
-            )
-        self._written = sorted(self._folder.glob(f"part-{self._team.rank}-{stem}-*.h5"))
-        if self._written:
-            with closing(StoredCounts(Reader(self._written[-1]))) as self._resumed:
-                if self._resumed.header.units != self._units:
-                    raise self._refusal(f"units ({self._resumed.header.units} against {self._units})")
+            raise self._refusal(f"number of processes ({others[0].name.split('-')[3]} against {size})")
+        self._files = PartFiles(self._folder, f"part-{self._team.rank}-{stem}", out)
+        if self._files.parts:
+            self._go_on_from(self._files.latest.header, self._files.latest.state)
+
+    def _go_on_from(self, header: Header, state: dict[str, Any]) -> None:
+        if header.units != self._units:
+            raise self._refusal(f"units ({header.units} against {self._units})")
+        self._origin_before, self._before = header.origin, state
 
     def _refusal(self, what: str) -> MismatchError:
         return MismatchError(
@@ -93,32 +97,26 @@ class Parts:
         )
 
     def check_settings(self, fingerprint: str, select: Selection) -> None:
-        if self._resumed:
-            before = self._resumed.header.origin
-            if differences := before.differences(replace(before, fingerprint=fingerprint, select=select)):
-                raise self._refusal(" and ".join(differences))
+        if self._origin_before:
+            self._check_origin(replace(self._origin_before, fingerprint=fingerprint, select=select))
+
+    def _check_origin(self, origin: Origin) -> None:
+        if self._origin_before and (differences := self._origin_before.differences(origin)):
+            raise self._refusal(" and ".join(differences))
 
     def offer(self, content: Any, extract: Callable[[], list[PathBatch]]) -> None:
         """Count the next batch, whose inputs and labels are ``content``, unless a finished part has it."""
         self._batches += 1
         if self._out is not None:
             self._digest.update(content_digest(content))
-        before: dict[str, Any] = self._resumed.meta["resume"] if self._resumed else {"batches": 0}
-        done = self._batches <= before["batches"]
+        done = self._batches <= self._before["batches"]
+        if self._published and not done:
+            raise self._refusal("data, of which there was less")
         found = extract() if self._batches == 1 or not done else []
         if self._batches == 1 and self._out is not None:
-            self._first_batch, self._first_logits = (
-                self._digest.hexdigest(),
-                found[0].samples.logit[:64].tolist(),
-            )
-            if self._resumed:
-                self.check_settings(found[0].origin.fingerprint, found[0].origin.select)
-            if done and self._first_batch != before["first_batch"]:
-                raise self._refusal("data, its order or its batch size")
-            if done and not _alike(self._first_logits, before["first_logits"]):
-                raise self._refusal("model code or scores=")
-        if self._batches == before["batches"] and self._digest.hexdigest() != before["digest"]:
-            raise self._refusal("data, its order or its batch size")
+            self._check_first_batch(found[0])
+        if self._batches == self._before["batches"] and self._digest.hexdigest() != self._before["digest"]:
+            raise self._refusal(_OTHER_DATA)
         if done:
             return
         for batch in found:
@@ -126,70 +124,88 @@ class Parts:
             self._counter.add(batch, labels.tolist(), labels == batch.samples.predicted)
         overdue = time.monotonic() - self._since >= self._seconds
         if self._out is not None and (overdue or self._counter.nbytes > self._budget):
-            self._write_part()
-        self._heap.tidy()
+            self._checkpoint()
+        self._heap.tidy(self._counter.nbytes)
 
-    def _write_part(self) -> None:
-        self._folder.mkdir(exist_ok=True)
-        file = self._folder / f"part-{self._team.rank}-of-{self._team.size}-{len(self._written):07}.h5"
-        state = {"batches": self._batches, "digest": self._digest.hexdigest()}
-        state |= {"first_batch": self._first_batch, "first_logits": self._first_logits}
-        save_counts(self._counter, file, "error", {"resume": state})
-        self._written.append(file)
-        self._counter, self._since = Counter(self._units, self._examples), time.monotonic()
+    def _check_first_batch(self, batch: PathBatch) -> None:
+        digest, logits = self._digest.hexdigest(), batch.samples.logit[:64].tolist()
+        self._beginning = {"first_batch": digest, "first_logits": logits}
+        self._check_origin(batch.origin)
+        if self._before["batches"] and digest != self._before["first_batch"]:
+            raise self._refusal(_OTHER_DATA)
+        if self._before["batches"] and not _alike(logits, self._before["first_logits"]):
+            raise self._refusal("model code or scores=")
+
+    def _state(self) -> dict[str, Any]:
+        return {"batches": self._batches, "digest": self._digest.hexdigest()} | self._beginning
+
+    def _checkpoint(self) -> None:
+        if self._counter.started and self._counter.header.seen:
+            self._files.add(self._counter, self._state())
+            self._counter, self._since = Counter(self._units, self._examples), time.monotonic()
 
     def finish(self) -> ClassPaths:
-        """Merge the parts of all processes."""
-        if self._resumed and self._batches < self._resumed.meta["resume"]["batches"]:
+        """Add up the counts of all processes."""
+        if self._batches < self._before["batches"]:
             raise self._refusal("data, of which there was more")
         if self._out is None:
-            counters = [each for each in self._team.gather(self._counter) if each.started]
-            _require_batches(counters)
-            merged = _of_every_class(counters)
-            if len(counters) > 1:
-                return ClassPaths(Counter.holding(merged))
-            counters[0].header = merged.header
-            return ClassPaths(counters[0])
-        if self._counter.started:
-            self._write_part()
-        files = [file for written in self._team.gather(self._written) for file in written]
-        _require_batches(files)
-        if self._team.rank == 0:
-            self._publish(files, self._out)
+            return self._finish_in_memory()
+        if not self._published:
+            self._finish_on_disk(self._out)
+        self._team.wait()
+        if self._team.rank == 0 and self._folder.exists():
+            for file in self._folder.glob("*.h5"):  # the marker goes last, so a kill here costs nothing
+                file.unlink()
+            shutil.rmtree(self._folder)
         self._team.wait()
         return ClassPaths(StoredCounts(Reader(self._out)))
 
-    def _publish(self, files: list[Path], out: Path) -> None:
+    def _finish_in_memory(self) -> ClassPaths:
+        counters = _not_empty([each for each in self._team.gather(self._counter) if each.started])
+        merged = _with_every_class(Merged(counters))
+        if len(counters) > 1:
+            return ClassPaths(Counter.holding(merged))
+        counters[0].header = merged.header
+        return ClassPaths(counters[0])
+
+    def _finish_on_disk(self, out: Path) -> None:
+        if self._team.rank > 0:
+            self._checkpoint()
+        self._files.merge_into_base()  # the parts are then no larger than the file that is made of them
+        mine = self._files.parts + [self._counter] * self._counter.started
+        gathered = self._team.gather((mine if self._team.rank else [], self._state()))
+        sources = mine + [each for theirs, _ in gathered for each in theirs]
+        if self._team.rank > 0:
+            return
+        files = [each.file for each in _not_empty(sources) if isinstance(each, Part)]
         if missing := [file for file in files if not file.exists()]:
             raise FileNotFoundError(
                 f"{missing[0]} is not visible here: out= must be on a disk that all processes share."
             )
-        level, depth = files, 0
-        while not depth or len(level) > 1:
-            groups = [level[low : low + _OPEN_AT_ONCE] for low in range(0, len(level), _OPEN_AT_ONCE)]
-            depth += 1
-            level = [self._folder / f"merged-{depth}-{i}.h5" for i in range(len(groups))]
-            for group, file in zip(groups, level):
-                with ExitStack() as stack:
-                    sources = [stack.enter_context(closing(StoredCounts(Reader(each)))) for each in group]
-                    save_counts(_of_every_class(sources), file, "replace")
-        self._marker.write_text(_identity(level[0]))
-        publish(level[0], out, self._if_exists)
-        for file in reversed(files):  # whatever a kill leaves is again the beginning of a run
-            file.unlink()
-        shutil.rmtree(self._folder)
+        for earlier in self._folder.glob("merged*"):
+            earlier.unlink()
+        result = self._folder / "merged.h5" if files else out
+        with adding_up(sources) as merged:
+            save_counts(_with_every_class(merged), result, self._if_exists)
+        if files:
+            with Drafts("replace") as drafts:
+                drafts.text(self._marker).write(
+                    f"{_identity(result)}\n{json.dumps([s for _, s in gathered])}"
+                )
+            publish(result, out, self._if_exists)
 
 
-def _require_batches(counted: list[Any]) -> None:
+def _not_empty(counted: list[Any]) -> list[Any]:
     if not counted:
         raise ValueError("The loader is empty: it yielded no batch.")
+    return counted
 
 
-def _of_every_class(sources: list[Any]) -> Counts:
-    """The sources added up, with an empty path for each class that none of them met."""
-    merged = Merged(sources)
-    nothing: dict[Any, int] = dict.fromkeys(range(merged.header.origin.classes), 0)
-    merged.header = merged.header.plus(replace(merged.header, samples=nothing, seen=nothing))
+def _with_every_class(merged: Merged) -> Merged:
+    """With an empty path for each class that was not met, unless the classes are a whole vocabulary."""
+    if merged.header.origin.task != "next-token":
+        nothing: dict[Any, int] = dict.fromkeys(range(merged.header.origin.classes), 0)
+        merged.header = merged.header.plus(replace(merged.header, samples=nothing, seen=nothing))
     return merged
 
 

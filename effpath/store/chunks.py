@@ -6,11 +6,13 @@ content, which every reader verifies.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
+from effpath.core.threads import in_threads
 from effpath.store.damage import DamageError, require
 
 ELEMENTS = 1 << 16
@@ -26,18 +28,23 @@ def pack(values: np.ndarray) -> bytes:
     return b"".join([*pieces, stream.flush()])
 
 
-def unpack(stored: bytes, dtype: np.dtype, count: int) -> np.ndarray:
-    """The ``count`` values of a chunk."""
-    stream, size = isal_zlib.decompressobj(), count * dtype.itemsize
+def unpack(stored: bytes, values: np.ndarray) -> np.ndarray:
+    """Fill an array of one chunk's size with that chunk's values."""
+    stream = isal_zlib.decompressobj()
     try:
-        content = stream.decompress(stored, size + 1)
-    except isal_zlib.error as error:
+        content = stream.decompress(stored, values.nbytes + 1)
+    except igzip_lib.IsalError as error:
         raise DamageError(f"a chunk cannot be decompressed ({error})") from error
-    require(len(content) == size and stream.eof, "a chunk has the wrong length")
-    values = np.empty((count, dtype.itemsize), np.uint8)
-    for byte, plane in enumerate(np.frombuffer(content, np.uint8).reshape(-1, count)):
-        values[:, byte] = plane
-    return values.view(dtype)[:, 0]
+    require(len(content) == values.nbytes and stream.eof, "a chunk has the wrong length")
+    planes = values.reshape(-1, 1).view(np.uint8).T
+    for plane, found in zip(planes, np.frombuffer(content, np.uint8).reshape(planes.shape)):
+        plane[:] = found
+    return values
+
+
+def each(function: Callable[[Any], Any], chunks: Sequence[Any]) -> list[Any]:
+    """Pack or unpack several chunks, in threads if there are enough."""
+    return in_threads(function, chunks, worthwhile=len(chunks) >= 4)
 
 
 def shape_for(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Reading one dataset, or some rows of it, and checking what is read."""
 
 import math
-from functools import lru_cache, partial
 from typing import Any
 
 import h5py
@@ -39,7 +38,7 @@ class Dataset:
             self._checksums = _stored_checksums(found.id)
         self._found, self._name = found, name
         self._packed_column = filters == _OUR_FILTERS and len(self._shape) == 1
-        self._unpacked = lru_cache(1)(partial(_unpacked, found.id, self._dtype, self._chunk))
+        self._last_chunk = -1, np.empty(0)
         self.has_checksums = bool(filters) or self._checksums is not None or not self._nbytes
 
     def read(self, index: Any = ()) -> np.ndarray:
@@ -60,17 +59,34 @@ class Dataset:
         if low == high:
             return np.empty((0, *self._shape[1:]), self._dtype)
         if self._packed_column:
-            (size,), values = self._chunk, np.empty(high - low, self._dtype)
-            for start in range(low - low % size, high, size):
-                piece = self._unpacked(start)[max(low - start, 0) : high - start]
-                values[max(start - low, 0) :][: len(piece)] = piece
-            return values
+            return self._from_chunks(low, high)
         if self._checksums is None:
             return self._from_hdf5(slice(low, high))
         rows = checksums.block_rows(self._shape, self._dtype)
         start = low - low % rows
         blocks = self._checked(self._from_hdf5(slice(start, high + -high % rows)), start // rows)
         return blocks if len(blocks) == high - low else blocks[low - start : high - start].copy()
+
+    def _from_chunks(self, low: int, high: int) -> np.ndarray:
+        """What HDF5 would give, in a third of the time. The last chunk is kept: the next read often begins in it."""
+        (size,), (last_start, last_values) = self._chunk, self._last_chunk
+        starts = range(low - low % size, high, size)
+        if list(starts) == [last_start]:
+            return last_values[low - last_start : high - last_start].copy()
+        values, stored = np.empty((len(starts), size), self._dtype), []
+        for start, row in zip(starts, values):
+            if start == last_start:
+                row[:] = last_values
+                continue
+            with hdf5_errors():
+                skipped_filters, packed = self._found.id.read_direct_chunk((start,))
+            if skipped_filters:
+                return self._from_hdf5(slice(low, high))
+            stored.append((packed, row))
+        chunks.each(lambda pair: chunks.unpack(*pair), stored)
+        self._last_chunk = starts[-1], values[-1].copy()
+        wanted = values.reshape(-1)[low - starts[0] : high - starts[0]]
+        return wanted if len(starts) > 8 else wanted.copy()  # a view keeps its whole chunks alive
 
     def _from_hdf5(self, index: Any) -> np.ndarray:
         with hdf5_errors():
@@ -91,11 +107,3 @@ def _stored_checksums(dataset: h5d.DatasetID) -> np.ndarray | None:
     require(len(attribute.shape) == 1 and attribute.dtype == np.uint64, "a list of checksums is no such list")
     attribute.read(found := np.empty(attribute.shape, np.uint64))
     return found
-
-
-def _unpacked(dataset: h5d.DatasetID, dtype: np.dtype, chunk: tuple[int], start: int) -> np.ndarray:
-    with hdf5_errors():
-        skipped_filters, packed = dataset.read_direct_chunk((start,))
-        if skipped_filters:
-            return h5py.Dataset(dataset)[start : start + chunk[0]]
-    return chunks.unpack(packed, dtype, chunk[0])

@@ -129,7 +129,7 @@ def _read(old: BinaryIO, place: Place) -> np.ndarray:
         return array
     array, chunk = np.empty(shape, dtype), place["chunks"]
     for corner, _, offset, size in place["pieces"]:
-        values = chunks.unpack(content(offset, size), dtype, math.prod(chunk)).reshape(chunk)
+        values = chunks.unpack(content(offset, size), np.empty(chunk, dtype))
         part = array[chunks.region(corner, chunk)]
         part[...] = values[tuple(map(slice, part.shape))]
     return array

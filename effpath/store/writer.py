@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import weakref
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from effpath.store.shield import ShieldedFile, uninterrupted
 FORMAT_VERSION = 2
 _LAYOUT = ("v110", "v110")  # the oldest in which all of HDF5's own records carry checksums
 _WORTH_COMPRESSING = 1024
+_CHUNKS_AT_ONCE = 64
 
 
 def json_array(content: Any) -> np.ndarray:
@@ -67,8 +69,7 @@ class NewHDF5:
         if compress and array.ndim and array.nbytes >= _WORTH_COMPRESSING:
             chunk = chunks.shape_for(array.shape)
             dataset = self.chunked(array.dtype, h5s.create_simple(array.shape), chunk)
-            for corner, values in chunks.cut(array, chunk):
-                self.write_chunk(dataset, corner, chunks.pack(values))
+            self.write_chunks(dataset, chunks.cut(array, chunk))
             return dataset, None
         array = np.asarray(array, order="C")
         kind, space = h5t.py_create(array.dtype, logical=True), h5s.create_simple(array.shape)
@@ -86,10 +87,15 @@ class NewHDF5:
         settings.set_deflate(1)
         return h5d.create(self.handle.id, None, h5t.py_create(dtype, logical=True), space, settings)
 
-    def write_chunk(self, dataset: h5d.DatasetID, corner: tuple[int, ...], packed: bytes) -> None:
-        dataset.write_direct_chunk(corner, packed)
-        self._digest.update(packed)
-        self.shield.check()
+    def write_chunks(
+        self, dataset: h5d.DatasetID, pieces: Iterator[tuple[tuple[int, ...], np.ndarray]]
+    ) -> None:
+        while some := list(itertools.islice(pieces, _CHUNKS_AT_ONCE)):
+            corners, values = zip(*some)
+            for corner, packed in zip(corners, chunks.each(chunks.pack, values)):
+                dataset.write_direct_chunk(corner, packed)
+                self._digest.update(packed)
+                self.shield.check()
 
     def group(self, name: str) -> h5g.GroupID:
         """A group, which is made if it is not there."""
@@ -167,35 +173,37 @@ class Writer:
 
 
 class _Column:
-    """A one-dimensional dataset that grows a chunk at a time."""
+    """A one-dimensional dataset that grows by whole chunks. What does not fill one waits in memory."""
 
     def __init__(self, file: NewHDF5, dtype: np.dtype) -> None:
-        self._file, self._dataset = file, None
-        self._chunk, self._filled, self._written = np.empty(chunks.ELEMENTS, dtype), 0, 0
+        self._file = file
+        self._dataset: h5d.DatasetID | None = None
+        self._waiting, self._filled, self._written = np.empty(chunks.ELEMENTS, dtype), 0, 0
 
     def append(self, values: np.ndarray) -> None:
-        while len(values):
-            taken, values = np.split(values, [len(self._chunk) - self._filled])
-            self._chunk[self._filled : self._filled + len(taken)] = taken
-            self._filled += len(taken)
-            if self._filled == len(self._chunk):
-                self._write()
+        size = len(self._waiting)
+        head, values = values[: size - self._filled], values[size - self._filled :]
+        self._waiting[self._filled : self._filled + len(head)] = head
+        self._filled += len(head)
+        if self._filled == size:
+            self._filled = len(values) % size
+            whole = values[: len(values) - self._filled].astype(self._waiting.dtype, copy=False)
+            self._write([self._waiting, *whole.reshape(-1, size)], size + len(whole))
+            self._waiting[: self._filled] = values[len(whole) :]
 
-    def _write(self) -> None:
-        self._chunk[self._filled :] = 0
-        packed = chunks.pack(self._chunk)
+    def _write(self, pieces: list[np.ndarray], length: int) -> h5d.DatasetID:
+        corners = ((start,) for start in itertools.count(self._written, len(self._waiting)))
+        self._written += length
         with self._file.changing():
             if self._dataset is None:
                 space = h5s.create_simple((0,), (h5s.UNLIMITED,))
-                self._dataset = self._file.chunked(self._chunk.dtype, space, self._chunk.shape)
-            assert self._dataset is not None
-            self._dataset.set_extent((self._written + self._filled,))
-            self._file.write_chunk(self._dataset, (self._written,), packed)
-        self._written, self._filled = self._written + self._filled, 0
+                self._dataset = self._file.chunked(self._waiting.dtype, space, self._waiting.shape)
+            self._dataset.set_extent((self._written,))
+            self._file.write_chunks(self._dataset, zip(corners, pieces))
+        return self._dataset
 
     def finish(self) -> h5d.DatasetID:
         if self._dataset is None:
-            return self._file.dataset(self._chunk[: self._filled], compress=True)[0]
-        if self._filled:
-            self._write()
-        return self._dataset
+            return self._file.dataset(self._waiting[: self._filled], compress=True)[0]
+        self._waiting[self._filled :] = 0
+        return self._write([self._waiting] * bool(self._filled), self._filled)

@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import effpath
-from effpath.profiling import parts
 from tests.profiling.job import example
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no correctly predicted")
@@ -42,7 +41,7 @@ def test_class_paths_count_the_correctly_predicted_samples():
         (lambda x: [(x, torch.full((16,), 10))], "label 10 is outside the 10 classes"),
         (lambda x: [(x, torch.full((16,), -1))], "label -1 is outside"),
         (lambda x: [(x, torch.rand(16))], "whole class indices"),
-        (lambda x: [(x, torch.eye(10)[:1].expand(16, 10))], "give one each"),
+        (lambda x: [(x, torch.zeros(15, dtype=torch.long))], "give one each"),
     ],
 )
 def test_bad_loaders(batches, message, tmp_path):
@@ -52,13 +51,6 @@ def test_bad_loaders(batches, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_many_parts_merge_in_rounds_to_the_same_counts(tmp_path, monkeypatch):
-    model, data = example()
-    monkeypatch.setattr(parts, "_OPEN_AT_ONCE", 3)
-    found = profile(model, DataLoader(data, 1), out=tmp_path / "classes.h5", checkpoint_seconds=0)
-    assert found == profile(model, DataLoader(data, 1)) and os.listdir(tmp_path) == ["classes.h5"]
-
-
 def job(*args, launcher=()):
     command = [sys.executable, *launcher, "-m", "tests.profiling.job", *map(str, args)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
@@ -66,7 +58,7 @@ def job(*args, launcher=()):
 
 @pytest.mark.parametrize(
     ("function", "calls", "batches_left"),
-    [("add", 3, 4), ("json_array", 4, 3), ("json_array", 7, 0), ("publish", 1, 0), ("unlink", 3, 2)],
+    [("add", 3, 4), ("json_array", 4, 3), ("json_array", 7, 0), ("publish", 1, 0), ("unlink", 6, 0)],
     ids=["counting", "writing a part", "merging", "publishing", "clearing up"],
 )
 def test_a_killed_profile_resumes_to_the_same_bytes(function, calls, batches_left, tmp_path):

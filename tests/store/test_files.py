@@ -83,6 +83,16 @@ def test_files_of_format_1_open_whole():
     assert run["0"].input.equal(x) and run["4"].grad_output.equal(torch.ones(4, 2))
 
 
+def test_format_1_merges_with_format_2_and_its_interrupted_recordings_are_recovered(tmp_path):
+    model, x, labels = make.example()
+    paths = effpath.extract(model, torch.cat([x, x + 1]))
+    effpath.ClassPaths.from_paths(paths[4:], labels).save(tmp_path / "new.h5")
+    merged = effpath.load(FORMAT_1 / "classes.h5").merge(effpath.load(tmp_path / "new.h5"))
+    assert merged == effpath.ClassPaths.from_paths(paths, labels * 2)
+    run = effpath.recover(FORMAT_1 / "killed.h5", out=tmp_path / "run.h5")
+    assert run["0"].input.equal(x.repeat(6, 1, 1, 1)) and run.labels.tolist() == labels * 6
+
+
 def use(file):
     with effpath.load(file) as loaded:
         if isinstance(loaded, effpath.Run):
