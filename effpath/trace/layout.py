@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import NamedTuple
 
 from effpath.trace.graph import Step, Value
@@ -52,12 +52,6 @@ def carried(step: Step, operand: int, coordinate: Coordinate) -> Coordinate | No
         if step.kind not in ("view", "concatenate") or not whole:
             return None
     return Coordinate(within * strides_of(after)[moved], coordinate.size)
-
-
-def sample_coordinates(steps: Iterable[Step], samples: int, axis: int) -> dict[Value, Coordinate]:
-    from effpath.trace.samples import SampleLayout
-
-    return SampleLayout.follow(steps, samples, axis).strided
 
 
 def channel_coordinates(steps: list[Step], images: Container[Value] = ()) -> dict[Value, Coordinate]:

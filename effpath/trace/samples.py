@@ -122,6 +122,10 @@ class SampleLayout:
         """Any value's samples as a list, those with a stride too."""
         return self.indexed.get(value) or SampleIndex(self.strided[value].stride, np.arange(self.count))
 
+    def alike(self, first: Value, second: Value) -> bool:
+        """Whether equal flat indices of the two have equal samples."""
+        return all(each.get(first) == each.get(second) for each in (self.strided, self.indexed))
+
     def sole_owner(self, value: Value) -> int | None:
         """The sample that has all of ``value``, as it has one image of a list."""
         index = self.indexed.get(value)
@@ -233,20 +237,18 @@ def _moved(step: Step, owners: list[Tensor]) -> Tensor | None:
         first = owners[0].view(-1, step.inputs[0].shape[-1])[:, 0]
         return (first if args["rows"] is None else first[args["rows"].cpu()]).repeat_interleave(shape[-1])
     if "bag" in args:
-        target, terms, count = args["bag"], owners[0].view(1, -1, 1).expand(1, -1, shape[1]), shape[0]
+        target, terms, count = args["bag"], owners[0].view(1, -1, 1), shape[0]
     else:
         *sizes, count = args["rows"]
-        joined = torch.cat(
-            [
-                each.view(size // count // args["inner"], rows, args["inner"])
-                for each, rows in zip(owners, sizes)
-            ],
-            1,
-        )
-        target, terms = args["target"], joined[:, args["source"]]
+        outer = size // count // args["inner"]
+        joined = torch.cat([each.view(outer, rows, args["inner"]) for each, rows in zip(owners, sizes)], 1)
+        whole_rows = (joined == joined[..., :1]).all()
+        target, terms = args["target"], (joined[..., :1] if whole_rows else joined)[:, args["source"]]
     sums = terms.new_full((len(terms), count, terms.shape[2]), _NOBODY)
     sums[:, target] = terms
-    return sums.view(-1) if sums[:, target].equal(terms) else None
+    return (
+        sums.expand(-1, -1, size // len(sums) // count).reshape(-1) if sums[:, target].equal(terms) else None
+    )
 
 
 def _stride(owners: Tensor, shape: tuple[int, ...], samples: int) -> int | None:

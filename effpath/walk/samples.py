@@ -16,7 +16,6 @@ import numpy as np
 from effpath.core.errors import UnsupportedError
 from effpath.trace import Step, Trace, Value
 from effpath.trace.graph import MOVES, ancestors
-from effpath.trace.layout import Coordinate
 from effpath.trace.samples import Placement, SampleLayout, by_rows, on_axis
 from effpath.walk.rules.pointwise import no_rule
 from effpath.walk.scores import SAY_WHICH
@@ -59,11 +58,6 @@ def recorded_samples(
     best = max(layouts, key=lambda layout: sum(each in layout for each in sums))
     one_graph = not best.listed and any(_sums_rows(each.step) and each not in best for each in sums)
     return SampleLayout.follow(trace.steps, 1) if one_graph else best
-
-
-def find_batch(trace: Trace, scores: Value, hidden: bool) -> tuple[int, int, dict[Value, Coordinate]]:
-    layout = find_samples(trace, scores, hidden)
-    return layout.count, layout.axis, layout.strided
 
 
 def _first_fitting(
@@ -136,7 +130,10 @@ def _is_packed(step: Step) -> bool:
 
 
 def _sums_rows(step: Step) -> bool:
-    return step.kind == "indexed_sum" and step.output.size == step.args["rows"][-1] * step.args["inner"]
+    """Whether it could be a graph's: a sum of whole rows by index."""
+    if step.kind != "indexed_sum" or "pixels" in step.args:
+        return False
+    return step.output.size == step.args["rows"][-1] * step.args["inner"]
 
 
 def _listed_guesses(trace: Trace, samples: int | None) -> Iterator[Guess]:

@@ -8,8 +8,9 @@ import numpy as np
 
 from effpath.kernels.select import Array
 from effpath.paths.batch import LayerPaths
-from effpath.trace import Value
+from effpath.trace import Step, Value
 from effpath.trace.samples import SampleLayout
+from effpath.walk.rules import Links
 from effpath.walk.samples import mixes_samples, samples_lost
 from effpath.walk.table import LayerTable
 from effpath.walk.walk import Visit
@@ -37,19 +38,33 @@ class UnevenFindings:
         if links is None or not len(links.target):
             return
         sample, target = self._located(step.output, links.target.cpu().numpy())
-        flat = links.source.cpu().numpy()
-        operand = np.zeros_like(flat) if links.operand is None else links.operand.cpu().numpy()
-        source, ports = np.empty_like(target), self._table.sources[step.name]
+        source = self._sources(step, links, sample, target)
+        weight = target if links.weight is None else links.weight.cpu().numpy()
+        self._synapses[step.name].append((sample, target, source, links.contribution.cpu().numpy(), weight))
+
+    def _sources(self, step: Step, links: Links, sample: Array, target: Array) -> Array:
+        """Each synapse's source, counted through its sample's share of the layers that the step reads."""
+        flat, ports = links.source.cpu().numpy(), self._table.sources[step.name]
+        used, operand = np.unique(
+            np.zeros_like(flat) if links.operand is None else links.operand.cpu(), return_inverse=True
+        )
+        values = [step.inputs[i].base for i in used]
         firsts = np.cumsum([0 * self._sizes[step.name], *(self._sizes[name] for name in ports)], axis=0)
-        for i in np.unique(operand):
-            value, mine = step.inputs[i].base, np.flatnonzero(operand == i)
+        names = [value.step.name for value in values]
+        firsts = firsts[[i if ports.count(name) > 1 else ports.index(name) for i, name in zip(used, names)]]
+        if step.kind == "memory" and all(self._samples.alike(value, step.output) for value in values):
+            starts = firsts + [
+                self._starts[value] for value in values
+            ]  # one for each time step, so all at once
+            return starts[operand, sample] + target - self._starts[step.output][sample]
+        source = np.empty_like(target)
+        for i, value in enumerate(values):
+            mine = np.flatnonzero(operand == i)
             owner, within = self._located(value, flat[mine])
             if (owner != sample[mine]).any():
                 raise mixes_samples(step)
-            name = value.step.name
-            source[mine] = firsts[i if ports.count(name) > 1 else ports.index(name)][owner] + within
-        weight = target if links.weight is None else links.weight.cpu().numpy()
-        self._synapses[step.name].append((sample, target, source, links.contribution.cpu().numpy(), weight))
+            source[mine] = firsts[i, owner] + within
+        return source
 
     def _located(self, value: Value, flat: Array) -> tuple[Array, Array]:
         """The sample of each flat index, and its index within that sample's share of the layer."""

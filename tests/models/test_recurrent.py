@@ -254,6 +254,15 @@ def test_recordings_give_the_same_paths(tmp_path):
         assert effpath.extract(stored) == expected
 
 
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_a_trace_that_keeps_nothing(kind):
+    model, x = classifier(kind), torch.stack(sentences(4, 4))
+    assert not effpath.unsupported_ops(model, x) and not effpath.unsupported_ops(as_cell(model, kind), x)
+    with effpath.record(model, layers="head") as run:
+        logits = model(x)
+    assert run["head"][1].output.equal(logits[1])
+
+
 def test_dropout_between_layers_in_training_mode_is_refused():
     model = classifier("gru", num_layers=2, dropout=0.5)
     with (

@@ -1,8 +1,7 @@
-"""Lowering of sums and maxima by index, of sparse products, and of sampling at a grid of points."""
+"""Lowering of sums and maxima by index, and of sparse products."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -145,32 +144,3 @@ def sparse_product(op: Op, left: Tensor, right: Tensor, reduce: str = "sum", fac
     rows = (matrix.shape[1], matrix.shape[0]) if on_left else (matrix.shape[0], matrix.shape[1])
     entries = Entries(target, source, rows, x.shape[-1] if on_left and x.ndim > 1 else 1)
     _reduced(op, None, x, entries, reduce, False, listed.values() * factor)
-
-
-@lowers("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")
-def grid_sample(
-    op: Op, x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, corners: bool = True
-) -> None:
-    """A sum of the pixels around each point. The grid is a constant, as attention's probabilities are.
-
-    The op is measured on sparse patterns of pixels, so that each point meets at most one pixel of a pattern.
-    """
-    if not op.value(x):
-        raise NoRule("of a constant image")
-    batch, channels, *area = x.shape
-    pixels, period = torch.arange(math.prod(area)).view(area), 4 if mode == 2 else 2
-    planes = torch.arange(batch * channels).view(batch, channels)
-    points, found = grid.detach().cpu().double(), []
-    for corner in itertools.product(range(period), repeat=len(area)):
-        pattern = torch.zeros(area, dtype=torch.float64)
-        pattern[tuple(slice(start, None, period) for start in corner)] = 1
-        probes = torch.stack([pattern, pattern * pixels]).expand(batch, 2, *area)
-        share, weighted = torch.grid_sampler(probes, points, mode, padding, corners).flatten(2).unbind(1)
-        sample, point = (share.abs() > 1e-9).nonzero(as_tuple=True)
-        pixel = (weighted[sample, point] / share[sample, point]).round().long()
-        target = planes[sample] * share.shape[1] + point[:, None]
-        source = planes[sample] * pixels.numel() + pixel[:, None]
-        found.append((target.flatten(), source.flatten(), share[sample, point].repeat_interleave(channels)))
-    target, source, share = map(torch.cat, zip(*found))
-    entries = Entries(target.to(x.device), source.to(x.device), (x.numel(), op.output.numel()))
-    _reduced(op, None, x, entries, "sum", False, share.to(working(x.dtype)).to(x.device))

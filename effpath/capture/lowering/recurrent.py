@@ -55,7 +55,7 @@ class Cell:
         self.states = [
             state
             if state.value
-            else self._step("initial", part, [like], state.tensor.to(self._dtype), rows=rows)
+            else self._step("initial", part, [like.value], state.tensor.to(self._dtype), rows=rows)
             for part, state in zip(("hidden", "cell"), states)
         ]
 
@@ -65,7 +65,7 @@ class Cell:
             return Held(states[number], None)
         self._op.tracer.use(value, states)
         index = numbered(states)[number]
-        return self._step("gather", part, [Held(states, value)], states[number].clone(), index=index)
+        return self._step("gather", part, [value], states[number].clone(), index=index)
 
     def advance(self, rows: Tensor | None, results: Sequence[Tensor] = ()) -> None:
         """Read these ``rows`` of the input, or all. ``results`` are the new states, where torch gave them."""
@@ -118,12 +118,12 @@ class Cell:
         last = before.value.base.step
         if last.kind == "memory" and last.output.shape == before.value.shape and last.inputs[0].holders():
             first, *written = last.inputs
+            self._op.tracer.use(first, first.dense())
         else:
             first, written = before.value, []
-        inputs = [Held(first.dense(), first), *(Held(new, each) for each in written), candidate]
-        self._op.tracer.use(first, inputs[0].tensor)
+            self._op.tracer.use(first, before.tensor)
         state = results[0] if results else torch.addcmul(write * new, keep, before.tensor)
-        return self._step("memory", part, inputs, state)
+        return self._step("memory", part, [first, *written, candidate.value], state)
 
     def _candidate(
         self, part: str, recurrent: Held, rows: Any, new: Tensor, start: int, reset: Any, **args: Any
@@ -132,10 +132,10 @@ class Cell:
         for each in inputs:
             self._op.tracer.use(each.value, each.tensor)  # type: ignore[arg-type]
         args = {"off": None, "rows": rows, "start": start, "reset": reset} | args
-        return self._step("candidate", part, inputs, new, **args)
+        return self._step("candidate", part, [each.value for each in inputs], new, **args)
 
     def _scaled(self, part: str, x: Held, result: Tensor, scale: Tensor | float) -> Held:
-        return self._step("affine", part, [x], result, scale=scale, shift=0.0, exact=False)
+        return self._step("affine", part, [x.value], result, scale=scale, shift=0.0, exact=False)
 
     def _linear(self, part: str, x: Held, weight: Tensor, bias: Tensor | None) -> Held:
         result = F.linear(
@@ -147,11 +147,12 @@ class Cell:
         *batch, feature = range(result.ndim)
         labels = [[*batch, feature], [result.ndim, feature], [*batch, result.ndim]]
         axes = [[*batch, None]]
-        return self._step("linear", part, [x], result, axes=axes, weight=weight, labels=labels, factor=1)
+        return self._step(
+            "linear", part, [x.value], result, axes=axes, weight=weight, labels=labels, factor=1
+        )
 
-    def _step(self, kind: str, part: str, inputs: Sequence[Held], result: Tensor, **args: Any) -> Held:
-        values = [each.value for each in inputs if each.value]
-        self._op.emit(kind, values, result, part=part + self._suffix, channel_axis=-1, **args)
+    def _step(self, kind: str, part: str, inputs: Sequence[Any], result: Tensor, **args: Any) -> Held:
+        self._op.emit(kind, inputs, result, part=part + self._suffix, channel_axis=-1, **args)
         return Held(result, self._op.keep(result))
 
 

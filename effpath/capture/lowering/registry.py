@@ -112,7 +112,7 @@ class Op:
         """Make ``output``, by default the first, a step of ``inputs``. ``dense`` rules read them all."""
         values = []
         for each in inputs:
-            if isinstance(each, Tensor):
+            if not isinstance(each, Value):
                 tensor, each = each, self.operands[id(each)]
                 if kind != "unsupported" and not any(tensor is other for other in self.written):
                     self.tracer.use(each, tensor, dense)

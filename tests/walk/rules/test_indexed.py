@@ -122,6 +122,22 @@ def test_sampling_at_a_grid_is_interpolation(mode):
     )
 
 
+@pytest.mark.parametrize(("aligned", "ratio"), [(True, 2), (False, -1)])
+def test_boxes_are_sums_of_the_pixels_that_autograd_names(aligned, ratio):
+    ops = pytest.importorskip("torchvision.ops")
+    boxes = torch.tensor(
+        [[0, 1.0, 2, 9, 7], [1, -3, 0.5, 4, 13], [0, 3, 3, 3.5, 4], [1, 2, 1, 11, 6]]
+    ).double()
+    x = inputs(2, 2, 5, 6)
+
+    def pooled(x):
+        return ops.roi_align(x, boxes, (2, 3), 0.5, ratio, aligned)[[0, 2, 1, 3]].view(2, -1)
+
+    slopes = torch.autograd.functional.jacobian(pooled, x)
+    matrices = torch.stack([slopes[i, :, i].flatten(1) for i in range(2)])
+    assert_same_path(pooled, lambda x: (matrices * x.flatten(1)[:, None]).sum(2), x)
+
+
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_vector_norm_is_its_sum_of_powers(order):
     x = inputs(3, 4, 6)
