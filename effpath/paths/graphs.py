@@ -1,5 +1,6 @@
 """Paths as networkx graphs. Attributes are plain numbers and strings, so GraphML and GEXF can hold them."""
 
+from functools import cache
 from typing import Literal, NamedTuple
 
 import networkx as nx
@@ -52,21 +53,20 @@ def _reaching_logit(
     An intersection or a difference has gaps, so all its edges that are strong enough are kept.
     """
     layers, connected = path.layer_table, not isinstance(path, ClassPath) or path.connected
+    last, none = len(layers) - 1, np.empty(0, np.int64)
+    into = cache(lambda number: _strong_edges(path, level, number, threshold))
+    if connected:
+        unexplored = {last: np.union1d(path._nodes(level, last)[0], _strong_edges(path, level, last, 0)[0])}
+    else:
+        unexplored = {number: np.unique(into(number)[0]) for number in range(len(layers))}
     nodes: dict[str, Array] = {}
     edges: list[_Edges] = []
     total = 0
-    for number in reversed(range(len(layers))):
-        layer = layers[number]
-        if connected and layer.name not in nodes and number < len(layers) - 1:
-            continue
-        keys, attributes = path._edges(level, number)
-        target, operand, source = _decode(layer, level, keys)
-        if connected and number == len(layers) - 1:
-            nodes[layer.name] = np.union1d(path._nodes(level, number)[0], target)
-        strong = np.abs(next(iter(attributes.values()))) >= threshold
-        if not connected:
-            nodes[layer.name] = np.union1d(nodes.get(layer.name, target[:0]), target[strong])
-        keep = strong & np.isin(target, nodes[layer.name])
+    while unexplored:  # each layer comes once, but for recurrent ones, whose sources may come after them
+        layer, new = layers[number := max(unexplored)], unexplored.pop(number)
+        nodes[layer.name] = np.union1d(nodes.get(layer.name, none), new)
+        target, operand, source, attributes = into(number)
+        keep = np.isin(target, new)
         if (total := total + keep.sum()) > limit:
             raise ValueError(
                 f"The {level}-level graph has more than {limit:,} edges, at about a kilobyte each. Use "
@@ -74,13 +74,25 @@ def _reaching_logit(
             )
         for i in np.unique(operand[keep]):
             name, mine = layer.sources[i].name, keep & (operand == i)
-            nodes[name] = np.union1d(nodes.get(name, source[:0]), source[mine])
+            if name in layers.numbers and len(new := np.setdiff1d(source[mine], nodes.get(name, none))):
+                unexplored[layers.index(name)] = np.union1d(unexplored.get(layers.index(name), none), new)
             edges.append(
                 _Edges(
                     name, layer.name, source[mine], target[mine], {k: v[mine] for k, v in attributes.items()}
                 )
             )
     return nodes, edges
+
+
+def _strong_edges(
+    path: Path, level: Level, number: int, threshold: float
+) -> tuple[Array, Array, Array, dict[str, Array]]:
+    """The targets, operands, sources and attributes of the edges into a layer that reach the threshold."""
+    keys, attributes = path._edges(level, number)
+    strong = np.abs(next(iter(attributes.values()))) >= threshold
+    return *_decode(path.layer_table[number], level, keys[strong]), {
+        k: v[strong] for k, v in attributes.items()
+    }
 
 
 def _decode(layer: Layer, level: Level, keys: Array) -> tuple[Array, Array, Array]:

@@ -232,6 +232,14 @@ def look_up(
     for row in rows:
         wanted += offsets[row + 1] - offsets[row]
     span = known[-1] - prefix + 1 if len(known) else 0
+    if span <= 8 * wanted:  # few enough possible keys for a table of them all
+        table = np.zeros(span + 1, counts.dtype)
+        for i in range(len(known)):
+            table[U(known[i] - prefix)] = counts[i]
+        for row in rows:
+            for j in range(offsets[row], offsets[row + 1]):
+                out[U(j)] = table[U(min(np.int64(keys[U(j)]), span))]
+        return
     shift = 0  # a table of where each range of keys begins makes most searches one or two steps
     while span >> shift > (2 * len(known) if 16 * wanted > len(known) else 0):
         shift += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +15,11 @@ from effpath.paths.batch import PathBatch
 from effpath.paths.counts import Counts, Group
 from effpath.paths.layers import compared
 from effpath.paths.sample import SamplePaths
-from effpath.paths.tally import LAYER_SHIFT, MEMBERS, local, member_keys
+from effpath.paths.tally import LAYER_SHIFT, MEMBERS, Sum, Tally, local, member_keys
 
 SMOOTHING = 0.1
 """What the likelihood adds to every count, so that an unseen unit has a finite cost."""
+_FEW_CLASSES = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,11 +80,21 @@ def unit_counts(
 def score(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str, measure: str) -> Similarity:
     if measure not in ("overlap", "likelihood"):
         raise ValueError(f'measure must be "overlap" or "likelihood", not {measure!r}.')
+    return scores(counts, paths, groups, unit)[measure]
+
+
+def scores(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str) -> dict[str, Similarity]:
+    """Both measures of each path against its group, for the price of one."""
     header = counts.header
-    layers = header.layers.weighted
-    values, sizes = np.empty((len(paths), len(layers))), np.empty((len(paths), len(layers)), np.int64)
+    layers = list(header.layers.weighted)
+    overlap, likelihood = np.empty((2, len(paths), len(layers)))
+    sizes = np.empty(overlap.shape, np.int64)
+    both = {
+        "overlap": Similarity(overlap, sizes, layers),
+        "likelihood": Similarity(likelihood, sizes, layers),
+    }
     if not len(paths):
-        return Similarity(values, sizes, list(layers))
+        return both
     for batch in paths.batches:
         compared(header.layers, batch.layers, unit, None)
     own = np.concatenate(
@@ -96,11 +108,9 @@ def score(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str, me
         sizes[:, i] = np.concatenate(list(map(np.diff, each_offsets)))
         offsets = np.concatenate([[0], sizes[:, i].cumsum()])
         found = unit_counts(counts, layer, unit, offsets, np.concatenate(each_units), rows)
-        overlap, mean_log = keys.row_means(offsets, found, own, logs)
-        values[:, i] = (
-            np.where(others > 0, overlap, np.nan) if measure == "overlap" else mean_log - log_others
-        )
-    return Similarity(values, sizes, list(layers))
+        shares, mean_log = keys.row_means(offsets, found, own, logs)
+        overlap[:, i], likelihood[:, i] = np.where(others > 0, shares, np.nan), mean_log - log_others
+    return both
 
 
 def jaccard(first: Counts, second: Counts, unit: str, layer: str | None) -> Array:
@@ -113,26 +123,46 @@ def jaccard(first: Counts, second: Counts, unit: str, layer: str | None) -> Arra
 
 def shared_units(first: Counts, second: Counts, unit: str, layer: str) -> tuple[Array, Array, Array]:
     """In one layer: how many units each two classes share, and how many each class of either side has."""
-    from scipy import sparse
-
     sides = [first] if first is second else [first, second]
     rows = [
-        local(c.read_layer(group, unit, c.header.layers.index(layer)))
-        for c in sides
-        for group in c.header.samples
+        c.read_layer(group, unit, c.header.layers.index(layer)) for c in sides for group in c.header.samples
     ]
-    sizes = np.array(list(map(len, rows)))
-    _, column, holders = np.unique(np.concatenate(rows), return_inverse=True, return_counts=True)
-    offsets = np.concatenate([[0], sizes.cumsum()])
-    table = sparse.csr_array(
-        (np.ones(len(column), np.int32), column, offsets), shape=(len(rows), len(holders))
-    ).tocsc()
+    sets = [Tally(local(each), np.ones(len(each.keys), np.int32)) for each in rows]
+    sizes = np.array([len(each.keys) for each in sets])
+    shared = _shared_by_pairs(sets) if len(sets) <= _FEW_CLASSES else _shared_by_product(sets)
+    np.fill_diagonal(shared, sizes)
     left, right = slice(len(first.header.samples)), slice(len(rows) - len(second.header.samples), None)
-    common = holders > max(16, len(rows) // 32)  # a unit that many classes hold is cheaper in a dense product
+    return shared[left, right], sizes[left], sizes[right]
+
+
+def _shared_by_pairs(sets: list[Tally]) -> Array:
+    shared = np.zeros((len(sets), len(sets)))
+    for (i, one), (j, other) in itertools.combinations(enumerate(sets), 2):
+        shared[i, j] = shared[j, i] = len(one.keys) + len(other.keys) - len(one.union(other).keys)
+    return shared
+
+
+def _shared_by_product(sets: list[Tally]) -> Array:
+    """From a table of which set holds which unit. The diagonal lacks the units that only one set holds."""
+    from scipy import sparse
+
+    every = Sum(sets).total()
+    every = every.where(every.counts > 1)
+    listed = np.concatenate([each.keys for each in sets])
+    column = np.empty(len(listed), np.int32)
+    offsets = np.cumsum([0, *(len(each.keys) for each in sets)])
+    numbers = np.arange(1, len(every.keys) + 1, dtype=np.int32)
+    keys.look_up(offsets, listed, np.arange(len(sets)), every.keys, numbers, 0, column)
+    kept = np.flatnonzero(column)
+    entries = np.ones(len(kept), np.int32), column[kept] - 1, kept.searchsorted(offsets)
+    table = sparse.csr_array(entries, shape=(len(sets), len(numbers))).tocsc()
+    common = every.counts > max(
+        4, len(sets) // 32
+    )  # a unit that many classes hold is cheaper in a dense product
     rare = table[:, ~common]
     shared = (rare @ rare.T).toarray().astype(np.float64)
-    dense, step = np.flatnonzero(common), max(1, (1 << 24) // len(rows))
+    dense, step = np.flatnonzero(common), max(1, (1 << 24) // len(sets))
     for low in range(0, len(dense), step):
         block = table[:, dense[low : low + step]].astype(np.float32).toarray()
         shared += block @ block.T
-    return shared[left, right], sizes[left], sizes[right]
+    return shared

@@ -3,6 +3,7 @@ from collections import Counter
 import networkx as nx
 import numpy as np
 import pytest
+import torch
 
 import effpath
 from tests.helpers import golden
@@ -63,3 +64,24 @@ def test_a_large_graph_is_refused_and_a_threshold_prunes_it(paths):
     whole, pruned = (paths[0].to_networkx(level="neuron", threshold=t) for t in (0, 0.1))
     strong = whole.edge_subgraph((u, v) for u, v, c in whole.edges(data="contribution") if abs(c) >= 0.1)
     assert set(pruned) == nx.ancestors(strong, "fc:4") | {"fc:4"} != set(whole)
+
+
+def test_the_graph_of_a_recurrent_layer_follows_every_time_step():
+    class Recurrent(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = torch.nn.LSTM(3, 6, batch_first=True), torch.nn.Linear(6, 2)
+
+        def forward(self, x):
+            return self.head(self.rnn(x)[0][:, -1])
+
+    torch.manual_seed(0)
+    (path,) = effpath.extract(Recurrent(), torch.randn(1, 6, 3), theta=0.9)
+    expected = {
+        (f"{layer.sources[operand].name}:{source}", f"{layer.name}:{target}")
+        for layer in path.layer_table
+        for found in [path.synapses(layer.name)]
+        for source, target, operand in zip(found.source, found.target, found.operand)
+    }
+    graph = path.to_networkx(level="neuron")
+    assert set(graph.edges) == expected and nx.is_directed_acyclic_graph(graph)
