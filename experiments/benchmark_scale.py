@@ -9,10 +9,18 @@ class mixes unlike images, which overlap less than a real class's, and repeats p
 """
 
 import argparse
+import itertools
+import statistics
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
+import h5py
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -51,21 +59,68 @@ class AlwaysRight(nn.Module):
         return torch.where(torch.arange(self.classes) == labels[:, None], best, -1e4)
 
 
-def measure(folder: Path, samples: int, classes: int, units: tuple[str, ...], out: Path) -> dict[str, float]:
+class Timed:
+    """A loader that notes how long it takes itself, so that cropping can be left out of the times."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader, self.seconds = loader, 0.0
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, taken = iter(self.loader), []
+        for _ in range(len(self.loader)):
+            self.seconds += measuring.seconds(lambda: taken.append(next(batches)))
+            yield taken.pop()
+
+
+def forward_seconds(model: nn.Module, loader: DataLoader) -> float:
+    """The plain forward pass, for one image."""
+    with torch.no_grad():
+        times = [measuring.seconds(partial(model, *x)) / len(y) for x, y in itertools.islice(loader, 15)]
+    return statistics.median(times)
+
+
+@contextmanager
+def watching_disk(folder: Path) -> Iterator[list[int]]:
+    """Yields a list that ends with the most bytes in `folder`. That is reached just before some file is renamed."""
+    peak, replace = [0], Path.replace
+
+    def measured(file: Path, target: Path) -> Path:
+        peak[0] = max(peak[0], sum(each.stat().st_size for each in folder.rglob("*") if each.is_file()))
+        return replace(file, target)
+
+    with mock.patch.object(Path, "replace", measured):
+        yield peak
+
+
+def measure(
+    folder: Path, samples: int, classes: int, units: tuple[str, ...], scratch: Path
+) -> dict[str, float]:
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", ".*the data has no sample of class")
-    model, loader = AlwaysRight(classes), DataLoader(Crops(folder, samples, classes), 8)
-    effpath.profile(model, [next(iter(loader))], progress=False)  # loads the kernels
-    found = {}
+    model, loader = AlwaysRight(classes).eval(), DataLoader(Crops(folder, samples, classes), 8)
+    effpath.profile(model, itertools.islice(loader, 3), progress=False)  # loads the kernels
+    before, timed, taken = forward_seconds(model, loader), Timed(loader), []
+    with tempfile.TemporaryDirectory(dir=scratch) as name, watching_disk(Path(name)) as peak:
+        out = Path(name, "classes.h5")
+        job = partial(effpath.profile, model, timed, units=units, out=out, progress=False)
+        memory = measuring.peak_megabytes(lambda: taken.append(measuring.seconds(lambda: job().close())))
+        with effpath.load(out) as counted:
+            assert counted.samples.sum() == samples
+        return {
+            "seconds": (taken[0] - timed.seconds) / samples,
+            "forward": (before + forward_seconds(model, loader)) / 2,
+            "memory": memory,
+            "file": out.stat().st_size / 1e6,
+            "compression": uncompressed_bytes(out) / out.stat().st_size,
+            "peak disk": peak[0] / out.stat().st_size,
+        }
 
-    def job() -> None:
-        options = {"units": units, "out": out, "if_exists": "replace", "progress": False}
-        found["seconds"] = measuring.seconds(lambda: effpath.profile(model, loader, **options))
 
-    memory = measuring.peak_megabytes(job)
-    with effpath.load(out) as counted:
-        assert counted.samples.sum() == samples
-    return {"memory": memory, "disk": out.stat().st_size / 1e6} | found
+def uncompressed_bytes(file: Path) -> int:
+    sizes: list[int] = []
+    with h5py.File(file) as opened:
+        opened.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
+    return sum(sizes)
 
 
 def main() -> None:
@@ -84,29 +139,33 @@ def main() -> None:
         (10 * n, 1, every),
         (10 * n, 1, few),
     ]
-    with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
-        found = {
-            s: measuring.in_fresh_process(measure, arguments.photos, *s, Path(folder) / "classes.h5")
-            for s in settings
-        }
+    found = {s: measuring.in_fresh_process(measure, arguments.photos, *s, arguments.out) for s in settings}
     rows = {
         f"{samples:,} samples, {classes} classes, {'all units' if units == every else 'weights and channels'}": {
-            "ms per image": f"{each['seconds'] / samples * 1000:.0f}",
+            "ms per image": f"{each['seconds'] * 1000:.0f}",
+            "forward passes": f"{each['seconds'] / each['forward']:.2f}",
             "peak MB": f"{each['memory']:,.0f}",
-            "file MB": f"{each['disk']:,.0f}",
+            "file MB": f"{each['file']:,.1f}",
+            "compression": f"{each['compression']:.1f}",
+            "peak disk / file": f"{each['peak disk']:.2f}",
         }
         for (samples, classes, units), each in found.items()
     }
     results.table(f"Measured ({measuring.machine()})", rows)
-    scale = IMAGENET / (10 * n)  # one class of the default 1,200 samples is about one of ImageNet's
-    rows = {
-        ", ".join(units): {
-            "hours": f"{found[10 * n, 1, units]['seconds'] * scale / 3600:.0f}",
-            "peak GB": f"{found[10 * n, 1, units]['memory'] / 1000:.1f}",
-            "file GB": f"{found[10 * n, 1, units]['disk'] * scale / 1000:,.0f}",
+    # One class of the default 1,200 samples is about one of ImageNet's. Shuffled, ImageNet's classes have as
+    # little in common within a checkpoint as in the setting with the most classes.
+    rows = {}
+    for name, timing, size in [
+        ("all units, class by class", (10 * n, 1, every), (10 * n, 1, every)),
+        ("all units, shuffled", (10 * n, 10 * k, every), (10 * n, 1, every)),
+        ("weights and channels, class by class", (10 * n, 1, few), (10 * n, 1, few)),
+    ]:
+        gigabytes = found[size]["file"] * IMAGENET_CLASSES / 1000
+        rows[name] = {
+            "hours": f"{found[timing]['seconds'] * IMAGENET / 3600:.0f}",
+            "file GB": f"{gigabytes:,.0f}",
+            "peak disk GB": f"{2 * gigabytes:,.0f}",
         }
-        for units in (every, few)
-    }
     results.table(f"Projected to {IMAGENET:,} images in {IMAGENET_CLASSES:,} classes", rows)
 
 
