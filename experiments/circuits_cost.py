@@ -49,6 +49,7 @@ def jobs(title: str, options: argparse.Namespace) -> dict[str, Any]:
         "effects": partial(circuits, edges=False),
         "effects, stored means": partial(circuits, reference=found.reference, edges=False),
         "effects, baseline": partial(circuits, baseline=baseline, edges=False),
+        "default": circuits,
         "edges": partial(
             circuits, **{"baseline": baseline, "edges": True} if title == "GPT-2" else {"edges": 50}
         ),

@@ -174,18 +174,12 @@ def main() -> None:
     results.table("The logit difference with heads replaced", faithfulness(model, task, circuit))
     ways = {"Zero stand-ins": {"baseline": None}, "Baseline": {}, "Baseline, 5 steps": {"steps": 5}}
     tasks = [prompts(options.prompts, seed) for seed in range(options.draws)]
-    results.table(
-        "Published heads among the top 26",
-        {
-            name: {
-                f"draw {draw}": published_among(
-                    effpath.circuits(model, **task | way, edges=False).mean().heads()
-                )
-                for draw, task in enumerate(tasks)
-            }
-            for name, way in ways.items()
-        },
-    )
+    rows = {}
+    for name, way in ways.items():
+        draws = [effpath.circuits(model, **task | way, edges=False).mean().heads() for task in tasks]
+        rows[name] = {f"draw {number}": published_among(each) for number, each in enumerate(draws)}
+        rows[name]["all together"] = published_among(np.mean(draws, 0))
+    results.table("Published heads among the top 26", rows)
 
 
 if __name__ == "__main__":

@@ -172,9 +172,8 @@ def _joined(requests: Sequence[Request]) -> Request:
     columns = {
         name: [getattr(each, name) for each in requests] for name in ("target", "against", "positions")
     }
-    return replace(
-        requests[0], **{k: torch.cat(v).cpu() for k, v in columns.items() if isinstance(v[0], Tensor)}
-    )  # type: ignore[arg-type]
+    joined: dict[str, Any] = {k: torch.cat(v).cpu() for k, v in columns.items() if isinstance(v[0], Tensor)}
+    return replace(requests[0], **joined)
 
 
 def _ranked_layers(

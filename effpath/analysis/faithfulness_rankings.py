@@ -48,7 +48,7 @@ class Explanation:
             raise ValueError("There is no circuit or path to measure.")
         if isinstance(found, Sequence):
             return Explanation(found, "sample", found[0])
-        return Explanation(found, "class", next(iter(found.values())))
+        return Explanation(found, "class", found[next(iter(found))])
 
     @property
     def origin(self) -> Any:

@@ -31,19 +31,29 @@ def _is_graph(x: Any) -> bool:
     return any(isinstance(getattr(x, name, None), Tensor) for name in ("x", "edge_index")) or bool(tensors(x))
 
 
-def batches_of(x: Any, model: nn.Module | None = None) -> Iterator[tuple[ModelInputs, Any]]:
-    """Each batch with its labels, or ``None``. A loader yields ``x``, ``(x, labels)`` or a mapping."""
+class Labelled(NamedTuple):
+    inputs: ModelInputs
+    labels: Any = None
+    ids: Any = None
+
+
+def batches_of(x: Any, model: nn.Module | None = None) -> Iterator[Labelled]:
+    """A loader yields ``x``, ``(x, labels)``, those with a mapping that has ``"ids"``, or a mapping of keywords."""
     if not is_loader(x):
-        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x, model), None
+        yield Labelled(x if isinstance(x, ModelInputs) else ModelInputs.of(x, model))
         return
     for item in (each for each in x if each is not None):  # a collate function may give None for no samples
         if isinstance(item, Mapping):
             key = next((each for each in ("labels", "label") if each in item), None)
-            yield ModelInputs.of({name: each for name, each in item.items() if name != key}), item.get(key)
-        elif isinstance(item, Tensor) or not isinstance(item, tuple | list):
-            yield ModelInputs.of(item, model), None
-        elif len(item) in (1, 2):
-            yield ModelInputs.of(item[0], model), item[1] if len(item) == 2 else None
+            yield Labelled(
+                ModelInputs.of({k: each for k, each in item.items() if k != key}, model), item.get(key)
+            )
+        elif not isinstance(item, tuple | list):
+            yield Labelled(ModelInputs.of(item, model))
+        elif len(item) in (1, 2) or (len(item) == 3 and isinstance(item[2], Mapping)):
+            yield Labelled(
+                ModelInputs.of(item[0], model), *item[1:2], *(each.get("ids") for each in item[2:])
+            )
         else:
             raise ValueError(
                 f"The loader must yield x or (x, labels), and yielded {len(item)} items. Put several inputs in "

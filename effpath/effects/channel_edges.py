@@ -10,15 +10,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from effpath.effects.axes import UNIT, Axes
 from effpath.effects.cuts import Cut
 
-_WEIGHT_GRADIENTS = {
-    3: torch.nn.grad.conv1d_weight,
-    4: torch.nn.grad.conv2d_weight,
-    5: torch.nn.grad.conv3d_weight,
-}
+_WEIGHT_GRADIENTS = {3: conv1d_weight, 4: conv2d_weight, 5: conv3d_weight}
 _TOLERANCE = 1e-2
 """In channel numbers. Rounding stays far below it, and any real mixing of channels lies far above."""
 

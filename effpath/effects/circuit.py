@@ -281,6 +281,14 @@ class Circuit:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Circuit):
+            return NotImplemented
+        return all(_same(mine, vars(other)[name]) for name, mine in vars(self).items())
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.key, self.target, self.score))
+
     def __repr__(self) -> str:
         whose = f"of {self.samples:,} samples" if self.id is None else repr(self.id)
         edges = "" if self.edges is None else f", {len(self._shown_edges()):,} edges"
@@ -291,6 +299,14 @@ _NO_EDGES = (
     "This circuit's edges were not measured. Pass edges=True to circuits, or edges=50 for those among each "
     "sample's 50 strongest nodes."
 )
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping):
+        return one.keys() == other.keys() and all(_same(one[name], other[name]) for name in one)
+    if isinstance(one, Edges) and isinstance(other, Edges):
+        return all(map(_same, one, other))
+    return np.array_equal(one, other) if np.ndarray in (type(one), type(other)) else one == other
 
 
 def _rows(table: dict[str, Any]) -> list[dict[str, Any]]:

@@ -127,11 +127,19 @@ class Estimate:
         )
         return inputs, embedding
 
-    def sums(self, by_position: Any) -> Sums:
+    def sums(self, by_position: Any, steps: int) -> Sums:
         if not (sites := self.wiring.with_units()):
             raise ValueError(
                 "The model has no weighted layer before the one that makes its scores. Name layers with layers=."
             )
+        odd = self._stand_ins.unpaired(sites) or [site for site in sites if site.routed and steps > 1]
+        if 0 < len(odd) < len(sites):
+            _warn_left_out(
+                odd,
+                "holds other tokens for other inputs, as a routed expert does",
+                "Use reference=, without steps=.",
+            )
+            sites = [site for site in sites if site not in odd]
         return Sums(self.layout, sites, self._stand_ins, by_position)
 
     def units(self, sums: Sums) -> Units:
@@ -139,13 +147,10 @@ class Estimate:
         if not (reached := sums.reached()) or all(site.kind == "embedding" for site in reached):
             raise ValueError(_NO_GRADIENT)
         if cut_off := [
-            s.name for s in sums.sites.values() if s in self.wiring.leading and s.key not in sums.effects
+            s for s in sums.sites.values() if s in self.wiring.leading and s.key not in sums.effects
         ]:
-            warnings.warn(
-                f"No gradient reaches layer {cut_off[-1]!r}"
-                + f" and {len(cut_off) - 1} before it" * (len(cut_off) > 1)
-                + ", so the circuit leaves that out. The model detaches it, runs it under no_grad, or quantises it.",
-                stacklevel=2,
+            _warn_left_out(
+                cut_off, "gets no gradient", "The model detaches it, runs it under no_grad, or quantises it."
             )
         return self.wiring.units(reached, self.parameters)
 
@@ -157,11 +162,11 @@ class Estimate:
             self.aim,
             key=input_keys(self.first.own_inputs, self.layout.placements).tolist(),
             position=[None] * samples if self.position is None else self.position.tolist(),
-            edges=edges or [None] * samples,
+            edges=[None] * samples if edges is None else edges,
         )
 
     def unit_effects(self, settings: Settings, by_position: Any) -> list[Circuit]:
-        sums, keep = self.sums(by_position), settings.steps > 1
+        sums, keep = self.sums(by_position, settings.steps), settings.steps > 1
         for run, logits, seeds in self.points(settings.steps):
             assert isinstance(run.finder, Tapper)
             run.finder.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, keep))
@@ -171,7 +176,7 @@ class Estimate:
         self, settings: Settings, by_position: Any, wanted: Array | None, if_few: bool
     ) -> list[Circuit]:
         """The circuits with the edges among the ``wanted`` nodes [sample, node], by default all."""
-        sums, edges = self.sums(by_position), None
+        sums, edges = self.sums(by_position, settings.steps), None
         for number, (run, logits, seeds) in enumerate(self.points(settings.steps)):
             cutter = run.finder
             assert isinstance(cutter, Cutter)
@@ -182,7 +187,14 @@ class Estimate:
             if edges:
                 edges.add(cutter)
             cutter.release()
-        return self.circuits(sums, settings, edges and edges.edges())
+        return self.circuits(sums, settings, edges.edges() if edges else None)
+
+
+def _warn_left_out(sites: Sequence[Site], cause: str, advice: str) -> None:
+    more = f", and {len(sites) - 1} like it" * (len(sites) > 1)
+    warnings.warn(
+        f"Layer {sites[-1].name!r} {cause}, so the circuit leaves it out{more}. {advice}", stacklevel=2
+    )
 
 
 _NO_GRADIENT = (

@@ -13,6 +13,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from effpath.capture.running import ModelInputs
+from effpath.core.class_indices import whole_numbers
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.effects.batches import Part, batches_of, is_loader, parts_of
@@ -60,20 +61,17 @@ class Job:
             reference=means,
         )
         job = replace(self, edges=False) if loader and self.edges is None else self
-        others = repeat((None, None)) if baseline is None else batches_of(baseline, model)
+        others = repeat(None) if baseline is None else (each.inputs for each in batches_of(baseline, model))
         first, known = 0, None
-        for inputs, labels in batches_of(
+        for inputs, labels, ids in batches_of(
             tqdm(x, "circuits", unit="batch") if progress and loader else x, model
         ):
-            if (other := next(others, None)) is None:
+            if (other := next(others, None)) is None and baseline is not None:
                 raise MismatchError("The baseline's loader ended before the input's.")
-            found = job.labelled(
-                job._batch(model, inputs, paired(model, inputs, other[0]), labels, settings, first), labels
-            )
-            for circuit in found:
-                known = _sharing(replace(circuit, id=first), known)
-                first += 1
-                yield known
+            found = job._batch(model, inputs, paired(model, inputs, other), labels, settings, first)
+            for circuit in job.labelled(found, labels, ids, first):
+                yield (known := _sharing(circuit, known))
+            first += len(found)
         self.request.check_samples(first)
 
     def aimed_at(self, labels: Any, first: int, samples: int) -> Request:
@@ -85,11 +83,14 @@ class Job:
             raise ValueError(
                 'target="label" needs labels: pass a loader of (x, labels), or the labels as target=.'
             )
-        return replace(request, ranks=(None,), target=Request.of(target=labels).target)
+        return replace(request, ranks=(None,), target=whole_numbers(labels, "label"))
 
-    def labelled(self, found: list[Circuit], labels: Any) -> Circuits:
-        plain = labels if self.request.task == "classification" else None
-        return Circuits(found).annotate(labels=plain, class_names=self.class_names)
+    def labelled(self, found: list[Circuit], labels: Any, ids: Any, first: int) -> Circuits:
+        return Circuits(found).annotate(
+            labels=labels if self.request.task == "classification" else None,
+            ids=range(first, first + len(found)) if ids is None else ids,
+            class_names=self.class_names,
+        )
 
     def _batch(
         self,

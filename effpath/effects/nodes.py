@@ -60,18 +60,13 @@ class Wiring:
         first_calls: dict[str, Site] = {}
         for site in sites:  # the calls of a recurrent cell share a name, and are one layer
             first_calls.setdefault(site.name, site)
-        return Units(
-            tuple(
-                UnitLayer(
-                    site.name,
-                    site.kind,
-                    self._layout.axes(site).unit.size,
-                    *nodes.get(site, (None, "")),
-                    *self._parameters(site, parameters),
-                )
-                for site in first_calls.values()
+        layers = []
+        for site in first_calls.values():
+            size, (node, block) = self._layout.axes(site).unit.size, nodes.get(site, (None, ""))
+            layers.append(
+                UnitLayer(site.name, site.kind, size, node, block, *self._parameters(site, parameters))
             )
-        )
+        return Units(tuple(layers))
 
     def _nodes(self, sites: Sequence[Site]) -> dict[Site, tuple[str, str]]:
         """The kind of each node and its block's name. Projections and a block's hidden layers are no nodes."""

@@ -76,9 +76,8 @@ class Layout:
         else:
             channel = NO_AXIS if self._channels[value] == sample else self._channels[value]
             unit, feature = (channel, NO_AXIS) if site.kind == "channel" else (NO_AXIS, channel)
-        axes = Axes(
-            shape, sample, unit, feature, index and torch.from_numpy(index.owners).long(), self.samples
-        )
+        owners = None if index is None else torch.from_numpy(index.owners).long()
+        axes = Axes(shape, sample, unit, feature, owners, self.samples)
         if not axes.consistent:
             raise mixes_samples(value.base.step)
         return axes
@@ -172,6 +171,6 @@ def chosen_sites(
     outputs = chooser.own_tracer.trace.outputs
     names = [name for name in chooser.names if name in outputs and outputs[name].base in chooser.made_by]
     if not names:
-        raise unknown_layer(", ".join(chooser.choice.described()), outputs)
+        raise unknown_layer(", ".join(chooser.choice.described() or ()), outputs)
     chooser.choice.warn_of_unmet(stacklevel=2)
     return {chooser.made_by[outputs[name].base]: name for name in reversed(names)}

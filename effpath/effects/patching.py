@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,7 @@ class Patcher:
             raise MismatchError(f"Layer {name!r} cannot be replaced: it is no output of a torch function.")
         usual = next((site for site in self.plain.sites if site.key == key and site.kind == "head"), None)
         site = usual or Site(key, "channel", values[name].base, values[name].base.step)
-        return Site(**vars(site) | {"given_name": name})
+        return replace(site, given_name=name)
 
     def axes(self, name: str) -> Axes:
         return self.layout.axes(self.site(name))
@@ -156,7 +157,15 @@ class Patcher:
         by_key: dict[Key, Edit] = {}
         for site, edit in edits.items():
             by_key[site.key] = _checked(edit, site, by_key.get(site.key))
-        return Pass(self.model, self.inputs, _Editor(by_key), self.request)
+        run = Pass(self.model, self.inputs, _Editor(by_key), self.request)
+        now = {site.key: site for site in run.sites}
+        for site in edits:
+            owners = self.layout.axes(site).owners
+            if owners is not None and site.key in now:
+                later = run.layout.axes(now[site.key]).owners
+                if later is None or not later.equal(owners):
+                    raise _rerouted(site)
+        return run
 
     def patched(self, masks: Mapping[str, Tensor]) -> Pass:
         def edit(site: Site, mask: Tensor) -> Edit:
@@ -179,13 +188,17 @@ class Patcher:
 def _checked(edit: Edit, site: Site, before: Edit | None) -> Edit:
     def checked(tensor: Tensor) -> Tensor:
         if tensor.numel() != site.value.size:
-            raise MismatchError(
-                f"Layer {site.name!r} changes its shape once earlier units are replaced, as a routed expert does, "
-                "so its own units cannot be. Leave such layers out."
-            )
+            raise _rerouted(site)
         return edit(before(tensor) if before else tensor)
 
     return checked
+
+
+def _rerouted(site: Site) -> MismatchError:
+    return MismatchError(
+        f"Layer {site.name!r} gets other tokens once earlier units are replaced, as a routed expert does, so its "
+        'own units cannot be replaced with them. Leave such layers out, as unit="head" does.'
+    )
 
 
 def as_mask(units: Any, size: int, layer: str, what: str) -> Tensor:

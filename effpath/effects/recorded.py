@@ -137,10 +137,10 @@ def _circuits(recorded: _Recorded, job: Job, stand_ins: StandIns, model: str, fi
         settings,
         aimed,
         key=batch.sample_keys.tolist(),
-        id=annotations.get("ids", range(first, first + layout.samples)),
         position=[None] * layout.samples if position is None else position.tolist(),
     )
-    return replace(job, class_names=job.class_names or annotations.get("class_names")).labelled(found, labels)
+    named = replace(job, class_names=job.class_names or annotations.get("class_names"))
+    return named.labelled(found, labels, annotations.get("ids"), first)
 
 
 def _gradient(batch: Batch, layout: Layout, logits: Value) -> Tensor:

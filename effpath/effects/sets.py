@@ -135,6 +135,9 @@ class Circuits(_Several, Sequence[Circuit]):
     def __add__(self, other: Iterable[Circuit]) -> Circuits:
         return Circuits((*self, *other))
 
+    def __eq__(self, other: object) -> bool:
+        return self.members == other.members if isinstance(other, Circuits) else NotImplemented
+
     def _column(self, name: str) -> Array:
         found = (getattr(each, name) for each in self.members)
         return np.array([-1 if each is None else each for each in found], np.int64)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,11 @@ from effpath.trace import Step, Value
 
 Key = tuple[str, int]
 """A call's name and the number of its output. It is the same in every pass over like inputs."""
-_CLOSING = {"softmax": torch.log, "log_softmax": torch.clone, "sigmoid": torch.logit}
+_CLOSING: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": torch.log,
+    "log_softmax": torch.clone,
+    "sigmoid": torch.logit,
+}
 _LOOK_BACK = 12
 
 
@@ -39,6 +43,11 @@ class Site:
     @property
     def name(self) -> str:
         return self.given_name or self.named_by.name
+
+    @property
+    def routed(self) -> bool:
+        """Whether its rows are tokens sorted by expert, and so are other tokens for another input."""
+        return self.value.base.step.kind == "experts"
 
     @property
     def described(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from effpath.trace.indexing import working
 from effpath.walk.request import Request
 
 _REFERENCE_BYTES = 1 << 28
+_NUMBERS = re.compile(r"#?\d+")
 
 
 class Keeper(SiteFinder):
@@ -73,15 +75,25 @@ class StandIns:
     def kind(self) -> str:
         return "baseline" if self.values is not None else "mean" if self.reference else "zero"
 
+    def unpaired(self, sites: Iterable[Site]) -> list[Site]:
+        """The sites that hold other tokens for the baseline, as routed experts do, and their numbered siblings."""
+        if self.values is None:
+            return []
+        sizes, stems = (
+            {k: v.numel() for k, v in self.values.items()},
+            {s: _NUMBERS.sub("", s.name) for s in sites},
+        )
+        odd = {stem for site, stem in stems.items() if site.routed or sizes.get(site.key) != site.value.size}
+        return [site for site, stem in stems.items() if stem in odd]
+
     def at(self, site: Site, axes: Axes, like: Tensor) -> Tensor:
         """A site's stand-in, which broadcasts against ``axes.split``."""
         if self.values is not None:
             found = self.values.get(site.key)
-            if found is None or found.numel() != like.numel():
-                has = "does not run" if found is None else f"has shape {tuple(found.shape)}"
+            if found is None or found.numel() != like.numel() or site.routed:
                 raise MismatchError(
-                    f"Layer {site.name!r} has shape {tuple(like.shape)} for the input, and {has} for the "
-                    "baseline, so its units cannot be paired. Use reference= instead."
+                    f"Layer {site.name!r} holds other tokens or positions for the baseline, as a routed expert "
+                    "does, so its units cannot be paired. Use reference= instead."
                 )
             return axes.split(found)
         if self.reference is None:
@@ -200,11 +212,11 @@ def _reference_passes(
     if isinstance(data, Tensor) and data.ndim > 1 and len(data) > 8:
         try:
             first: Pass | None = run(ModelInputs.of(data[:7]))
-        except RuntimeError:
+        except (RuntimeError, IndexError):  # the model, or scores=, counts on the batch's size
             first = None
         if first and (first.layout.samples, first.layout.batch_axis) == (7, 0):
             size = max(1, 7 * _REFERENCE_BYTES // (1 + sum(4 * site.value.size for site in first.sites)))
             yield first
             yield from (run(ModelInputs.of(part)) for part in data[7:].split(size))
             return
-    yield from (run(inputs) for inputs, _ in batches_of(data, model))
+    yield from (run(each.inputs) for each in batches_of(data, model))

@@ -306,7 +306,7 @@ def test_a_baseline_needs_the_samples_tokens_and_a_reference_its_weights():
 
 
 def test_a_layer_that_no_gradient_reaches_is_left_out_with_a_warning():
-    with pytest.warns(UserWarning, match="No gradient reaches layer 'net.0'"):
+    with pytest.warns(UserWarning, match="'net.0' gets no gradient"):
         assert effpath.circuits(broken(torch.detach), rows()).layers == ["net.2"]
 
 

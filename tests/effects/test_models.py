@@ -117,3 +117,24 @@ def test_batches_that_use_other_experts_line_up():
         np.testing.assert_allclose(apart.mean().effects(layer), whole.effects(layer).mean(0), atol=1e-12)
     assert whole.effects("experts.1").any(1).tolist() == [False, False, True, False, True]
     assert_edges_add_up(apart.mean())
+
+
+def test_routed_experts_are_never_paired_with_other_tokens():
+    sizes = SIZES | {
+        "num_key_value_heads": 2,
+        "num_local_experts": 3,
+        "initializer_range": 0.3,
+        "pad_token_id": 0,
+    }
+    model = transformers.MixtralForSequenceClassification(transformers.MixtralConfig(**sizes)).eval()
+    x, other = torch.randint(3, 30, (2, 3, 6))
+    whole = effpath.circuits(model, x)
+    experts = [name for name in whole.layers if "experts" in name]
+    np.testing.assert_allclose(whole.array, effpath.circuits(model, x, batch_size=1).array, atol=1e-4)
+    assert_edges_add_up(whole[1])
+    with pytest.warns(UserWarning, match="as a routed expert does"):
+        paired = effpath.circuits(model, x, baseline=other)
+    assert experts and paired.layers == [name for name in whole.layers if name not in experts]
+    assert_edges_add_up(paired[1])
+    with pytest.raises(effpath.MismatchError, match="gets other tokens"):
+        effpath.patch(model, x, {whole.layers[2]: range(8), experts[-1]: [0]})

@@ -87,7 +87,7 @@ def test_files_give_back_what_was_saved(found, tmp_path):
     for number, result in enumerate((mixed, found.mean("label"), found.mean().top(3))):
         result.save(tmp_path / f"{number}.h5")
         for loaded in (effpath.load(tmp_path / f"{number}.h5"), pickle.loads(pickle.dumps(result))):
-            assert type(loaded) is type(result) and repr(loaded) == repr(result)
+            assert loaded == result and loaded != found and repr(loaded) == repr(result)
             for one, other in zip(
                 *(getattr(each, "members", [each]) for each in (loaded, result)), strict=True
             ):
