@@ -61,10 +61,11 @@ class ShieldedFile:
             self.freeze(error)
 
     def read(self, size: int) -> bytes:
-        self._file.seek(start := self._position)
-        content = bytearray()
-        while len(content) < size and (piece := self._file.read(size - len(content))):
-            content += piece
+        start, content = self._position, bytearray()
+        if self._process == os.getpid():  # a forked child shares the file's position with its parent
+            self._file.seek(start)
+            while len(content) < size and (piece := self._file.read(size - len(content))):
+                content += piece
         content = content.ljust(size, b"\0")
         for position, data in self._unwritten:
             low, high = max(start, position), min(start + size, position + len(data))
