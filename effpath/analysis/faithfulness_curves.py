@@ -73,9 +73,7 @@ class Faithfulness:
                     )
             figure.add_hline(self.score, row=2, col=column, line={"dash": "dot", "width": 1})
             figure.update_xaxes(title=f"share of the {self.units:,} {self.unit}s", row=2, col=column)
-        figure.update_xaxes(
-            type="log", tickvals=self.shares, ticktext=[f"{100 * s:.3g}%" for s in self.shares]
-        )
+        figure.update_xaxes(type="log", tickvals=self.shares, ticktext=[_percent(s) for s in self.shares])
         figure.update_yaxes(range=[-0.03, 1.03], tickformat=".0%", row=1)
         figure.update_yaxes(title="predictions changed", row=1, col=1)
         figure.update_yaxes(title="score (dotted: untouched)", row=2, col=1)
@@ -85,7 +83,7 @@ class Faithfulness:
 
     def __repr__(self) -> str:
         head = f"Faithfulness over {self.samples:,} samples and {self.units:,} {self.unit}s. Score: {self.score:.3g}"
-        rows = [["score (changed)", *(f"{100 * share:.3g}%" for share in self.shares)]]
+        rows = [["score (changed)", *(_percent(share) for share in self.shares)]]
         for mode in ("replaced", "kept"):
             for ranking, curve in getattr(self, mode).items():
                 rows.append(
@@ -93,3 +91,7 @@ class Faithfulness:
                 )
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join([head, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"

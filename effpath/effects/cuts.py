@@ -60,21 +60,25 @@ def pull(
 
 
 def pusher(reader: Cut) -> Callable[[Cut, Tensor], Tensor]:
-    """The reverse of ``pull``: a function from a change at a cut to the change in a weighted layer's input."""
+    """The reverse of ``pull``: a function from a change at a cut to the change in a weighted layer's input.
+
+    It takes the derivative of a gradient. Where an op on the way has none, a ``RuntimeError`` says so.
+    """
     assert reader.step is not None
-    source = reader.step.inputs[0]
+    source, device = reader.step.inputs[0], reader.step.args["weight"].device
+    probe = torch.arange(source.size, device=device).sin().to(source.dtype).view(source.shape)
     with torch.enable_grad():
-        free = torch.zeros(
-            source.shape, dtype=source.dtype, device=reader.step.args["weight"].device, requires_grad=True
-        )
-        pulled = pull(reader.input, reader.reads, free, create_graph=True)
+        pulled = pull(reader.input, reader.reads, probe.requires_grad_(), create_graph=True)
 
     def push(cut: Cut, change: Tensor) -> Tensor:
-        if cut not in pulled or not pulled[cut].requires_grad:
-            return torch.zeros_like(free)
-        return torch.autograd.grad(
-            pulled[cut], free, change.to(cut.like.dtype).view(cut.like.shape), retain_graph=True
-        )[0]
+        if cut not in pulled:
+            return torch.zeros_like(probe)
+        change = change.to(cut.like.dtype).reshape(cut.like.shape)
+        (pushed,) = torch.autograd.grad(pulled[cut], probe, change, retain_graph=True)
+        before, after = (pulled[cut].float() * change).sum(), (probe.float() * pushed).sum()
+        if (before - after).abs() > 1e-2 * (pushed.float().norm() + before.abs()):
+            raise RuntimeError("A hand-written gradient hides from autograd how it was computed.")
+        return pushed
 
     return push
 

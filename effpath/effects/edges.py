@@ -20,6 +20,7 @@ from effpath.effects.sites import Key
 from effpath.effects.sums import Sums
 from effpath.effects.units import Units
 from effpath.kernels.select import Array
+from effpath.trace.indexing import working
 
 FEW_EDGES, FEW_BYTES = 250_000, 1 << 30
 """By default, edges are measured if a sample has at most this many, and a batch's take at most this much memory."""
@@ -61,6 +62,9 @@ class EdgeSums:
     def _axes(self, key: Key) -> Axes:
         return self._sums.layout.axes(self._sums.sites[key])
 
+    def _kind(self, key: Key) -> str:
+        return "whole" if key in self._whole else self._sums.sites[key].kind
+
     def _change(self, key: Key) -> Tensor:
         return self._sums.change(self._sums.sites[key])
 
@@ -68,17 +72,13 @@ class EdgeSums:
         sources: dict[Cut, set[Key]] = {}
         edges = held = 0
         for cut in cutter.cuts:
-            sources[cut] = set().union(
-                *({key} if (key := self._key(each)) else sources[each] for each in cut.reads)
-            )
+            sources[cut] = set()
+            for each in cut.reads:
+                sources[cut] |= {source} if (source := self._key(each)) else sources[each]
             if key := self._key(cut):
-                head = self._sums.sites[key].kind == "head"
-                edges += (
-                    len(self._nodes[key])
-                    * (3 if head else 1)
-                    * sum(len(self._nodes[s]) for s in sources[cut])
-                )
-                held += cut.like.numel() * len(self._nodes[key]) * head
+                readers, head = len(self._nodes[key]), self._kind(key) == "head"
+                edges += readers * (3 if head else 1) * sum(len(self._nodes[each]) for each in sources[cut])
+                held += cut.like.numel() * readers * head
         return edges <= FEW_EDGES and 4 * (held + edges * self._sums.layout.samples) <= FEW_BYTES
 
     def add(self, cutter: Cutter) -> None:
@@ -103,23 +103,24 @@ class EdgeSums:
         return [(axes.split(tensor) * axes.spread(mask, UNIT)).reshape(tensor.shape) for mask in masks]
 
     def _write(self, cut: Cut) -> tuple[Cut, tuple[Key, Tensor]] | None:
-        if (
-            cut.site is None
-            or cut.site.key not in self._sums.effects
-            or self._axes(cut.site.key).owners is not None
-        ):
+        if cut.site is None or cut.site.key not in self._sums.effects:
             return None
-        if (key := self._key(cut)) in self._whole and key:
-            return cut, (key, self._axes(key).rows(self._change(key))[:, None][:, : len(self._nodes[key])])
+        key, axes = self._key(cut), self._axes(cut.site.key)
+        if axes.owners is not None:
+            return None
+        if key and key in self._whole:
+            return cut, (key, axes.rows(self._change(key))[:, None][:, : len(self._nodes[key])])
         heads = self._key(cut.reads[0]) if len(cut.reads) == 1 and not key else None
-        if not heads or self._sums.sites[heads].kind != "head" or (matrix := cut.matrix) is None:
+        if not heads or self._kind(heads) != "head" or (matrix := cut.matrix) is None:
             return None
-        push, axes, change = pusher(cut), self._axes(cut.site.key), self._change(heads)
-        written = change.new_empty(
-            axes.sample.size, len(self._nodes[heads]), cut.like.numel() // axes.sample.size
-        )
-        for number, each in enumerate(self._apart(heads, change, self._nodes[heads])):
-            written[:, number] = axes.rows(times_matrix(push(cut.reads[0], each), matrix.T))
+        change, nodes, samples = self._change(heads), self._nodes[heads], axes.sample.size
+        written = change.new_empty(samples, len(nodes), cut.like.numel() // samples)
+        try:
+            push = pusher(cut)
+            for number, each in enumerate(self._apart(heads, change, nodes)):
+                written[:, number] = axes.rows(times_matrix(push(cut.reads[0], each), matrix.T))
+        except RuntimeError:  # gradients then go on through the projection, which is slower
+            return None
         return cut, (heads, written)
 
     def _back(self, cut: Cut, port: int, gradients: Gradients) -> dict[tuple[Cut, int], Gradients]:
@@ -132,7 +133,7 @@ class EdgeSums:
 
     def _send(self, arrived: dict[tuple[Cut, int], Gradients], reader: Key | None, rows: slice) -> None:
         """Take some readers' gradients on, until each has met a source."""
-        head = reader is not None and self._sums.sites[reader].kind == "head"
+        head = reader is not None and self._kind(reader) == "head"
         waiting: dict[tuple[Cut, int], Gradients] = {}
         while True:
             stacks: dict[object, Tensor] = {}
@@ -156,19 +157,14 @@ class EdgeSums:
         axes = self._axes(cut.site.key)
         if cut not in self._writes:
             key, change = cut.site.key, self._change(cut.site.key)
-            by_unit = torch.stack(
-                [axes.total(change * e.reshape(change.shape), SAMPLE, UNIT) for e in gradients], 1
-            )
-            return key, (by_unit.sum(2, keepdim=True) if key in self._whole else by_unit)[
-                :, :, self._nodes[key]
-            ]
+            products = (change * each.reshape(change.shape) for each in gradients)
+            effects = torch.stack([axes.total(each, SAMPLE, UNIT) for each in products], 1)
+            effects = effects.sum(2, keepdim=True) if key in self._whole else effects
+            return key, effects[:, :, self._nodes[key]]
         key, written = self._writes[cut]
         # All that write into one residual stream get the very same gradients, which are stacked once.
-        same = (
-            axes.sample,
-            cut.like.numel(),
-            *(e.data_ptr() if e.is_contiguous() else id(e) for e in gradients),
-        )
+        memory = (each.data_ptr() if each.is_contiguous() else id(each) for each in gradients)
+        same = axes.sample, cut.like.numel(), *memory
         if same not in stacks:
             stacks.clear()
             stacks[same] = torch.stack([axes.rows(each) for each in gradients], 1).to(written.dtype)
@@ -178,19 +174,16 @@ class EdgeSums:
         link = self._first_call[link[0]], link[1] and self._first_call[link[1]], link[2]
         if link not in self._blocks:
             readers = 1 if link[1] is None else len(self._nodes[link[1]])
-            self._blocks[link] = effects.new_zeros(len(effects), readers, effects.shape[2])
+            self._blocks[link] = effects.new_zeros(
+                len(effects), readers, effects.shape[2], dtype=working(effects.dtype)
+            )
         self._blocks[link][:, rows] += effects
 
     def _add_channels(self, cut: Cut, key: Key, gradient: Tensor) -> bool:
         """Try the quick way to a layer's edges."""
         sources = {each: self._key(each) for each in cut.reads}
-        if (
-            self._axes(key).owners is not None
-            or not is_plain(cut)
-            or not all(
-                k and self._sums.sites[k].kind == "channel" and k not in self._whole for k in sources.values()
-            )
-        ):
+        channels = all(each and self._kind(each) == "channel" for each in sources.values())
+        if not channels or self._axes(key).owners is not None or not is_plain(cut):
             return False
         found: dict[Key, Tensor] = {}
         try:
@@ -204,7 +197,7 @@ class EdgeSums:
                     if effects is None:
                         return False
                     found[source] = effects[:, self._nodes[key][:, None], self._nodes[source]]
-        except NotImplementedError:  # a push takes the derivative of a gradient, which a few ops lack
+        except RuntimeError:  # from a push
             return False
         for source, effects in found.items():
             self._note((source, key, 0), slice(None), effects)

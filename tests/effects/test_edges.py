@@ -79,7 +79,27 @@ def test_each_port_of_each_head_against_a_small_change_along_that_edge(style, gr
             assert measured == pytest.approx(expected.tolist(), rel=1e-3, abs=1e-8)
 
 
-@pytest.mark.parametrize("between", [nn.Identity, lambda: nn.GroupNorm(2, 8), lambda: nn.ChannelShuffle(2)])
+class Doubled(torch.autograd.Function):
+    """Its gradient is right, and cannot be differentiated again."""
+
+    @staticmethod
+    def forward(_, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(_, gradient):
+        return 2 * gradient.detach()
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        nn.Identity,
+        lambda: nn.GroupNorm(2, 8),
+        lambda: nn.ChannelShuffle(2),
+        lambda: Lambda(lambda _, x: x + Doubled.apply(x)),
+    ],
+)
 def test_a_channels_edges_against_a_small_change_along_each(between):
     model, x = convnet(between), images()
     found = effpath.circuits(model, x)

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 import effpath
-from tests.effects.models import assert_edges_add_up, log_odds, products
+from tests.effects.models import assert_edges_add_up, log_odds, products, tokens, transformer
 from tests.helpers import Lambda
 
 SIZES = {
@@ -138,3 +138,24 @@ def test_routed_experts_are_never_paired_with_other_tokens():
     assert_edges_add_up(paired[1])
     with pytest.raises(effpath.MismatchError, match="gets other tokens"):
         effpath.patch(model, x, {whole.layers[2]: range(8), experts[-1]: [0]})
+
+
+def test_a_list_of_images_of_unequal_size_shares_its_layers():
+    def forward(m, images):
+        return m.head(torch.stack([m.conv(each[None]).tanh().mean((0, 2, 3)) for each in images]))
+
+    model = Lambda(forward, conv=nn.Conv2d(1, 6, 3), head=nn.Linear(6, 3)).double()
+    images = [torch.randn(1, 5, 5).double(), torch.randn(1, 6, 7).double()]
+    found = effpath.circuits(model, (images,), by_position=True)
+    expected = products(model, images[1:], ["conv"], lambda out: log_odds(out, found.targets[1:]))["conv"]
+    assert found.layers == ["conv"]
+    np.testing.assert_allclose(found[1].effects("conv", by_position=True), expected[0])
+    assert_edges_add_up(found[1])
+
+
+def test_autocast_gives_about_the_same_edges():
+    model, x = transformer().float(), tokens()
+    expected = effpath.circuits(model, x, target=0)[0].edges.effects
+    with torch.autocast("cpu"):
+        found = effpath.circuits(model, x, target=0)[0].edges.effects
+    np.testing.assert_allclose(found, expected, atol=0.05 * np.abs(expected).max())
