@@ -39,7 +39,7 @@ def _settings(kind: Any) -> Any:
 class NewHDF5:
     """An HDF5 file with effpath's marks, while it is written. Change it only inside ``changing``.
 
-    It uses h5py's low-level calls, which take a third of the time for the many small datasets of a recording.
+    It uses h5py's low-level calls, which are quicker for the many small datasets of a recording.
     """
 
     def __init__(self, file: NewFile, kind: str) -> None:
@@ -76,7 +76,8 @@ class NewHDF5:
         dataset = h5d.create(self.handle.id, None, kind, space, self._plain_settings)
         dataset.write(h5s.ALL, h5s.ALL, array, kind)
         if len(sums := checksums.checksums(array)):
-            h5a.create(dataset, checksums.ATTRIBUTE, h5t.STD_U64LE, h5s.create_simple(sums.shape)).write(sums)
+            attribute = h5a.create(dataset, checksums.ATTRIBUTE, h5t.STD_U64LE, h5s.create_simple(sums.shape))
+            attribute.write(sums, h5t.NATIVE_UINT64)
             self._digest.update(sums.data)
         return dataset, sums
 
