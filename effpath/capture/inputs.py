@@ -86,25 +86,26 @@ class ModelInputs(NamedTuple):
         """Some of the samples. Shared arguments, and tensors with no axis of the batch's size, are passed whole."""
 
         def cut(tensor: Tensor) -> Tensor:
-            fitting = [
-                a for a in (axis, *range(tensor.ndim)) if a < tensor.ndim and tensor.shape[a] == samples
-            ]
-            return tensor.narrow(fitting[0], low, min(high, samples) - low) if fitting else tensor
+            along = cut_axis(tensor, samples, axis)
+            return tensor if along is None else tensor.narrow(along, low, min(high, samples) - low)
 
         if (what := self.uncuttable(shared)) is not None:
             if low == 0 and high >= samples:
                 return self
             raise ValueError(
-                f"batch_size= cannot split {what}, into samples. Leave it out, and split the batch yourself."
+                f"batch_size= cannot split {what}, into samples. Leave it out, and split the batch yourself. "
+                "If all samples share that argument, name it in shared=."
             )
         named = self.named()
         return map_once(cut, self.own(shared)).replacing({key: named[key] for key in shared or ()})
 
     def fresh_for(self, model: nn.Module) -> ModelInputs:
-        """A copy on the model's device, which the model is free to change, its caches included."""
-        devices = [
-            *dict.fromkeys(each.device for each in itertools.chain(model.parameters(), model.buffers()))
-        ]
+        """A copy on the model's device, which the model is free to change, its caches included.
+
+        For a model that is split over devices, a tensor that is on none of them goes to the first.
+        """
+        held = itertools.chain(model.parameters(), model.buffers())
+        devices = [*dict.fromkeys(each.device for each in held if not each.is_meta)]
         staying = self._kept_on_cpu(model) if any(each.type != "cpu" for each in devices) else set()
 
         def fresh(tensor: Tensor) -> Tensor:
@@ -120,6 +121,11 @@ class ModelInputs(NamedTuple):
         if found and not found[0].is_cpu and any(isinstance(each, nn.RNNBase) for each in model.modules()):
             staying |= {id(each) for each in found if each.ndim == 1 and each.dtype == torch.int64}
         return staying
+
+
+def cut_axis(tensor: Tensor, samples: int, axis: int) -> int | None:
+    """The axis along which a tensor would be cut: ``axis``, or else its first of the batch's size."""
+    return next((a for a in (axis, *range(tensor.ndim)) if tensor.shape[a : a + 1] == (samples,)), None)
 
 
 def _takes_whole(model: nn.Module | None, items: Sequence[Any]) -> bool:

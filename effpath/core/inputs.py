@@ -7,6 +7,7 @@ else: a layer's other arguments and outputs may be configurations, or caches tha
 from __future__ import annotations
 
 import copy
+import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -26,6 +27,8 @@ def _parts(item: Any) -> list[Any] | None:
         return list(item)
     if isinstance(item, Mapping):
         return list(item.values())
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
     if isinstance(item, Tensor | nn.Module | ModuleType | enum.Enum | type) or not hasattr(item, "__dict__"):
         return None
     parts = list(vars(item).values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from effpath.capture.inputs import ModelInputs
+from effpath.capture.inputs import ModelInputs, cut_axis
 from effpath.capture.running import traced
 from effpath.core.errors import UnsupportedError
 from effpath.core.structure import tensors
@@ -26,10 +26,13 @@ def check_cut(model: nn.Module, inputs: ModelInputs, request: Request, samples: 
 
     One sample alone cannot show that: an image and one of four prompts look just like an image and its caption.
     """
-    if request.shared is not None or len({id(each) for each in tensors(inputs)}) < 2:
+    cut = {id(each) for each in tensors(inputs) if cut_axis(each, samples, axis) is not None}
+    if request.shared is not None or len(cut) < 2:
         return
+    whole = [key for key, each in inputs.named().items() if cut.isdisjoint(map(id, tensors(each)))]
+    pair = inputs.part(0, 2, samples, axis)
     try:
-        tracer, output = traced(model, inputs.part(0, 2, samples, axis), window=0)
+        tracer, output = traced(model, pair, window=0, shared=whole)
     except (
         RuntimeError,
         IndexError,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from effpath.capture.inputs import ModelInputs
+from effpath.capture.inputs import ModelInputs, cut_axis
 from effpath.capture.running import traced
 from effpath.capture.tracer import Tracer
 from effpath.core.errors import EffpathError
@@ -36,7 +36,7 @@ class _BatchLimits:
     """What a model's passes have shown of its batch axis, and of how many samples of a shape fit in memory."""
 
     axis: int = 0
-    samples: dict[tuple[int, ...], int] = field(default_factory=dict)
+    samples: dict[Hashable, int] = field(default_factory=dict)
 
 
 _known_limits: WeakKeyDictionary[nn.Module, dict[tuple[float, int | None], _BatchLimits]] = (
@@ -87,10 +87,12 @@ class Extractor:
     def _shape(self, inputs: ModelInputs) -> tuple[int, ...]:
         return tuple(input_tensors(inputs.own(self.request.shared))[0].shape) or (1,)
 
-    def _key(self, inputs: ModelInputs) -> tuple[int, ...]:
+    def _key(self, inputs: ModelInputs) -> Hashable:
         """Batches with equal keys cost the same for each sample, and can be cut alike."""
         shape, axis = self._shape(inputs), self._limits.axis
-        return (*shape[:axis], *shape[axis + 1 :], len(tensors(inputs.own(self.request.shared))))
+        samples = (*shape[axis:], 1)[0]
+        axes = (cut_axis(each, samples, axis) for each in tensors(inputs.own(self.request.shared)))
+        return (shape[:axis] + shape[axis + 1 :], *axes)
 
     def _part(self, inputs: ModelInputs, first: int, expected: int | None) -> Iterator[list[PathBatch]]:
         request = self.request

@@ -114,6 +114,11 @@ def test_shared_prompts_meet_every_image(options, keyword):
     assert "batch_size=1" not in str(refusal.value)
 
 
+def test_an_input_of_another_size_is_passed_whole():
+    model, x = clip(), (torch.randn(4, 6), torch.randint(20, (2, 3)))
+    assert effpath.extract(model, x, batch_size=1).targets.tolist() == model(*x).argmax(1).tolist()
+
+
 def test_a_pooled_second_input_is_not_cut_unasked():
     model = Lambda(lambda m, x, support: m.inner(x - support.mean(0)), inner=mlp())
     x = torch.randn(4, 4), torch.randn(4, 4)

@@ -43,7 +43,9 @@ class RuleContext:
 
     def __init__(self, step: Step, critical: Critical) -> None:
         self._step, self._critical = step, critical
-        self.inputs: tuple[Tensor, ...] = tuple(as_computed(each, step) for each in step.inputs)
+        self.inputs: tuple[Tensor, ...] = tuple(
+            as_computed(each, step).to(critical.index.device) for each in step.inputs
+        )
         """The call's tensors that depend on the model's input, in the order of its arguments."""
         self.output_shape: tuple[int, ...] = step.output.shape
         self.neurons: Tensor = critical.index
