@@ -18,6 +18,8 @@ from effpath.core.structure import tensors
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _EMPTY = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _IGNORES_SELF = frozenset({"copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential"})
+_READS_NO_DATA = frozenset({"relu", "hardtanh", "hardswish", "silu", "leaky_relu", "add"})
+"""Common in-place ops whose lowering does not look at what they overwrite."""
 
 
 class _Schema(NamedTuple):
@@ -107,20 +109,20 @@ class OpTrace(TorchDispatchMode):
         self, function: Any, schema: _Schema, args: Any, kwargs: dict[str, Any], changed: list[Tensor]
     ) -> Op:
         """Note the operands, and keep those that the op is about to change."""
-        op = Op(
-            self.tracer,
-            function,
-            schema.name,
-            args,
-            {k: v for k, v in kwargs.items() if k not in schema.outs},
-        )
         if schema.outs:
-            op.function = function.overloadpacket
+            function, kwargs = (
+                function.overloadpacket,
+                {k: v for k, v in kwargs.items() if k not in schema.outs},
+            )
+        op = Op(self.tracer, function, schema.name, args, kwargs)
         for tensor in changed or ([args[0]] if schema.reshapes_self else []):
             if schema.name in _IGNORES_SELF:
                 op.operands.pop(id(tensor), None)
             elif value := op.value(tensor):
-                self.tracer.use(value, tensor)
+                if self.tracer.keeps_nothing and schema.name in _READS_NO_DATA and value.step.inputs:
+                    value.data = None  # or it would be copied before the write, for nobody
+                else:
+                    self.tracer.use(value, tensor)
                 op.written.append(tensor)
             elif op.operands:
                 op.args = [each.clone() if each is tensor else each for each in op.args]

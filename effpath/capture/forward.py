@@ -17,7 +17,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from effpath.capture.dispatch import OpTrace
 from effpath.capture.lowering import FUNCTIONS, Op
@@ -26,7 +25,7 @@ from effpath.capture.tracer import Tracer, quiet
 from effpath.capture.user_rules import USER_RULES, UserCall, rule_key
 from effpath.core.inputs import described_inputs, is_numbers, leaves
 from effpath.core.structure import tensors
-from effpath.trace import Step
+from effpath.trace import Step, Value
 from effpath.trace.graph import MOVES
 
 _METADATA = frozenset(
@@ -109,16 +108,22 @@ class ForwardPass(TorchFunctionMode):
     def __init__(
         self, tracer: Tracer, paths: dict[nn.Module, str], observers: Sequence[Observer] = ()
     ) -> None:
+        """``paths`` name the model's modules. The pass is traced between ``start`` and ``stop``."""
         super().__init__()
-        self.tracer, self.thread = tracer, threading.get_ident()
+        self.tracer = tracer
+        self.thread = threading.get_ident()
         self.names = Names(frozenset(paths.values()))
         self.open_calls: list[Call] = []
-        self._paths, self._observers = paths, sorted(observers, key=lambda each: not each.edits)
-        self._ops, self._modes = OpTrace(tracer), ExitStack()
+        self._paths = paths
+        self._observers = sorted(observers, key=lambda each: not each.edits)
+        self._listeners = [each for each in self._observers if type(each).wants is not Observer.wants]
+        """The observers that may want to hear when a call begins and ends."""
+        self._ops = OpTrace(tracer)
+        self._modes = ExitStack()
         self._aside: str | None = None
+        """The name under which code that is not the model's is being traced."""
         self._named = len(tracer.trace.steps)
-        self._experts = WeakIdKeyDictionary()
-        """Slices of a parameter that the input chose, as ``weights[expert]`` is, each with its name."""
+        """How many steps have been given their names."""
 
     def start(self) -> None:
         self._modes.enter_context(self._ops)
@@ -182,50 +187,67 @@ class ForwardPass(TorchFunctionMode):
         return call.output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, tracer = kwargs or {}, _name_of(func), self.tracer
+        kwargs, name = kwargs or {}, _name_of(func)
         if name in _METADATA:
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             with self:
                 return _opened(func)(*args, **kwargs)
         with quiet():
-            if self._ops.numpy_shared.tensors:
-                self._ops.numpy_shared.check(tensors((args, kwargs)))
-            if name in _EXPORTS and name != "tolist":
-                self._ops.numpy_shared.share(args[0])
-            operands = [value for tensor in tensors((args, kwargs)) if (value := tracer.value(tensor))]
-        signal = [value for value in operands if not tracer.patterns.is_mask(value)]
-        if signal and name in _EXPORTS:
-            tracer.exported = signal[0]
+            operands = self._operands(name, tensors(args) + tensors(kwargs) if kwargs else tensors(args))
         if not operands:
             return self._run(func, name, args, kwargs, False)
         self._name_strays()
-        stem = self._stem(name, args, bool(signal))
         owner = self.open_calls[-1] if self.open_calls else None
+        stem = self.names.of_call(
+            self._owner(), owner and owner.module, name, args, self._has_signal(operands)
+        )
         call = Call(self.names.peek(stem), None, owner, args, kwargs, self._named, function=func)
         self._notify("enter", call)
         call.first_step = self._named
         if name in USER_RULES:
             with quiet():
-                call.user_rule = UserCall(tracer, name, call)
+                call.user_rule = UserCall(self.tracer, name, call)
         call.output = self._run(func, name, call.args, call.kwargs, True)
         with quiet():
-            if name == "getitem" and isinstance(args[0], nn.Parameter) and owner and owner.module:
-                self._note_expert(owner.module, *args, call.output)
-            result = call.args[0] if name == "setitem" else call.output
-            if call.user_rule:
-                call.user_rule.emit(result)
-            outputs = [value for t in tensors(result) if (value := tracer.value(t)) and t.is_floating_point()]
-            call.layers = self.names.give(call.name, tracer.trace.steps[self._named :], outputs)
-            self._named = len(tracer.trace.steps)
-            for observer in self._observers:
-                observer.ran(self, call)
-        if outputs:
+            made_neurons = self._name_steps(call, name)
+        if made_neurons:
             self.names.take(stem)
-            if owner and self._aside is None:
-                owner.layers += [step for step in call.layers if not tracer.patterns.is_mask(step.output)]
-        self._close(call, bool(outputs) and not call.is_detail)
+        self._close(call, made_neurons and not call.is_detail)
         return call.output
+
+    def _has_signal(self, operands: list[Value]) -> bool:
+        return not all(map(self.tracer.patterns.is_mask, operands))
+
+    def _operands(self, name: str, given: list[Tensor]) -> list[Value]:
+        """The values of a function's tensors. Those that it hands to NumPy are watched from now on."""
+        tracer, shared = self.tracer, self._ops.numpy_shared
+        if shared.tensors:
+            shared.check(given)
+        operands = [value for tensor in given if (value := tracer.value(tensor))]
+        if name in _EXPORTS:
+            if name != "tolist":
+                shared.share(given[0])
+            if self._has_signal(operands):
+                tracer.exported = operands[0]
+        return operands
+
+    def _name_steps(self, call: Call, name: str) -> bool:
+        """Name the steps of a function that has run. Return whether it gave floating-point neurons."""
+        tracer, owner = self.tracer, call.owner
+        result = call.args[0] if name == "setitem" else call.output
+        if call.user_rule:
+            call.user_rule.emit(result)
+        outputs = [value for t in tensors(result) if (value := tracer.value(t)) and t.is_floating_point()]
+        if name == "getitem" and not outputs and owner and owner.module is not None:
+            self.names.note_expert(owner.module, *call.args, result)
+        call.layers = self.names.give(call.name, tracer.trace.steps[self._named :], outputs)
+        self._named = len(tracer.trace.steps)
+        for observer in self._observers:
+            observer.ran(self, call)
+        if outputs and owner and self._aside is None:
+            owner.layers += [step for step in call.layers if not tracer.patterns.is_mask(step.output)]
+        return bool(outputs)
 
     def _run(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], neurons: bool) -> Any:
         tracer = self.tracer
@@ -242,29 +264,6 @@ class ForwardPass(TorchFunctionMode):
         finally:
             tracer.function, self._ops.paused = "", False
 
-    def _stem(self, op: str, args: Sequence[Any], signal: bool) -> str:
-        """Work on masks is counted apart, since models skip it for a batch that has no padding."""
-        module = self.open_calls[-1].module if self.open_calls else None
-        owner = self._owner()
-        if op == "linear" and isinstance(module, nn.MultiheadAttention) and args[1] is module.out_proj.weight:
-            return joined(owner, "out_proj")
-        if self._experts and (
-            expert := next((self._experts[t] for t in tensors(args) if t in self._experts), "")
-        ):
-            owner = joined(owner, expert)
-        return self.names.of_op(owner, op if signal or "embedding" in op else f"int_{op}")
-
-    def _note_expert(self, module: nn.Module, weights: Tensor, index: Any, chosen: Tensor) -> None:
-        """Name its layers after the expert, since which experts run, and so their count, varies with the batch."""
-        if (
-            weights.ndim == 3
-            and isinstance(index, Tensor)
-            and not index.ndim
-            and not self.tracer.value(chosen)
-        ):
-            name = next((name for name, each in module.named_parameters() if each is weights), "expert")
-            self._experts[chosen] = f"{name}[{int(index)}]"
-
     def _owner(self) -> str:
         if self._aside is not None:
             return self._aside
@@ -273,6 +272,8 @@ class ForwardPass(TorchFunctionMode):
     def _name_strays(self) -> None:
         """Name the steps that no torch function made: those of scripted code, and reads after a write."""
         steps = self.tracer.trace.steps
+        if self._named == len(steps):
+            return
         for step in steps[self._named :]:
             if not step.name and step.kind != "reshape":
                 step.name = self.names.take(
@@ -288,7 +289,7 @@ class ForwardPass(TorchFunctionMode):
 
     def _note_output(self, call: Call) -> None:
         with quiet():
-            for tensor in [call.output] if isinstance(call.output, Tensor) else tensors(call.output):
+            for tensor in tensors(call.output):
                 if value := self.tracer.value(tensor):
                     self.tracer.use(value, tensor)
                     self.tracer.trace.outputs[call.name] = value
@@ -297,7 +298,7 @@ class ForwardPass(TorchFunctionMode):
     def _notify(self, event: str, call: Call) -> bool:
         """Tell the observers that want this call. Return whether one of them may have edited it."""
         edited = False
-        for observer in self._observers if self._aside is None else ():
+        for observer in self._listeners if self._aside is None else ():
             if observer.wants(call):
                 edited |= observer.edits
                 if observer.edits:  # inside a function call, torch has switched this mode off

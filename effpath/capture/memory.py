@@ -95,8 +95,11 @@ class Memory:
         block, place = self.block(tensor), place_of(tensor)
         alias = block.held[place]() if place in block.held else None
         if alias is None:
-            with torch.inference_mode(tensor.is_inference()):
+            if tensor.is_inference() == torch.is_inference_mode_enabled():
                 alias = tensor.data
+            else:
+                with torch.inference_mode(tensor.is_inference()):
+                    alias = tensor.data
             block.held[place] = weakref.ref(alias)
             if block.writes and not block.counted and is_strided(tensor):
                 block.counted = True

@@ -1,10 +1,10 @@
 """Layer names. They depend on the model's code alone, not on the process, device or grad mode."""
 
 import sys
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from effpath.core.errors import UnsupportedError
@@ -82,20 +82,42 @@ class Names:
 
     def __init__(self, module_paths: frozenset[str]) -> None:
         self._module_paths = module_paths
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
+        self._experts: dict[int, tuple[Tensor, str]] = {}
+        """Slices of a parameter that the input chose, as ``weights[expert]`` is, each with its name."""
 
     def of_op(self, owner: str, op: str) -> str:
         """The stem for a functional op. It steps aside for a module of the same name."""
         stem = joined(owner, op)
         return f"{stem}_op" if stem in self._module_paths else stem
 
+    def of_call(
+        self, owner: str, module: nn.Module | None, op: str, args: Sequence[Any], signal: bool
+    ) -> str:
+        """The stem for a function called in ``module``. Without ``signal``, it works on masks alone.
+
+        That work is counted apart, since models skip it for a batch that has no padding.
+        """
+        if op == "linear" and isinstance(module, nn.MultiheadAttention) and args[1] is module.out_proj.weight:
+            return joined(owner, "out_proj")
+        for argument in args if self._experts else ():
+            if id(argument) in self._experts:
+                owner = joined(owner, self._experts[id(argument)][1])
+        return self.of_op(owner, op if signal or "embedding" in op else f"int_{op}")
+
+    def note_expert(self, module: nn.Module, weights: Tensor, index: Any, chosen: Tensor) -> None:
+        """Name layers after the expert whose weights they use, since which experts run varies with the batch."""
+        one_of_many = isinstance(index, Tensor) and not index.ndim and weights.ndim == 3
+        if one_of_many and isinstance(weights, nn.Parameter):
+            name = next((name for name, each in module.named_parameters() if each is weights), "expert")
+            self._experts[id(chosen)] = chosen, f"{name}[{int(index)}]"
+
     def peek(self, stem: str) -> str:
-        return f"{stem}#{self._counts[stem] + 1}" if self._counts[stem] else stem
+        return f"{stem}#{self._counts[stem] + 1}" if stem in self._counts else stem
 
     def take(self, stem: str) -> str:
-        name = self.peek(stem)
-        self._counts[stem] += 1
-        return name
+        count = self._counts[stem] = self._counts.get(stem, 0) + 1
+        return f"{stem}#{count}" if count > 1 else stem
 
     def give(self, name: str, steps: list[Step], outputs: list[Value]) -> list[Step]:
         """Name the steps of one function call, and return those that got the call's own name."""

@@ -63,6 +63,11 @@ class Tracer:
         for step in self.trace.steps:
             self.patterns.note(step)
 
+    @property
+    def keeps_nothing(self) -> bool:
+        """Whether only the steps are wanted. A trace that has overflowed still counts what it would hold."""
+        return self._window == 0 and not self.overflowed
+
     def value(self, tensor: Any) -> Value | None:
         """What ``tensor`` holds now, or ``None`` for a constant."""
         block = self.memory.find(tensor) if isinstance(tensor, Tensor) else None

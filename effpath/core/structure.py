@@ -53,12 +53,14 @@ def named_tensors(item: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple
 
 def tensors(item: Any) -> list[Tensor]:
     """The tensors in ``item``, in order."""
+    if isinstance(item, Tensor):
+        return [item]
     if type(item) not in (tuple, list, dict):
-        return [item] if isinstance(item, Tensor) else [tensor for _, tensor in named_tensors(item)]
+        return [tensor for _, tensor in named_tensors(item)]
     found = []  # the usual arguments of an op, by a faster way
     for child in item.values() if type(item) is dict else item:
         if type(child) not in _LEAVES:
-            found += tensors(child)
+            found += (child,) if isinstance(child, Tensor) else tensors(child)
     return found
 
 

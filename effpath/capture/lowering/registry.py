@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from effpath.capture.tracer import Tracer
@@ -16,6 +17,7 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 OPS: dict[str, Callable[..., None]] = {}
 FUNCTIONS: dict[Any, tuple[Callable[..., None], Callable[..., bool]]] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+_COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 _STATIC_QUANTISATION = (
     "Pass the model as it was before convert(), with its fake quantisers, or one from quantize_dynamic."
 )
@@ -68,7 +70,8 @@ class Op:
         self, tracer: Tracer, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         self.tracer, self.function, self.name, self.args, self.kwargs = tracer, function, name, args, kwargs
-        self.operands = {id(t): value for t in tensors((args, kwargs)) if (value := tracer.value(t))}
+        given = tensors(args) + tensors(kwargs) if kwargs else tensors(args)
+        self.operands = {id(t): value for t in given if (value := tracer.value(t))}
         self.written: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self._kept: list[Tensor] = []
@@ -114,7 +117,7 @@ class Op:
         for each in inputs:
             if not isinstance(each, Value):
                 tensor, each = each, self.operands[id(each)]
-                if kind != "unsupported" and not any(tensor is other for other in self.written):
+                if kind != "unsupported" and not (self.written and any(tensor is t for t in self.written)):
                     self.tracer.use(each, tensor, dense)
             values.append(each)
         output = self.output if output is None else output
@@ -149,9 +152,10 @@ class Op:
         """Run a lowering, and bind the outputs. Those that it leaves out have no rule."""
         self.outputs, form, advice = tensors(result) or self.written, "", None
         try:
-            if any(each.dtype in QUANTISED for each in (*self.outputs, *self.operands.values())):
+            dtypes = {each.dtype for each in self.operands.values()}
+            if not QUANTISED.isdisjoint(dtypes) or (self.outputs and self.output.is_quantized):
                 raise NoRule("on quantised tensors", _STATIC_QUANTISATION)
-            if any(each.dtype.is_complex for each in self.operands.values()):
+            if not _COMPLEX.isdisjoint(dtypes):
                 spectra = all(each.step.kind == "spectrogram" for each in self.operands.values())
                 if not spectra or self.name.startswith("_fft"):
                     raise NoRule("on complex numbers")
