@@ -200,7 +200,7 @@ class ForwardPass(TorchFunctionMode):
         self._name_strays()
         owner = self.open_calls[-1] if self.open_calls else None
         stem = self.names.of_call(
-            self._owner(), owner and owner.module, name, args, self._has_signal(operands)
+            self._owner(), owner.module if owner else None, name, args, self._has_signal(operands)
         )
         call = Call(self.names.peek(stem), None, owner, args, kwargs, self._named, function=func)
         self._notify("enter", call)
@@ -240,7 +240,7 @@ class ForwardPass(TorchFunctionMode):
             call.user_rule.emit(result)
         outputs = [value for t in tensors(result) if (value := tracer.value(t)) and t.is_floating_point()]
         if name == "getitem" and not outputs and owner and owner.module is not None:
-            self.names.note_expert(owner.module, *call.args, result)
+            self.names.note_expert(owner.module, call.args[0], call.args[1], result)
         call.layers = self.names.give(call.name, tracer.trace.steps[self._named :], outputs)
         self._named = len(tracer.trace.steps)
         for observer in self._observers:

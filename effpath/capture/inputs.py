@@ -55,7 +55,7 @@ class ModelInputs(NamedTuple):
 
     def named(self) -> dict[int | str, Any]:
         """Each argument by its position or keyword."""
-        return {**dict(enumerate(self.args)), **self.kwargs}
+        return dict((*enumerate(self.args), *self.kwargs.items()))
 
     def replacing(self, some: Mapping[int | str, Any]) -> ModelInputs:
         args = tuple(some.get(i, each) for i, each in enumerate(self.args))

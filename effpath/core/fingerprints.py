@@ -70,7 +70,7 @@ def _saved_tensors(model: nn.Module) -> Iterator[Tensor]:
 def _unpacked(item: Any) -> Iterator[Tensor]:
     """The weights of a quantised layer, which are no parameters."""
     if isinstance(item, torch.ScriptObject):
-        item = item.__getstate__()[0]
+        item = item.__getstate__()[0]  # type: ignore[index]
     if isinstance(item, Tensor):
         yield item
     for part in item if isinstance(item, tuple | list) else ():

@@ -57,7 +57,7 @@ def tensors(item: Any) -> list[Tensor]:
         return [item]
     if type(item) not in (tuple, list, dict):
         return [tensor for _, tensor in named_tensors(item)]
-    found = []  # the usual arguments of an op, by a faster way
+    found: list[Tensor] = []  # the usual arguments of an op, by a faster way
     for child in item.values() if type(item) is dict else item:
         if type(child) not in _LEAVES:
             found += (child,) if isinstance(child, Tensor) else tensors(child)

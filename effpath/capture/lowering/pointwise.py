@@ -213,11 +213,11 @@ def rms_norm(
 
 
 @lowers("var std linalg_vector_norm norm")
-def spread(op: Op, x: Tensor, *args: Any, **_: Any) -> None:
+def spread(op: Op, x: Tensor, *args: Any, **__: Any) -> None:
     """A statistic that is pooled as a feature, or that a hand-written norm divides by."""
     centred = "norm" not in op.name
-    order, *dims = (2, *args[:1]) if centred else args[:2] or (2,)  # a vector norm's order comes first
-    axes = reduced_axes(x, op.output, *dims)
+    order, dims, *_ = (2, *args, None) if centred else (*args, None, None)  # a norm's order comes first
+    axes = reduced_axes(x, op.output, dims)
     if order is not None and not 0 < order < math.inf:
         op.emit_unsupported(op.output, f" of order {order}", axes=[axes], spread=True)
         return

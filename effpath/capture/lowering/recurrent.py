@@ -138,9 +138,8 @@ class Cell:
         return self._step("affine", part, [x.value], result, scale=scale, shift=0.0, exact=False)
 
     def _linear(self, part: str, x: Held, weight: Tensor, bias: Tensor | None) -> Held:
-        result = F.linear(
-            *(None if each is None else each.to(self._dtype) for each in (x.tensor, weight, bias))
-        )
+        bias = None if bias is None else bias.to(self._dtype)
+        result = F.linear(x.tensor.to(self._dtype), weight.to(self._dtype), bias)
         if x.value is None:
             return Held(result, None)
         self._op.tracer.use(x.value, x.tensor, dense=True)
@@ -195,7 +194,7 @@ def layers(op: Op, x: Tensor, *args: Any) -> None:
             for reverse in range(directions):
                 number = layer * directions + reverse
                 own = list(parameters[number * count : (number + 1) * count])
-                weights = Weights(*own) if biased else Weights(*own[:2], None, None, *own[2:])
+                weights = Weights(*(own if biased else [*own[:2], None, None, *own[2:]]))
                 one = Cell(op, weights, f"_l{layer}" + "_reverse" * reverse)
                 one.project(below)
                 states = [one.picked(part, each, number) for part, each in zip(("hidden", "cell"), initial)]

@@ -1,7 +1,7 @@
 """What a rule receives and returns, and the table of rules."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,8 +26,10 @@ class Critical:
         """The critical terms of these neurons."""
         if not terms.values.device == terms.weights.device == terms.windows.device == self.index.device:
             # The model is split over devices, and the walk stays on that of the scores.
-            moved = (each.to(self.index.device) for each in (terms.values, terms.weights, terms.windows))
-            terms = Terms(*moved, terms.axes, terms.channel_stride, terms.ordered)  # type: ignore[call-arg]
+            values, weights, windows = (
+                each.to(self.index.device) for each in (terms.values, terms.weights, terms.windows)
+            )
+            terms = replace(terms, values=values, weights=weights, windows=windows)
         return kernels.backend(self.index).select(terms, self.index, self.direction, self.cut)
 
     def some(self, which: Tensor | slice) -> "Critical":
