@@ -146,6 +146,16 @@ class Layers:
     def weighted(self) -> tuple[str, ...]:
         return tuple(layer.name for layer in self.all if layer.weighted)
 
+    @cached_property
+    def enterable(self) -> frozenset[str]:
+        """The layers that a path could reach. The others only feed queries, keys or gates."""
+        found, waiting = {self.all[-1].name}, [self.all[-1]]
+        while waiting:
+            fresh = {port.name for port in waiting.pop().sources if port.name in self.numbers} - found
+            found |= fresh
+            waiting += map(self.named, fresh)
+        return frozenset(found)
+
     def index(self, name: str, alias: bool = False) -> int:
         """A layer's place. With ``alias``, a container's name finds the layer that made its output."""
         if name in self.numbers:
