@@ -188,12 +188,15 @@ class SampleLayout:
     def _by_elements(self, step: Step) -> Placement | None:
         """Move each element's owner as the step moves the element, and describe the result."""
         inputs = step.inputs[:1] if "bag" in step.args else step.inputs
-        if not inputs or any(each not in self for each in inputs):
+        if not any(each in self for each in inputs) or any(
+            each not in self and not _is_blank(each) for each in inputs
+        ):
             return None
         device = next(
             (step.args[key].device for key in ("index", "target", "bag") if key in step.args), "cpu"
         )
-        owners = _moved(step, [self.owners(each, device) for each in inputs])
+        blank = torch.tensor(_NOBODY, dtype=torch.int32, device=device)
+        owners = _moved(step, [self.owners(v, device) if v in self else blank.repeat(v.size) for v in inputs])
         if owners is None:
             return None
         shape = step.output.shape
@@ -219,6 +222,11 @@ class SampleLayout:
         if (fitting := next((each for each in like + even if (each == rows)[known].all()), None)) is not None:
             return fitting
         return rows[np.maximum.accumulate(np.where(known, np.arange(len(rows)), known.argmax()))].clip(0)
+
+
+def _is_blank(value: Value) -> bool:
+    """Whether it is from ``torch.empty``, to be overwritten. A path that reaches what is left of it is refused."""
+    return value.base.step.kind == "unsupported" and not value.base.step.inputs
 
 
 def _moved(step: Step, owners: list[Tensor]) -> Tensor | None:

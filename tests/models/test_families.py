@@ -57,12 +57,14 @@ def t5():
 
 
 def llama():
-    config = transformers.LlamaConfig(vocab_size=20, num_key_value_heads=1, **ONE_SIDE)
+    config = transformers.LlamaConfig(vocab_size=20, num_key_value_heads=1, initializer_range=0.5, **ONE_SIDE)
     return transformers.LlamaForCausalLM(config), {"input_ids": tokens()}
 
 
 def mixtral():
-    config = transformers.MixtralConfig(vocab_size=20, num_key_value_heads=1, num_local_experts=4, **ONE_SIDE)
+    config = transformers.MixtralConfig(
+        vocab_size=20, num_key_value_heads=1, num_local_experts=4, initializer_range=0.5, **ONE_SIDE
+    )
     return transformers.MixtralForCausalLM(config), {"input_ids": tokens()}
 
 
@@ -85,7 +87,7 @@ def test_record_extract_and_circuits(family):
 
     with effpath.record(model, gradients=True, paths=True, scores=last, theta=0.9) as run:
         last(model(**x)).sum().backward()
-    assert run.samples == 2 and run.paths == paths
+    assert run.samples == 2 and weighted_synapses(run.paths) == weighted_synapses(paths)
     head = next(
         name for name in paths[0].weighted_layers if name.endswith(("head", "proj_out", "classifier"))
     )

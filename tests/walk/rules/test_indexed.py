@@ -102,6 +102,16 @@ def test_a_sum_by_index_is_the_dense_sum(form):
     assert_same_path(*FORMS[form], inputs(3, 6, 5))
 
 
+def test_rows_that_are_sorted_and_put_back_into_an_empty_tensor():
+    order = torch.tensor([4, 0, 5, 2, 1, 3])
+
+    def there_and_back(x):
+        rows = x.flatten(0, 1)[order].tanh()
+        return torch.empty_like(rows).index_copy_(0, order, rows)
+
+    assert_same_path(there_and_back, torch.tanh, inputs(2, 3, 5))
+
+
 def test_a_hub_among_small_sums(device):
     index = torch.cat([torch.zeros(150), torch.ones(40), torch.arange(2, 12)]).long()
     matrix = F.one_hot(index).T.double()
