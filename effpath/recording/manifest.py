@@ -90,7 +90,7 @@ class ForwardGroup:
 
     def __init__(self) -> None:
         self.items: dict[str, Item] = {}
-        self.recurring = {"manifest"}
+        self.recurring = {"manifest", "fingerprint"}
         """The names of those that the next pass may well have too, such as weights."""
         self._trace: dict[str, Any] | None = None
 
