@@ -88,6 +88,7 @@ class Demonstration:
         x, told = self.x[self.test[rows]], paths[rows]
         options: dict[str, Any] = {"against": self.against, "class_names": digits.NAMES}
         means = effpath.circuits(self.model, train, target="label", reference=train, mean="label", **options)
+        assert means.reference is not None
         circuits = stories.circuits_of(self.model, x, told, means.reference)
         return {
             "opposite": stories.opposite(self.model, x, told) if self.against else None,

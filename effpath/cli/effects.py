@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import effpath
+from effpath.capture.running import evaluating
+from effpath.cli.counting import can_count
 from effpath.cli.data import Data
 from effpath.cli.data.samples import Batch
 from effpath.cli.job import LABEL, Job
 from effpath.cli.messages import InputError
 from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.effects.stand_ins import reference_of
 from effpath.walk.request import Request
 
 #: How many samples give the means that stand in for the units.
@@ -74,14 +77,19 @@ class Effects:
         return effpath.faithfulness(model, x, found, **both, **options)
 
     def means(self) -> Any:
-        """The library's ``reference=``."""
+        """The library's ``reference=``. The means of data are worked out once."""
         if isinstance(self.reference, Data):
-            return self._loader(self.reference.drawn(REFERENCE_SAMPLES), [], quiet=True)
+            loader = self._loader(self.reference.drawn(REFERENCE_SAMPLES), [], quiet=True)
+            with evaluating(self.job.classifier.module) as model:
+                self.reference = reference_of(model, loader, self.layers, Request.of(task=self.request.task))
         return self.reference
 
     def _run(self, data: Any, ids: list[str], **options: Any) -> Any:
         options |= self._settings()
         if not isinstance(data, Data):
+            labelled = self.request.task == "classification" and can_count(data, self.request)
+            if options["target"] is None and labelled:  # the gradients are of the loss against the labels
+                options["target"] = LABEL
             found = effpath.circuits(data, **options)
         else:
             if self.baseline is not None:

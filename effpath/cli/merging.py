@@ -6,7 +6,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from effpath.paths.classes import ClassPaths
-from effpath.paths.counts import Group, Merged, stored_units
+from effpath.paths.counts import Group, Merged, merged_jobs, stored_units
 from effpath.paths.tally import Tally
 from effpath.store.files import IfExists
 
@@ -18,7 +18,7 @@ def merge_into(out: Path, parts: Sequence[ClassPaths], if_exists: IfExists) -> N
             bar.update()
             return tally
 
-    merged = Watched([part.counts for part in parts])
+    merged = Watched(merged_jobs([part.counts for part in parts]).sources)
     total = len(merged.header.samples) * len(stored_units(merged.header.units))
     with tqdm(desc="merge", total=total, unit="part") as bar:
         ClassPaths(merged).save(out, if_exists=if_exists)

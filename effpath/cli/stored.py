@@ -102,14 +102,10 @@ def class_figures(classes: ClassPaths) -> dict[str, Any]:
         "classes_with_a_path": np.count_nonzero(classes.samples),
         "density_unit": unit,
         "classes": [
-            {
-                "class": key,
-                "name": name,
-                "samples": met,
-                "counted": counted,
-                "density": classes[key].density(unit=unit),
-            }
-            for key, name, met, counted in zip(classes, classes.names, classes.seen, classes.samples)
+            {"class": key, "name": name, "samples": met, "counted": counted, "density": density}
+            for key, name, met, counted, density in zip(
+                classes, classes.names, classes.seen, classes.samples, classes.density(unit=unit)
+            )
             if met
         ],
     }

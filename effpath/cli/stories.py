@@ -1,8 +1,9 @@
 """The parts of a report that take more passes of the model: both sides of a map, circuits, and their proof."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from torch import nn
@@ -13,8 +14,10 @@ from effpath.cli.effects import Effects
 from effpath.cli.job import Job
 from effpath.cli.messages import note, warn
 from effpath.core.errors import EffpathError
+from effpath.effects.circuit import Reference
 from effpath.effects.sets import Circuits
 from effpath.paths.classes import ClassPaths
+from effpath.paths.places import unit_layers
 from effpath.paths.sample import SamplePaths
 from effpath.report.samples import story_rows
 from effpath.walk.request import Request
@@ -22,6 +25,7 @@ from effpath.walk.request import Request
 #: How many samples give the class circuits and the units' means, and how many the faithfulness curves.
 _FOR_CLASSES, _FOR_MEANS, _FOR_FAITHFULNESS = 64, 32, 8
 _SHARES = (0.005, 0.02, 0.1)
+_MOST_POSITIONS = 2**21
 
 
 def gather(job: Job, data: Data, request: Request, classes: ClassPaths, paths: SamplePaths) -> dict[str, Any]:
@@ -35,11 +39,8 @@ def gather(job: Job, data: Data, request: Request, classes: ClassPaths, paths: S
     if request.against is not None or request.task in ("regression", "multi-label"):
         found["opposite"] = sum((opposite(model, *batch) for batch in batches), SamplePaths())
     with unless_refused("circuits"):
-        circuits = Circuits([])
-        for x, told in batches:
-            circuits += circuits_of(model, x, told, effects.means())
-            effects.reference = circuits.reference
-        found["circuits"] = circuits
+        circuits = (circuits_of(model, x, told, effects.means()) for x, told in batches)
+        found["circuits"] = sum(circuits, Circuits([]))
         if request.task == "classification":
             found["class_circuits"] = effects.of_classes(data.drawn(_FOR_CLASSES))
             found["faithfulness"] = effects.faithfulness(data, _FOR_FAITHFULNESS, shares=_SHARES)
@@ -61,11 +62,22 @@ def opposite(model: nn.Module, x: Any, paths: SamplePaths) -> SamplePaths:
     return effpath.extract(model, x, select=origin.select, direction=-1, **_question(paths))
 
 
-def circuits_of(model: nn.Module, x: Any, paths: SamplePaths, reference: Any) -> Circuits:
+def circuits_of(model: nn.Module, x: Any, paths: SamplePaths, reference: Reference) -> Circuits:
     """The circuit of each path's score. A report draws only a transformer's edges."""
     edges = None if any(layer.kind == "attention" for layer in paths[0].layer_table) else False
     options = {"reference": reference, "edges": edges, "class_names": paths.class_names}
-    return effpath.circuits(model, x, **options, **_question(paths))
+    return effpath.circuits(model, x, by_position=_mapped(paths, reference), **options, **_question(paths))
+
+
+def _mapped(paths: SamplePaths, reference: Reference) -> list[str]:
+    """The layers whose effects are kept by position, to show where a unit looks: the last, as many as fit."""
+    layers = unit_layers(paths[0].layer_table)
+    layers.popitem()  # the one that makes the scores has no effects
+    names = [
+        name for name in reversed(layers) if name in reference.means and math.prod(layers[name].grid) > 1
+    ]
+    sizes = accumulate(layers[name].units * math.prod(layers[name].grid) for name in names)
+    return [name for name, size in zip(names, sizes) if size <= _MOST_POSITIONS]
 
 
 def _question(paths: SamplePaths) -> dict[str, Any]:

@@ -46,6 +46,14 @@ def test_circuit_takes_each_kind_of_stand_in(task, option):
     assert (found.ids[7], found.labels.tolist(), found.class_names) == ("7", y.tolist(), tuple(NAMES))
 
 
+def test_circuits_from_a_recording_are_those_of_the_model(task):
+    model, x, y, _ = task
+    run(f"record {DATA} --gradients -o run.h5")
+    run("circuit --data run.h5 -o c.h5")
+    expected = effpath.circuits(model, x, target=y, reference=x)
+    np.testing.assert_allclose(effpath.load("c.h5").array, expected.array, rtol=1e-2, atol=1e-3)
+
+
 def test_class_circuits_are_exported_with_their_edges_and_described(task):
     model, x, y, _ = task
     figures = run(
