@@ -55,3 +55,13 @@ def test_a_token_position_of_a_language_model():
     prefixes = effpath.extract(model, ids[:, :4], scores=lambda out: out.logits[:, -1], theta=0.9)
     assert_same_synapses(paths, prefixes)
     np.testing.assert_allclose(paths.logits, model(ids).logits[:, 3].amax(1).detach())
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_layers_name_their_axes_and_say_which_a_path_can_enter(attention):
+    layers = effpath.extract(build("bert", attention), sentences())[0].layer_table
+    heads = next(layer for layer in layers if layer.kind in ("attention", "mix"))
+    assert dict(zip(heads.axes, heads.output.shape)) == {"head": 4, "position": 7, "channel": 4}
+    own = "bert.encoder.layer.0.attention.self"
+    assert layers.named(f"{own}.value").axes == ("position", "channel")
+    assert f"{own}.value" in layers.enterable and f"{own}.query" not in layers.enterable
