@@ -99,6 +99,11 @@ class ModelInputs(NamedTuple):
         named = self.named()
         return map_once(cut, self.own(shared)).replacing({key: named[key] for key in shared or ()})
 
+    def items(self, low: int, high: int, samples: int, shared: Shared = None) -> ModelInputs:
+        """Some of the samples, where those are the items of lists."""
+        rows = self.own(shared).named().items()
+        return self.replacing({key: each[low:high] for key, each in rows if _length(each) == samples})
+
     def fresh_for(self, model: nn.Module) -> ModelInputs:
         """A copy on the model's device, which the model is free to change, its caches included.
 
@@ -126,6 +131,10 @@ class ModelInputs(NamedTuple):
 def cut_axis(tensor: Tensor, samples: int, axis: int) -> int | None:
     """The axis along which a tensor would be cut: ``axis``, or else its first of the batch's size."""
     return next((a for a in (axis, *range(tensor.ndim)) if tensor.shape[a : a + 1] == (samples,)), None)
+
+
+def _length(item: Any) -> int | None:
+    return len(item) if type(item) in (list, tuple) or (isinstance(item, Tensor) and item.ndim) else None
 
 
 def _takes_whole(model: nn.Module | None, items: Sequence[Any]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from effpath.capture.inputs import ModelInputs, cut_axis
+from effpath.capture.inputs import ModelInputs, Shared, cut_axis
 from effpath.capture.running import traced
 from effpath.core.errors import UnsupportedError
 from effpath.core.structure import tensors
@@ -17,7 +17,7 @@ from effpath.walk.scores import scores_value
 
 ADVICE = (
     "If all samples share an input, as images share prompts, give its position or keyword in shared=. If none is "
-    "shared, pass shared=(). For graphs, bags and lists of samples, leave batch_size= out and split the batch yourself."
+    "shared, pass shared=(). For graphs and bags, leave batch_size= out and split the batch yourself."
 )
 
 
@@ -30,25 +30,45 @@ def check_cut(model: nn.Module, inputs: ModelInputs, request: Request, samples: 
     if request.shared is not None or len(cut) < 2:
         return
     whole = [key for key, each in inputs.named().items() if cut.isdisjoint(map(id, tensors(each)))]
-    pair = inputs.part(0, 2, samples, axis)
     try:
-        tracer, output = traced(model, pair, window=0, shared=whole)
-    except (
-        RuntimeError,
-        IndexError,
-        AssertionError,
-    ):  # a model that takes one sample at a time, or a wrong cut
+        layout = _tried(model, inputs.part(0, 2, samples, axis), request, whole)
+    except _DoesNotRun:  # a model that takes one sample at a time, or a cut that will fail by itself
         return
-    scores = scores_value(tracer, output, request.scores, request.start)
-    try:
-        layout = find_samples(tracer.trace, scores, request.start is not None, request.per_token)
-    except UnsupportedError:
-        layout = None
-    if layout is None or layout.count != 2 or layout.listed or mixes(tracer.trace, scores, layout):
+    if layout is None or layout.listed:
         raise ValueError(
             f"batch_size= would cut every input that has an axis of size {samples}, and the model does not keep "
             f"those rows apart as samples. {ADVICE}"
         )
+
+
+def listed_samples(model: nn.Module, inputs: ModelInputs, request: Request, most: int) -> int | None:
+    """The length of a first argument that is a list of more than ``most`` samples, as a trial with two shows."""
+    first = next(each for each in inputs.own(request.shared).named().values() if each is not None)
+    if type(first) not in (list, tuple) or len(first) <= most or not tensors(first):
+        return None
+    try:
+        layout = _tried(model, inputs.items(0, 2, len(first), request.shared), request, request.shared)
+    except _DoesNotRun:
+        return None
+    return len(first) if layout and layout.listed else None
+
+
+class _DoesNotRun(Exception):
+    """The model failed on the trial's input."""
+
+
+def _tried(model: nn.Module, pair: ModelInputs, request: Request, shared: Shared) -> SampleLayout | None:
+    """The layout of what should be two samples, if the model keeps them apart. The pass holds no activations."""
+    try:
+        tracer, output = traced(model, pair, window=0, shared=shared)
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        raise _DoesNotRun from error
+    scores = scores_value(tracer, output, request.scores, request.start)
+    try:
+        layout = find_samples(tracer.trace, scores, request.start is not None, request.per_token)
+    except UnsupportedError:
+        return None
+    return layout if layout.count == 2 and not mixes(tracer.trace, scores, layout) else None
 
 
 def mixes(trace: Trace, scores: Value, layout: SampleLayout) -> bool:

@@ -19,7 +19,7 @@ from effpath.core.errors import EffpathError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import input_tensors
 from effpath.core.structure import tensors
-from effpath.extraction.cutting import ADVICE, check_cut, mixes
+from effpath.extraction.cutting import ADVICE, check_cut, listed_samples, mixes
 from effpath.paths.batch import PathBatch
 from effpath.walk.answers import Answers
 from effpath.walk.keys import input_keys
@@ -63,6 +63,11 @@ class Extractor:
     def __call__(self, inputs: ModelInputs, first: int = 0) -> Iterator[list[PathBatch]]:
         """For each part of a batch, the paths of each rank."""
         shared = self.request.shared
+        most = self._batch_size
+        if most and (items := listed_samples(self.model, inputs, self.request, most)):
+            for low in range(0, items, most):
+                yield from self._part(inputs.items(low, low + most, items, shared), first + low, None)
+            return
         shape = self._shape(inputs)
         axis = self._limits.axis if self._limits.axis < len(shape) else 0
         samples = shape[axis]

@@ -63,6 +63,22 @@ def test_a_list_of_images(sides):
     torch.testing.assert_close(run["conv"][1].output.mean((1, 2)), model(images[1:2])[0])
 
 
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+def test_a_list_is_cut_between_its_images(batch_size):
+    model, images, lengths = Detector().double(), [torch.rand(3, 6, 6).double() for _ in range(5)], []
+    whole = effpath.extract(model, images)
+    model.register_forward_pre_hook(lambda _, args: lengths.append(len(args[0])))
+    parts = effpath.extract(model, images, batch_size=batch_size)
+    assert_same_synapses(parts, whole)
+    assert parts.ids == [0, 1, 2, 3, 4] and max(lengths[1:]) == batch_size  # after the trial
+
+
+def test_a_list_of_modalities_is_cut_by_rows():
+    model = Lambda(lambda m, parts: m.inner(parts[0] + parts[1]), inner=mlp())
+    x = ([torch.randn(4, 4), torch.randn(4, 4)],)
+    assert_same_synapses(effpath.extract(model, x, batch_size=1), effpath.extract(model, x))
+
+
 def test_a_list_is_counted_where_the_output_is_no_scores():
     inner = Detector()
     model = Lambda(lambda m, images: [{"boxes": each} for each in m.inner(images)], inner=inner)
