@@ -48,15 +48,16 @@ def main() -> None:
     models = {"DistilBERT": distilbert, "ViT": vit}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="an image folder; without it, only DistilBERT runs")
-    parser.add_argument("--images", type=int, default=8)
+    parser.add_argument("--images", type=int, default=6)
     parser.add_argument("--only", choices=models)
     parser.add_argument("--unit", choices=SHARES)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
     results = Results(options.out, "circuits-transformers")
     for title in [options.only] if options.only else models if options.photos else ["DistilBERT"]:
         model, x, others = models[title](options)
-        found = effpath.circuits(model, x, reference=others, edges=False)
+        found = effpath.circuits(model, x, reference=others, steps=options.steps, edges=False)
         for unit in [options.unit] if options.unit else SHARES:
             result = effpath.faithfulness(model, x, found, unit=unit, shares=SHARES[unit])
             rows = {
@@ -68,7 +69,7 @@ def main() -> None:
                 for ranking, curve in getattr(result, mode).items()
             }
             what = f"{result.samples} samples, {result.units:,} {unit}s, log odds {result.score:.1f}"
-            results.table(f"{title}, {what}: log odds (predictions changed)", rows)
+            results.table(f"{title}, steps={options.steps}, {what}: log odds (predictions changed)", rows)
 
 
 if __name__ == "__main__":
