@@ -85,8 +85,8 @@ class Rows(NamedTuple):
         return np.arange(len(self.unit)) - self.unit.searchsorted(self.unit)
 
 
-_DTYPES = Rows(*map(np.dtype, ("i4", "f4", "u8", "i4", "f4")))  # type: ignore[arg-type]
-_NO_ROWS = Rows(*(np.empty(0, dtype) for dtype in _DTYPES[:-1]), np.empty((0, 4), np.float32))
+_DTYPES = "i4", "f4", "u8", "i4", "f4"
+_NO_ROWS = Rows._make([*(np.empty(0, dtype) for dtype in _DTYPES[:-1]), np.empty((0, 4), np.float32)])
 
 
 class Examples:
@@ -98,7 +98,7 @@ class Examples:
     def __init__(self, most: int = DEFAULT_EXAMPLES) -> None:
         if isinstance(most, bool) or not isinstance(most, Integral) or most < 0:
             raise ValueError(f"examples is how many to keep for each unit: 0 or more, not {most!r}.")
-        self.most = int(most)
+        self.most: int = int(most)
         self.units: dict[str, int] = {}
         """How many channels or heads each layer has."""
         self.rows: dict[str, Rows] = {}

@@ -1,89 +1,130 @@
-"""A path's map over the input."""
+"""How one whole flows back along a path, from its start to the input."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from effpath.kernels.jit import Array
-from effpath.paths.batch import LayerPaths
 from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
 from effpath.trace.graph import ENDS, MOVES
 
 _ONE_TERM = MOVES | {"max_pool", "affine", "activation"}
+_IN_ORDER = slice(None)
+
+
+class Link(NamedTuple):
+    """A layer's synapses from one of its inputs. Neurons are counted among the critical ones."""
+
+    source: str
+    target: Array | slice
+    place: Array | slice
+    """Each synapse's neuron in the source. A slice stands for every neuron once, in order."""
+    neurons: int
+    """How many the source has."""
+    share: Array
+    """The part of its target's flow that each synapse takes."""
+    term: Array
+
+    def added_up(self, amounts: Array) -> Array:
+        """From an amount for each synapse to one for each neuron of the source."""
+        return amounts if isinstance(self.place, slice) else np.bincount(self.place, amounts, self.neurons)
+
+
+class Flow:
+    """Each neuron divides what it gets among its synapses, by their absolute contributions."""
+
+    def __init__(self, path: SamplePath) -> None:
+        self.path, self.layers = path, path.layer_table
+        self.found = {layer.name: path.found_in(i) for i, layer in enumerate(self.layers)}
+        self.links = {layer.name: list(self._links(layer)) for layer in self.layers}
+
+    def _links(self, layer: Layer) -> Iterator[Link]:
+        mine = self.found[layer.name]
+        if not len(mine.target):
+            return
+        target, share = _places(mine.target, mine.neuron), np.ones(len(mine.target))
+        if not isinstance(target, slice):
+            strength = np.abs(mine.contribution, dtype=float) + 1e-300
+            share = strength / np.bincount(target, strength)[target]
+        operand, source = layer.by_operand(mine.source) if len(layer.sources) > 1 else (None, mine.source)
+        for i, port in enumerate(layer.sources):
+            if port.name not in self.found or not len(neurons := self.found[port.name].neuron):
+                continue
+            rows = _IN_ORDER if operand is None else np.flatnonzero(operand == i)
+            place = _places(source[rows], neurons)
+            if not isinstance(place, slice) and not (kept := place >= 0).all():
+                # Forward selection need not keep what later layers ask for.
+                rows, place = np.arange(len(source))[rows][kept], place[kept]
+            targets = rows if isinstance(target, slice) else target[rows]
+            yield Link(port.name, targets, place, len(neurons), share[rows], mine.contribution[rows])
+
+    def sweep(self, start: Array, hand_back: Callable[[Layer, Array], Iterable[tuple[str, Array]]]) -> None:
+        """From the last layer down, give ``hand_back`` what a layer's neurons got, and pass on what it yields."""
+        waiting = {self.layers[-1].name: start}
+        while waiting:  # one sweep, unless a recurrent layer hands something back to itself
+            for layer in reversed(self.layers.all):
+                if (amounts := waiting.pop(layer.name, None)) is not None and amounts.any():
+                    for name, more in hand_back(layer, amounts):
+                        waiting[name] = waiting[name] + more if name in waiting else more
+
+    def arriving(self, signed: bool = False) -> dict[str, Array]:
+        """What arrives at each critical neuron.
+
+        For signs, two amounts flow. One is the evidence. The other counts positive where a higher neuron would
+        raise the score, and turns each term of a sum into evidence for or against.
+        """
+        path, arrived = self.path, {name: np.zeros(len(each.neuron)) for name, each in self.found.items()}
+
+        def hand_back(layer: Layer, amounts: Array) -> Iterator[tuple[str, Array]]:
+            arrived[layer.name] += amounts[0]
+            for link in self.links[layer.name]:
+                moving = [each[link.target] * link.share for each in amounts]
+                if signed:
+                    if layer.kind not in _ONE_TERM:
+                        moving[0] = moving[1] * _sign(link.term)
+                    moving[1] *= _slope(layer.kind, link.term, self.found[link.source].activation[link.place])
+                yield link.source, np.stack([link.added_up(each) for each in moving])
+
+        start = [path.direction, -1 if path.batch.single_logit and path.target == 0 else 1] if signed else [1]
+        self.sweep(np.outer(start, np.ones(len(arrived[self.layers[-1].name]))), hand_back)
+        return arrived
+
+    def input_map(self, name: str | None, signed: bool) -> Array:
+        layers, flows = self.layers, self.arriving(signed)
+        if name is not None:
+            ends = [layers[layers.index(name, alias=True)]]
+        else:
+            ends = [layer for layer in layers if layer.kind in ENDS]
+            if not ends:
+                raise ValueError("The path stops before the input. Name one of its layers with layer=.")
+            alike = [e for e in ends if e.kind == "embedding" and e.output.shape == ends[0].output.shape]
+            ends = (
+                alike if ends[0] in alike else ends[:1]
+            )  # a token has a word, a position and a type embedding
+        return np.sum([_over_positions(self.path, layer, flows[layer.name]) for layer in ends], axis=0)
 
 
 def input_map(path: SamplePath, name: str | None, signed: bool) -> Array:
-    layers, flows = path.layer_table, neuron_flows(path, signed)
-    if name is not None:
-        ends = [layers[layers.index(name, alias=True)]]
-    else:
-        ends = [layer for layer in layers if layer.kind in ENDS]
-        if not ends:
-            raise ValueError("The path stops before the input. Name one of its layers with layer=.")
-        alike = [
-            each for each in ends if each.kind == "embedding" and each.output.shape == ends[0].output.shape
-        ]
-        ends = alike if ends[0] in alike else ends[:1]  # a token has a word, a position and a type embedding
-    return np.sum([_over_positions(path, layer, flows[layer.name]) for layer in ends], axis=0)
+    return Flow(path).input_map(name, signed)
 
 
 def neuron_flows(path: SamplePath, signed: bool = False) -> dict[str, Array]:
-    """What arrives at each critical neuron, when one unit leaves the start.
-
-    For signs, two amounts flow. One is the evidence. The other counts positive where a higher neuron would raise
-    the score, and turns each term of a sum into evidence for or against.
-    """
-    layers = path.layer_table
-    found = {layer.name: path.found_in(i) for i, layer in enumerate(layers)}
-    evidence = {name: np.zeros(len(each.neuron)) for name, each in found.items()}
-    wanted = {name: each.copy() for name, each in evidence.items()}
-    evidence[layers[-1].name] += path.direction if signed else 1
-    wanted[layers[-1].name] += -1 if path.batch.single_logit and path.target == 0 else 1
-    arrived = {name: np.zeros_like(each) for name, each in evidence.items()}
-    waiting = {layers[-1].name}
-    while waiting:  # one sweep, unless a recurrent layer hands something back to itself
-        for layer in reversed(layers.all):
-            if layer.name in waiting:
-                waiting.remove(layer.name)
-                amounts = evidence[layer.name].copy(), wanted[layer.name].copy()
-                arrived[layer.name] += amounts[0]
-                evidence[layer.name][:] = wanted[layer.name][:] = 0
-                for name, *added in _handed_back(layer, found, *amounts, signed):
-                    evidence[name] += added[0]
-                    wanted[name] += added[1]
-                    waiting.add(name)
-    return arrived
+    return Flow(path).arriving(signed)
 
 
-def _handed_back(
-    layer: Layer, found: dict[str, LayerPaths], evidence: Array, wanted: Array, signed: bool
-) -> Iterator[tuple[str, Array, Array | int]]:
-    """For each layer that gets some of the two amounts from this one: its name, and what its neurons get."""
-    mine = found[layer.name]
-    target, strength = mine.neuron.searchsorted(mine.target), np.abs(mine.contribution, dtype=float) + 1e-300
-    shares = strength / np.bincount(target, strength)[target]
-    flow, pull = evidence[target] * shares, wanted[target] * shares
-    if signed and layer.kind not in _ONE_TERM:
-        flow = pull * _sign(mine.contribution)
-    moving = (flow != 0) | (pull != 0) if signed else flow != 0
-    operand, source = layer.by_operand(mine.source) if len(layer.sources) > 1 else (0, mine.source)
-    for i, port in enumerate(layer.sources):
-        rows = np.flatnonzero(moving & (operand == i))
-        if not len(rows) or port.name not in found or not len(neurons := found[port.name].neuron):
-            continue
-        place = neurons.searchsorted(source[rows]).clip(max=len(neurons) - 1)
-        kept = neurons[place] == source[rows]  # forward selection need not keep what later layers ask for
-        rows, place = rows[kept], place[kept]
-        pulled: Array | int = 0
-        if signed:
-            slope = _slope(layer.kind, mine.contribution[rows], found[port.name].activation[place])
-            pulled = np.bincount(place, pull[rows] * slope, len(neurons))
-        yield port.name, np.bincount(place, flow[rows], len(neurons)), pulled
+def _places(wanted: Array, neurons: Array) -> Array | slice:
+    """Where some neurons are among the rising ``neurons``. -1 for one that is not."""
+    if np.array_equal(wanted, neurons):
+        return _IN_ORDER
+    table = np.full(max(wanted.max(initial=0), neurons.max(initial=0)) + 1, -1, np.int32)
+    table[neurons] = np.arange(len(neurons))
+    return table[wanted].astype(np.intp)
 
 
 def _sign(values: Array) -> Array:
-    return np.where(values < 0, -1, 1)
+    return 1 - 2 * (values < 0).view(np.int8)
 
 
 def _slope(kind: str, term: Array, source: Array) -> Array:

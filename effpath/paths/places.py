@@ -120,16 +120,15 @@ def unit_layers(layers: Layers) -> dict[str, UnitLayer]:
 
 
 def _has_heads(layer: Layer) -> bool:
-    shapes = [layer.output.shape, *(port.shape for port in layer.sources)]
-    mixes = layer.kind in ("attention", "mix") and [len(shape) for shape in shapes] == [3, 3]
-    return mixes and shapes[0][-1] == shapes[1][-1]
+    """Whether it mixes the rows of one input, [head, token, feature]."""
+    sources = [(len(port.shape), port.shape[-1]) for port in layer.sources if port.shape]
+    return "head" in layer.axes and sources == [(3, layer.output.shape[-1])]
 
 
 def _grid(port: LayerOutput) -> tuple[int, ...]:
-    for axis, size in enumerate(port.shape):
-        if size == port.channels and math.prod(port.shape[axis + 1 :]) == port.channel_stride:
-            return (*port.shape[:axis], *port.shape[axis + 1 :])
-    return (port.size // port.channels,)
+    if (axis := port.channel_axis) is None:
+        return (port.size // port.channels,)
+    return (*port.shape[:axis], *port.shape[axis + 1 :])
 
 
 def _kernel_variance(layer: Layer) -> float:

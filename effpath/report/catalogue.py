@@ -37,9 +37,10 @@ def catalogue(findings: Findings, units: Units, stories: Mapping[str, Story], ro
         {group: row for row, group in enumerate(findings.groups)},
         findings.extras.class_circuits,
     )
-    layers, sources, left_out = {}, _Sources(units), 0
+    layers: dict[str, list[dict[str, Any]]] = {}
+    sources, left_out = _Sources(units), 0
     for name in dict.fromkeys([*units.layers, *wanted]):
-        use = _ByClass(units.use(name), rows)
+        use = _ByClass(dict(sorted(units.use(name).items(), key=lambda item: -units.counted(item[0]))), rows)
         effects = _ByClass(
             {g: c.effects(name) for g, c in (class_circuits or {}).items() if name in c.layers}, rows
         )
@@ -52,6 +53,7 @@ def catalogue(findings: Findings, units: Units, stories: Mapping[str, Story], ro
             {
                 "number": n,
                 "use": use.top(n),
+                "users": use.count(n),
                 "effects": effects.top(n),
                 "decides": decides.get(UnitId(name, n), []),
             }
@@ -65,8 +67,8 @@ def catalogue(findings: Findings, units: Units, stories: Mapping[str, Story], ro
                 entry["examples"] = sources.examples(UnitId(name, entry["number"]))
     listed = sources.listed(findings)
     units.room = room - len(json.dumps([layers, listed], separators=(",", ":"))) - 40 * len(listed)
-    for entry, key in zip(listed, sources.numbers):
-        entry["picture"] = units.picture(key)
+    for source, digest in zip(listed, sources.numbers):
+        source["picture"] = units.picture(digest)
     return {
         "layers": {name: entries for name, entries in layers.items() if entries},
         "heads": units.heads,
@@ -83,6 +85,9 @@ class _ByClass:
         self._rows = [rows[group] for group in values if group in rows]
         self._table = np.array([each for group, each in values.items() if group in rows])
         self.largest = np.abs(self._table).max(0) if self._rows else np.empty(0)
+
+    def count(self, unit: int) -> int:
+        return int(np.count_nonzero(self._table[:, unit])) if self._rows else 0
 
     def top(self, unit: int) -> list[list[float]]:
         """Pairs of a class's row and its number, the largest first."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ NODE = 48
 """The side of a node's square."""
 _NODE_SLOT, _EDGE_SLOT, _LABEL = 90, 7, 14  # the heights that a node and a passing edge take up
 _WIDTH, _MARGIN, _NARROWEST = 1120, 56, 92
+_Item = int | tuple[int, int]
+"""What a column holds: a node, or the passing edges of a node as (node, column)."""
 
 
 class Edge(NamedTuple):
@@ -49,15 +51,15 @@ def strongest(edges: Sequence[Edge], most: int) -> list[Edge]:
 
 
 def drawn(nodes: Sequence[Any], depths: Sequence[int], edges: Sequence[Edge]) -> Drawing:
-    """``nodes`` are in the order of their layers' ``depths``, the score last. Edges bend around the nodes that they pass."""
+    """``nodes`` are in the order of their layers' ``depths``, the score last. Edges bend around other nodes."""
     column = _columns(depths, edges)
-    routes: list[list[Hashable]] = [
+    routes: list[list[_Item]] = [
         [e.source, *((e.source, c) for c in range(column[e.source] + 1, column[e.reader])), e.reader]
         for e in edges
     ]  # a source's long edges run together until they part
-    stacks: list[list[Hashable]] = [[] for _ in range(max(column) + 1)]
+    stacks: list[list[_Item]] = [[] for _ in range(max(column) + 1)]
     for item in dict.fromkeys([*range(len(nodes)), *(item for route in routes for item in route)]):
-        stacks[item[1] if isinstance(item, tuple) else column[item]].append(item)  # type: ignore[call-overload]
+        stacks[column[item] if isinstance(item, int) else item[1]].append(item)
     y = _heights(stacks, routes)
     top = min(y[item] - _slot(item) / 2 for item in y)
     height = max(y[item] + _slot(item) / 2 for item in y) - top
@@ -97,17 +99,18 @@ def _columns(depths: Sequence[int], edges: Sequence[Edge]) -> list[int]:
     return column
 
 
-def _slot(item: Hashable) -> int:
+def _slot(item: _Item) -> int:
     return _NODE_SLOT if isinstance(item, int) else _EDGE_SLOT
 
 
-def _heights(stacks: list[list[Hashable]], routes: list[list[Hashable]]) -> dict[Hashable, float]:
+def _heights(stacks: list[list[_Item]], routes: list[list[_Item]]) -> dict[_Item, float]:
     """Move each item to the mean height of its neighbours, as far as those in its column leave room."""
     neighbours = defaultdict(list)
     for a, b in (pair for route in routes for pair in pairwise(route)):
-        neighbours[a].append(b), neighbours[b].append(a)  # type: ignore[func-returns-value]
-    y: dict[Hashable, float] = {}
-    for stack in [*stacks[::-1], *(stacks + stacks[::-1]) * 3]:
+        neighbours[a].append(b)
+        neighbours[b].append(a)
+    y: dict[_Item, float] = {}
+    for stack in [*stacks[::-1], *(stacks + stacks[::-1]) * 2]:
         known = {item: [y[each] for each in neighbours[item] if each in y] for item in stack}
         wanted = {item: sum(each) / max(len(each), 1) for item, each in known.items()}
         stack.sort(key=wanted.__getitem__)

@@ -19,7 +19,7 @@ from effpath.paths.layers import Unit, compared
 from effpath.paths.sample import SamplePath
 from effpath.paths.similarity import Similarity
 from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
-from effpath.report.inputs import ReportInputs, check_opposite, identity
+from effpath.report.inputs import Extras, ReportInputs, check_opposite, identity
 from effpath.report.sample_measures import (
     MEASURES,
     Measure,
@@ -28,7 +28,7 @@ from effpath.report.sample_measures import (
     layer_mean,
     own_classes,
     roc,
-    similarity,
+    similarities,
 )
 
 MOST_CLASSES = 1000
@@ -44,7 +44,8 @@ class Findings:
     def __init__(self, inputs: ReportInputs, *, progress: bool = False) -> None:
         self.bar = partial(tqdm, disable=not progress, delay=2, leave=False)
         self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
-        self.set_names, self.extras = inputs.set_names, inputs.extras
+        self.set_names = inputs.set_names
+        self.extras: Extras = inputs.extras
         self.circuits = self._matched("circuits", self.extras.circuits)
         self.opposite = self._matched("opposite", self.extras.opposite)
         for (side, row), opposite in self.opposite.items():
@@ -64,7 +65,8 @@ class Findings:
         self.suspicion = self._detector_scores()
         """The detector's scores for each set, if there is a detector."""
         self._of_classes: dict[Unit, ClassMeasures] = {}
-        self._of_samples: dict[tuple[object, ...], Similarity] = {}
+        self._of_samples: dict[tuple[int, int, Unit], dict[str, Similarity]] = {}
+        self._typicality: dict[tuple[int, Unit], Array] = {}
 
     def _largest(self, groups: Sequence[Group], most: int) -> Array:
         return np.sort(np.argsort([-self.header.samples[group] for group in groups], kind="stable")[:most])
@@ -123,11 +125,10 @@ class Findings:
 
     def of_samples(self, side: int, rank: int, unit: Unit, measure: Measure) -> Similarity:
         """Each path against the class that it explains."""
-        key = side, rank, unit, measure
-        if key not in self._of_samples:
+        if (side, rank, unit) not in self._of_samples:
             paths = self.sets[side].ranks[rank]
-            self._of_samples[key] = similarity(self.classes, paths, paths.targets, unit, measure)
-        return self._of_samples[key]
+            self._of_samples[side, rank, unit] = similarities(self.classes, paths, paths.targets, unit)
+        return self._of_samples[side, rank, unit][measure]
 
     def layer_aucs(self, rank: int, unit: Unit, measure: Measure) -> Array:
         """[layer]: how well a low value there picks out the second set. NaN if a set lacks the rank."""
@@ -138,15 +139,13 @@ class Findings:
 
     def typicality(self, side: int, unit: Unit) -> Array:
         """The mean over layers of each sample's overlap with its label's class or, without one, its target's."""
-        key, paths = (side, unit), self.sets[side].paths
-        if key not in self._of_samples:
-            own = own_classes(paths)
-            self._of_samples[key] = (
-                self.of_samples(side, 1, unit, "overlap")
-                if np.array_equal(own, paths.targets)
-                else similarity(self.classes, paths, own, unit, "overlap")
-            )
-        return layer_mean(self._of_samples[key].values)
+        if (side, unit) not in self._typicality:
+            paths = self.sets[side].paths
+            own, overlap = own_classes(paths), self.of_samples(side, 1, unit, "overlap").values.copy()
+            if len(wrong := np.flatnonzero(own != paths.targets)):
+                overlap[wrong] = similarities(self.classes, paths[wrong], own[wrong], unit)["overlap"].values
+            self._typicality[side, unit] = layer_mean(overlap)
+        return self._typicality[side, unit]
 
     def _detector_scores(self) -> list[Array]:
         if self.detector is None:

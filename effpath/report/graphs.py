@@ -15,7 +15,7 @@ from effpath.report.unit_flows import UnitFlows
 from effpath.report.units import Glimpse, Units
 from effpath.report.wording import number, percent
 
-SIZES = (10, 20, 40)
+SIZES: tuple[int, ...] = (10, 20, 40)
 """How many units a graph has, at each step of its expansion."""
 _EDGES_PER_UNIT = 2.4
 
@@ -38,7 +38,7 @@ def path_graphs(
     sizes: Sequence[int],
 ) -> dict[int, Drawing]:
     """For each size, the first of the ``ranked`` units. An edge is the flow between two that passes no third."""
-    depth = {name: i for i, name in enumerate(flows.layers)}
+    depth = {name: i for i, name in enumerate(flows.units)}
     groups = [
         sorted(ranked[:size], key=lambda unit: depth[unit.layer]) for size in _needed(sizes, len(ranked))
     ]
@@ -50,11 +50,15 @@ def path_graphs(
             *(_node(unit, percent(flows.share(unit)), units, key) for unit in group),
             Node(target),
         ]
-        edges = [_flow(i + 1, j + 1, matrix[i, j]) for i, j in np.argwhere(matrix > 0).tolist()]
+        depths = [*(depth[unit.layer] for unit in group), len(depth)]
+        forward = np.less.outer(
+            depths[:-1], depths
+        )  # a recurrent layer's edges to its own past are not drawn
+        edges = [_flow(i + 1, j + 1, matrix[i, j]) for i, j in np.argwhere(forward & (matrix > 0)).tolist()]
         edges = strongest(edges, int(_EDGES_PER_UNIT * len(group)))
         unfed = sorted(set(range(len(group))) - {edge.reader - 1 for edge in edges})
         edges += [_flow(0, i + 1, flows.share(group[i]) - matrix[:, i].sum()) for i in unfed]
-        graphs[size] = drawn(nodes, [-1, *(depth[unit.layer] for unit in group), len(depth)], edges)
+        graphs[size] = drawn(nodes, [-1, *depths], edges)
     return graphs
 
 
@@ -109,6 +113,6 @@ def _node(unit: UnitId, value: str, units: Units, key: int) -> Node:
 
 def _tail(name: str) -> str:
     """As many of its last modules as fit under a node."""
-    while len(name) > 16 and "." in name:
+    while len(name) > 21 and "." in name:
         name = name.partition(".")[2]
-    return name if len(name) <= 18 else f"…{name[-17:]}"
+    return name if len(name) <= 21 else f"…{name[-20:]}"

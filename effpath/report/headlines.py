@@ -32,7 +32,7 @@ def _switching_off(findings: Findings) -> Iterator[Headline]:
         return
     curves = [found.replaced[ranking] for ranking in ("ranked", "random")]
     ranked, random = (curve.changed for curve in curves)
-    what, verb = "of predictions change", "change"
+    what, verb = f"of {found.samples:,} predictions change", "change"
     if clearest_measure(found) == "score":
         ranked, random = (1 - curve.score / found.score for curve in curves)
         what, verb = "of the score is lost", "lose"
@@ -76,7 +76,7 @@ def _likeness(findings: Findings) -> Iterator[Headline]:
     matrix = findings.of_classes(unit).jaccard
     most, least = extreme_pairs(matrix, findings.names)
     if len(matrix) == 2 and most:
-        meaning = f"of the {unit}s on the paths of {most[0].text} serve both. The rest set them apart."
+        meaning = f"of the {unit}s on the paths of {most[0].text} serve both."
         yield Headline(percent(most[0].value), meaning, "#matrix")
     elif least and most[0].pairs == 1:
         yield Headline(

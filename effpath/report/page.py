@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from effpath.effects.circuit import Circuit
 from effpath.paths.layers import Unit
 from effpath.paths.places import UnitId, unit_layers
 from effpath.report import about, samples
@@ -166,7 +168,7 @@ def _tell(
 
 
 def _class_stories(findings: Findings, units: Units) -> list[tuple[str, Story]]:
-    circuits = findings.extras.class_circuits or {}
+    circuits: Mapping[Any, Circuit] = findings.extras.class_circuits or {}
     largest = sorted(circuits, key=lambda group: -circuits[group].samples)[:MOST_CLASS_CIRCUITS]
     return [
         (findings.name(group), circuit_story(circuits[group], units, SIZES[:1]))

@@ -59,7 +59,8 @@ def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Qu
         )
     elif against is not None:
         title = f"Why {target} rather than any other {noun}{place}?"
-        answer = f"The model gives it a probability of {percent(min(expit(score), 0.9999))}: log odds of {number(score)}."
+        probability = percent(min(expit(score), 0.9999))
+        answer = f"The model gives it a probability of {probability}: log odds of {number(score)}."
     else:
         title = f"What {'raised' if path.direction > 0 else 'lowered'} {target}{place}?"
         answer = f"Its {value} is {number(path.logit)}."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ from effpath.kernels.select import Array
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit
 from effpath.paths.sample import SamplePaths
-from effpath.paths.similarity import Similarity
+from effpath.paths.similarity import Similarity, scores
 from effpath.report.class_measures import ratio
 
 Measure = Literal["overlap", "likelihood"]
@@ -24,14 +24,16 @@ def has_path(classes: ClassPaths, groups: Array) -> Array:
     return np.array([samples.get(group, 0) > 0 for group in groups.tolist()], bool)
 
 
-def similarity(
-    classes: ClassPaths, paths: SamplePaths, against: Array, unit: Unit, measure: Measure
-) -> Similarity:
-    """As ``ClassPaths.similarity``, with NaN for a sample whose class is not among the class paths at all."""
+def similarities(
+    classes: ClassPaths, paths: SamplePaths, against: Array, unit: Unit
+) -> dict[str, Similarity]:
+    """Both measures of ``ClassPaths.similarity``, with NaN for a sample whose class has no path."""
     known, stand_in = has_path(classes, against), next(iter(classes))
     groups = [group if ok else stand_in for group, ok in zip(against.tolist(), known)]
-    found = classes.similarity(paths, unit=unit, measure=measure, against=np.array(groups, object))
-    return Similarity(np.where(known[:, None], found.values, np.nan), found.sizes, found.layers)
+    return {
+        measure: replace(found, values=np.where(known[:, None], found.values, np.nan))
+        for measure, found in scores(classes.counts, paths, groups, unit).items()
+    }
 
 
 def layer_mean(values: Array) -> Array:
@@ -75,7 +77,7 @@ def roc(name: str, first: Array, second: Array) -> Roc:
     """A sample with no score, since its class has no path, counts as the most suspicious."""
     from sklearn.metrics import roc_curve
 
-    scores = np.concatenate([first, second])
-    scores = np.where(np.isnan(scores), np.nanmax(scores, initial=0) + 1, scores)
-    false, true, threshold = roc_curve(np.arange(len(scores)) >= len(first), scores)
-    return Roc(name, false, true, threshold, auc(*np.split(scores, [len(first)])))
+    both = np.concatenate([first, second])
+    both = np.where(np.isnan(both), np.nanmax(both, initial=0) + 1, both)
+    false, true, threshold = roc_curve(np.arange(len(both)) >= len(first), both)
+    return Roc(name, false, true, threshold, auc(*np.split(both, [len(first)])))

@@ -10,7 +10,7 @@ import numpy as np
 
 from effpath.kernels.select import Array
 from effpath.paths.classes import ClassPaths
-from effpath.paths.sample import SamplePaths
+from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.report import pictures
 from effpath.report.findings import Findings
 from effpath.report.inputs import ReportInputs, SampleSet
@@ -101,7 +101,7 @@ def to_tell(findings: Findings) -> dict[tuple[int, int], str]:
     return dict(list(distinct.items())[:MOST_STORIES])
 
 
-def story_rows(classes: ClassPaths, paths: Iterable) -> list[int]:
+def story_rows(classes: ClassPaths, paths: Iterable[SamplePath]) -> list[int]:
     """The places in ``paths`` of the samples whose story a report would tell, and whose circuits it can use."""
     findings = Findings(ReportInputs(classes, [SampleSet("", SamplePaths.of(paths), None)], None))
     return sorted(row for _, row in to_tell(findings))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from effpath.effects.circuit import Circuit
 from effpath.kernels.select import Array
+from effpath.paths.flow import Flow
 from effpath.paths.places import UnitId, UnitLayer
 from effpath.paths.sample import SamplePath
 from effpath.report import pictures
@@ -25,6 +26,7 @@ from effpath.trace.graph import ENDS
 DECISIVE = 10
 GLIMPSES = 4
 _AGAINST = 2
+_ENOUGH = 5  # samples of a class, to say what is usual for it
 _MOST_COLUMNS = 48
 
 
@@ -83,15 +85,14 @@ def path_story(
         question_of(path, units.class_name),
         int(path.batch.samples.key[path.row]),
     )
-    inner = {
-        name: each for name, each in flows.through.items() if not _makes_scores(flows.layers[name], path)
-    }
+    inner = {name: each for name, each in flows.through.items() if not _makes_scores(flows.units[name], path)}
     values = inner if circuit is None else _effects(circuit)
+    other_side = None if opposite is None else UnitFlows(opposite)
     chosen, picture = _deciding(values), units.album.thumbnail(path.thumbnail)
     where = _where_they_look(chosen, path, flows)
     if circuit is not None and (off_path := [unit for unit in chosen if unit not in where]):
         where |= {unit: _by_position(unit, circuit, path.thumbnail, path.tokens) for unit in off_path}
-        where |= {} if opposite is None else _where_they_look(off_path, path, UnitFlows(opposite))
+        where |= {} if other_side is None else _where_they_look(off_path, path, other_side)
     decisive = _described(chosen, values, where, units, key, path.target)
     of_circuit = circuit is not None and circuit.edges is not None and bool(units.heads)
     if circuit is not None and of_circuit:
@@ -101,17 +102,17 @@ def path_story(
             name: each.clip(min=0) * (inner[name] > 0) for name, each in values.items() if name in inner
         }
         graphs = path_graphs(flows, ranked(on_path, max(sizes)), units, picture, question.target, key, sizes)
-    maps = [(question, _signed_map(path, opposite if path.weighted_layers else None))]
+    maps = [(question, _signed_map(flows, other_side if path.weighted_layers else None))]
     if (
         runner_up is not None and path.batch.origin.classes > 2
     ):  # of two, it is the same question turned around
-        maps.append((question_of(runner_up, units.class_name), _signed_map(runner_up, None)))
+        maps.append((question_of(runner_up, units.class_name), _signed_map(Flow(runner_up), None)))
     return Story(
         question=question,
         picture=picture,
         text=pictures.text(path.tokens),
         maps=maps,
-        effect_on=circuit and circuit.explains,
+        effect_on=None if circuit is None else circuit.explains,
         decisive=decisive,
         graphs=graphs,
         graph_of_circuit=of_circuit,
@@ -164,25 +165,30 @@ def _described(
     where: Mapping[UnitId, Map | None],
     units: Units,
     key: int,
-    target: int | None,
+    target: Any,
 ) -> list[Decisive]:
     found = []
     for unit in chosen:
         use, value = units.use(unit.layer), float(values[unit.layer][unit.number])
-        usual = float(use[target][unit.number]) if target is not None and target in use else math.nan
+        usual = (
+            float(use[target][unit.number])
+            if target in use and units.counted(target) >= _ENOUGH
+            else math.nan
+        )
         found.append(
             Decisive(units.name(unit), value, units.glimpses(unit, GLIMPSES, key), where.get(unit), usual)
         )
     return found
 
 
-def _signed_map(path: SamplePath, opposite: SamplePath | None) -> Map | None:
+def _signed_map(flow: Flow, opposite: Flow | None) -> Map | None:
     """A path holds one side of the evidence, and its opposite the other. Each counts by its part of the score."""
+    path = flow.path
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
-    evidence = path.input_map(signed=True)
+    evidence = flow.input_map(None, signed=True)
     if opposite is not None and (own := _chosen_terms(path)):
-        evidence = evidence + opposite.input_map(signed=True) * _chosen_terms(opposite) / own
+        evidence = evidence + opposite.input_map(None, signed=True) * _chosen_terms(opposite.path) / own
     return pictures.signed_map(evidence, path.thumbnail, path.tokens)
 
 
@@ -194,12 +200,12 @@ def _chosen_terms(path: SamplePath) -> float:
 def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -> dict[UnitId, Map | None]:
     """For those on the path, their own positions or else where in the input their part of the path ends."""
     found = {
-        unit: _placed(flows.places(*unit), flows.layers[unit.layer], path)
+        unit: _placed(flows.places(*unit), flows.units[unit.layer], path)
         for unit in chosen
         if flows.share(unit)
     }
     placeless = [unit for unit, values in found.items() if values is None]
-    found |= dict(zip(placeless, flows.origins(placeless) or ()))
+    found |= dict(zip(placeless, flows.origins(placeless)))
     return {
         unit: pictures.spotlight(each, path.thumbnail, path.tokens)
         for unit, each in found.items()
@@ -243,7 +249,7 @@ def _heads(values: Mapping[str, Array], units: Units) -> Grid | None:
 
 def _tokens_read(path: SamplePath, flows: UnitFlows) -> Grid | None:
     """For each attention step, the share of the path that its heads take from each token."""
-    steps = [layer for layer in flows.layers.values() if layer.kind == "head"]
+    steps = [layer for layer in flows.units.values() if layer.kind == "head"]
     if not steps or path.tokens is None or any(layer.grid != (len(path.tokens),) for layer in steps):
         return None
     words, read = pictures.words(path.tokens), np.array([flows.places(each.layer.name) for each in steps])

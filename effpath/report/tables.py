@@ -142,6 +142,11 @@ def _layer_aucs(findings: Findings) -> Iterable[_Part]:
         yield part | {f"{measure}_auc": findings.layer_aucs(rank, unit, measure) for measure in MEASURES}
 
 
+def _faithfulness(findings: Findings) -> Iterable[_Part]:
+    if findings.extras.faithfulness is not None:
+        yield findings.extras.faithfulness.table()
+
+
 TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "classes": _classes,
     "class_pairs": _class_pairs,
@@ -151,6 +156,6 @@ TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "samples": _samples,
     "samples_by_layer": _samples_by_layer,
     "roc": _roc,
-    "faithfulness": lambda findings: [found.table()] if (found := findings.extras.faithfulness) else [],
+    "faithfulness": _faithfulness,
     "layer_auc": _layer_aucs,
 }

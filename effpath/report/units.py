@@ -147,6 +147,9 @@ class Units:
                     found.append(Glimpse(picture, box, phrase(text, place, _CONTEXT) if text else None))
         return found
 
+    def counted(self, group: Group) -> int:
+        return 0 if self._classes is None else self._classes.header.samples.get(group, 0)
+
     def _use(self, layer: str) -> Mapping[Group, Array]:
         """For each class, [unit]: the share of its paths that pass through it.
 

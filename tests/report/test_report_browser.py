@@ -1,6 +1,5 @@
 """Reports in headless Chromium. Every test fails on a console error or a network request."""
 
-import shutil
 from itertools import product
 from xml.etree import ElementTree
 
@@ -12,18 +11,15 @@ from tests.report.digits import LAYERS, MISLABELLED, SCRIPT, SHOWN, digits
 from tests.report.unusual import UNUSUAL, many_classes, sentences_of_any_length_and_an_empty_layer
 
 pytestmark = pytest.mark.slow
-FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
 SVG = "{http://www.w3.org/2000/svg}"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
+    from experiments.browsing import chromium
 
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert program, "These tests need chromium on PATH."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -176,6 +172,8 @@ def test_the_address_holds_every_choice_for_reload_back_and_a_link(visit, report
 
     wrong = visit(report, "#units?unit-layer=<b>&unit=99999&sample=%&matrix-layer=-1", plots=False)
     assert wrong.inner_text("#unit-title").startswith("channel")
+    assert "asks for unit-layer <b>, unit 99999" in wrong.inner_text("#missing")
+    assert page.inner_text("#missing") == ""
 
 
 def test_every_figure_is_saved_with_its_title_and_legend(visit, report):

@@ -75,7 +75,8 @@ def test_a_circuit_chooses_the_decisive_units_and_no_sample_is_its_own_example()
     story = story_of(d.paths[0], d.circuits[0], classes=d.classes)
     table = d.circuits[0].table("units")
     rising = sorted(zip(table["effect"], zip(table["layer"], table["index"])))
-    assert [(each.value, each.name.id) for each in story.decisive] == rising[::-1][:8] + rising[:2]
+    favour = [each for each in rising[::-1] if each[0] > 0][:8]
+    assert [(each.value, each.name.id) for each in story.decisive] == (favour + rising)[:10]
     peers = [path for path in d.counted if path.target == d.paths[0].target]
     for each in story.decisive:
         layer, number = each.name.id
@@ -151,6 +152,18 @@ def test_a_unit_with_no_position_looks_where_its_part_of_the_path_ends():
         [5],
         [14],
     ]
+
+
+def test_a_recurrent_models_flow_is_followed_through_every_step():
+    parts = {"embed": nn.Embedding(9, 6), "rnn": nn.GRU(6, 5, batch_first=True), "head": nn.Linear(5, 3)}
+    model = Lambda(lambda m, x: m.head(m.rnn(m.embed(x))[0][:, -1]), **parts)
+    paths = effpath.extract(model, torch.randint(9, (1, 5)), against="rest", theta=0.95)
+    path = paths.annotate(tokens=[list("abcde")])[0]
+    flows = UnitFlows(path)
+    group = [UnitId("rnn.ih_l0", number) for number in path.channels("rnn.ih_l0").tolist()]
+    assert np.count_nonzero(sum(flows.origins(group)).sum(1)) > 2
+    np.testing.assert_allclose(sum(flows.origins(group)).sum(1), path.input_map(), atol=1e-5)
+    assert all(edge.source < edge.reader for edge, _, _ in story_of(path).graphs[10].edges)
 
 
 def tagger():

@@ -64,7 +64,7 @@ def class_matrix(jaccard: Array, names: Sequence[str], clustering: Clustering, u
             "x": ticks,
             "y": ticks,
             "z": matrix,
-            "meta": [names[row] for row in clustering.order],
+            "meta": [names[row] for row in clustering.order.tolist()],
             "zmin": low,
             "zmax": high,
             "colorscale": SCALE,

@@ -125,7 +125,14 @@ def suspicion(scores: Sequence[Array], names: Sequence[str], threshold: float | 
         }
         for each, name, colour in zip(scored, names, SET_COLOURS)
     ]
-    line = {"type": "line", "x0": threshold, "x1": threshold, "yref": "paper", "y0": 0, "y1": 1}
+    line: dict[str, Any] = {
+        "type": "line",
+        "x0": threshold,
+        "x1": threshold,
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+    }
     line |= {"line": {"color": INK, "width": 1.2, "dash": "dash"}, "name": "threshold", "showlegend": True}
     return figure(
         traces,

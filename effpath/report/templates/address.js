@@ -26,6 +26,10 @@ function apply(choices) {
     const state = () => watcher.ids.map((id) => valueOf(byId(id))).join("|");
     if (state() !== watcher.state) watcher.update((watcher.state = state()));
   }
+  const missing = [...choices].filter(([id, value]) => controls.includes(byId(id)) && valueOf(byId(id)) !== value);
+  for (const [id] of missing) shown.delete(id);
+  const named = missing.map(([id, value]) => `${id} ${value}`).join(", ");
+  byId("missing").textContent = named && `The address asks for ${named}, which this report does not have.`;
 }
 
 function parsed(hash) {

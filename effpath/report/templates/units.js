@@ -42,7 +42,7 @@ function tile({ number, examples }) {
   const [source, , place, ...box] = examples.find(([each]) => catalogue.sources[each].picture) ?? examples[0] ?? [];
   const { picture, words } = catalogue.sources[source] ?? {};
   const face = picture ? cropped(picture, box) : element("span", { className: "line face" }, words?.[place] ?? "");
-  const link = element("a", { href: `#units?unit=${number}` }, face, String(number));
+  const link = element("a", { href: `#units?${new URLSearchParams({ "unit-layer": byId("unit-layer").value, unit: number })}` }, face, String(number));
   link.dataset.unit = number;
   link.setAttribute("aria-label", unitName(number));
   return link;
@@ -71,7 +71,7 @@ function bars(rows, largest, format) {
 
 function showUnit() {
   const layer = byId("unit-layer").value, number = byId("unit").value;
-  const { examples, use, effects, decides } = catalogue.layers[layer].find((unit) => String(unit.number) === number);
+  const { examples, use, users, effects, decides } = catalogue.layers[layer].find((unit) => String(unit.number) === number);
   const named = (pairs) => pairs.map(([row, value]) => [catalogue.classes[row], value]);
   const told = decides.map(([key, value, isEffect]) => {
     const name = all("option", byId("sample")).find((option) => option.value === key).text;
@@ -83,6 +83,7 @@ function showUnit() {
   const visible = examples.filter(([source]) => catalogue.sources[source].picture || catalogue.sources[source].words);
   byId("unit-title").textContent = `${unitName(number)} of ${layer}`;
   byId("unit-examples").replaceChildren(...(examples.length ? (visible.length ? visible : examples).map(example) : ["No path passed through this unit, so it has no examples."]));
+  byId("unit-users").textContent = users > use.length ? `${users} of the ${catalogue.classes.length} classes do; these are the first.` : "";
   byId("unit-use").replaceChildren(...(use.length ? bars(named(use), 1, percent) : ["None."]));
   byId("unit-effects").replaceChildren(...bars(rows, Math.max(...rows.map((row) => Math.abs(row[1]))), measured.length ? signed : percent));
   byId("unit-effect-note").textContent = measured.length
