@@ -5,9 +5,11 @@ from .analysis.calibration import calibrate as calibrate
 from .analysis.detector import Detector as Detector
 from .analysis.differences import differences as differences
 from .analysis.faithfulness import faithfulness as faithfulness
+from .analysis.importance import importance as importance
 from .analysis.outliers import clusters as clusters
 from .analysis.outliers import outliers as outliers
 from .analysis.support import unsupported_ops as unsupported_ops
+from .analysis.switching import switch_off as switch_off
 from .core.errors import EffpathError as EffpathError
 from .core.errors import FileFormatError as FileFormatError
 from .core.errors import MismatchError as MismatchError
@@ -37,6 +39,7 @@ from .recording.run import recover as recover
 from .report.figures.public import report_figures as report_figures
 from .report.show import show as show
 from .report.write import write_report as write_report
+from .store.disk import FileInUseError as FileInUseError
 from .store.disk import WriteError as WriteError
 from .walk.rules.custom import RuleContext as RuleContext
 from .walk.rules.custom import register_rule as register_rule
