@@ -32,19 +32,37 @@ class Link(NamedTuple):
         return amounts if isinstance(self.place, slice) else np.bincount(self.place, amounts, self.neurons)
 
 
+class _Places:
+    """Finds neurons in a list of them. One table serves all layers, as filling it is most of the work."""
+
+    def __init__(self, size: int) -> None:
+        self._table = np.zeros(size, np.int32)
+
+    def of(self, wanted: Array, neurons: Array) -> Array | slice:
+        """Where some neurons are among ``neurons``. -1 for one that is not."""
+        if np.array_equal(wanted, neurons):
+            return _IN_ORDER
+        neurons = neurons.astype(np.intp)
+        self._table[neurons] = np.arange(1, len(neurons) + 1)
+        found = np.subtract(self._table.take(wanted), 1, dtype=np.intp)
+        self._table[neurons] = 0
+        return found
+
+
 class Flow:
     """Each neuron divides what it gets among its synapses, by their absolute contributions."""
 
     def __init__(self, path: SamplePath) -> None:
         self.path, self.layers = path, path.layer_table
         self.found = {layer.name: path.found_in(i) for i, layer in enumerate(self.layers)}
-        self.links = {layer.name: list(self._links(layer)) for layer in self.layers}
+        places = _Places(max(layer.output.size for layer in self.layers))
+        self.links = {layer.name: list(self._links(layer, places)) for layer in self.layers}
 
-    def _links(self, layer: Layer) -> Iterator[Link]:
+    def _links(self, layer: Layer, places: _Places) -> Iterator[Link]:
         mine = self.found[layer.name]
         if not len(mine.target):
             return
-        target, share = _places(mine.target, mine.neuron), np.ones(len(mine.target))
+        target, share = places.of(mine.target, mine.neuron), np.ones(len(mine.target))
         if not isinstance(target, slice):
             strength = np.abs(mine.contribution, dtype=float) + 1e-300
             share = strength / np.bincount(target, strength)[target]
@@ -53,7 +71,7 @@ class Flow:
             if port.name not in self.found or not len(neurons := self.found[port.name].neuron):
                 continue
             rows = _IN_ORDER if operand is None else np.flatnonzero(operand == i)
-            place = _places(source[rows], neurons)
+            place = places.of(source[rows], neurons)
             if not isinstance(place, slice) and not (kept := place >= 0).all():
                 # Forward selection need not keep what later layers ask for.
                 rows, place = np.arange(len(source))[rows][kept], place[kept]
@@ -112,15 +130,6 @@ def input_map(path: SamplePath, name: str | None, signed: bool) -> Array:
 
 def neuron_flows(path: SamplePath, signed: bool = False) -> dict[str, Array]:
     return Flow(path).arriving(signed)
-
-
-def _places(wanted: Array, neurons: Array) -> Array | slice:
-    """Where some neurons are among the rising ``neurons``. -1 for one that is not."""
-    if np.array_equal(wanted, neurons):
-        return _IN_ORDER
-    table = np.full(max(wanted.max(initial=0), neurons.max(initial=0)) + 1, -1, np.int32)
-    table[neurons] = np.arange(len(neurons))
-    return table[wanted].astype(np.intp)
 
 
 def _sign(values: Array) -> Array:

@@ -32,7 +32,7 @@ def catalogue(findings: Findings, units: Units, stories: Mapping[str, Story], ro
     decides = defaultdict(list)
     for key, story in stories.items():
         for each in story.decisive:
-            decides[each.name.id].append([key, _short(each.value), story.effect_on is not None])
+            decides[each.name.id].append([key, _short(each.value), story.estimate is not None])
     rows, class_circuits = (
         {group: row for row, group in enumerate(findings.groups)},
         findings.extras.class_circuits,

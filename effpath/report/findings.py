@@ -16,7 +16,7 @@ from effpath.effects.circuit import Circuit
 from effpath.kernels.select import Array
 from effpath.paths.counts import Group
 from effpath.paths.layers import Unit, compared
-from effpath.paths.sample import SamplePath
+from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
 from effpath.report.inputs import Extras, ReportInputs, check_opposite, identity
@@ -30,6 +30,7 @@ from effpath.report.sample_measures import (
     roc,
     similarities,
 )
+from effpath.report.wording import without_synonyms
 
 MOST_CLASSES = 1000
 """The most classes in a report. Those with the most samples are kept."""
@@ -90,11 +91,20 @@ class Findings:
         return self._names.get(group)
 
     def name(self, group: Group) -> str:
-        """A class's name. ImageNet has two cranes, so a name that repeats carries its index."""
+        """A class's name on the page, without its synonyms."""
         return self._names.get(group, str(group))
+
+    def full_name(self, group: Group) -> str:
+        """A class's name in the tables."""
+        return self._full_names.get(group, str(group))
 
     @cached_property
     def _names(self) -> dict[Group, str]:
+        return dict(zip(self._full_names, without_synonyms(list(self._full_names.values()))))
+
+    @cached_property
+    def _full_names(self) -> dict[Group, str]:
+        """ImageNet has two cranes, so a name that repeats carries its index."""
         given = [self.header.origin.class_names, *(each.paths.class_names for each in self.sets)]
         names: dict[Group, str] = dict(enumerate(next(filter(None, given), ())))
         names |= {group: str(group) for group in self.header.samples if type(group) is not int}
@@ -140,12 +150,18 @@ class Findings:
     def typicality(self, side: int, unit: Unit) -> Array:
         """The mean over layers of each sample's overlap with its label's class or, without one, its target's."""
         if (side, unit) not in self._typicality:
-            paths = self.sets[side].paths
-            own, overlap = own_classes(paths), self.of_samples(side, 1, unit, "overlap").values.copy()
-            if len(wrong := np.flatnonzero(own != paths.targets)):
-                overlap[wrong] = similarities(self.classes, paths[wrong], own[wrong], unit)["overlap"].values
+            overlap = self.of_samples(side, 1, unit, "overlap").values.copy()
+            rows, paths = self._mistaken[side]
+            if len(rows):
+                overlap[rows] = similarities(self.classes, paths, paths.labels, unit)["overlap"].values
             self._typicality[side, unit] = layer_mean(overlap)
         return self._typicality[side, unit]
+
+    @cached_property
+    def _mistaken(self) -> list[tuple[Array, SamplePaths]]:
+        """For each set, the rows whose path explains another class than their label, and those paths."""
+        wrong = [np.flatnonzero(own_classes(each.paths) != each.paths.targets) for each in self.sets]
+        return [(rows, each.paths[rows]) for rows, each in zip(wrong, self.sets)]
 
     def _detector_scores(self) -> list[Array]:
         if self.detector is None:

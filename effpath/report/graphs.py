@@ -13,7 +13,7 @@ from effpath.report.drawing import Drawing, Edge, drawn, strongest
 from effpath.report.pictures import Picture
 from effpath.report.unit_flows import UnitFlows
 from effpath.report.units import Glimpse, Units
-from effpath.report.wording import number, percent
+from effpath.report.wording import number, percent, signed
 
 SIZES: tuple[int, ...] = (10, 20, 40)
 """How many units a graph has, at each step of its expansion."""
@@ -75,7 +75,7 @@ def circuit_graphs(circuit: Circuit, units: Units, target: str, sizes: Sequence[
         order = np.argsort(table["depth"], kind="stable").tolist()
         nodes = []
         for row in order:
-            effect, index = number(table["effect"][row], "+.2g"), int(table["index"][row])
+            effect, index = signed(table["effect"][row]), int(table["index"][row])
             if index >= 0:
                 nodes.append(_node(UnitId(table["layer"][row], index), effect, units, circuit.key))
             else:

@@ -23,25 +23,27 @@ class Headline(NamedTuple):
 
 
 def headlines(findings: Findings) -> list[Headline]:
-    kinds = _switching_off, _two_sets, _mistakes, _likeness, _saturation
+    kinds = switching_off, _two_sets, _mistakes, _likeness, _saturation
     return [each for kind in kinds for each in kind(findings)][:_MOST]
 
 
-def _switching_off(findings: Findings) -> Iterator[Headline]:
+def switching_off(findings: Findings) -> Iterator[Headline]:
+    """What replacing the most decisive units did, beside both controls."""
     if (found := findings.extras.faithfulness) is None:
         return
-    curves = [found.replaced[ranking] for ranking in ("ranked", "random")]
-    ranked, random = (curve.changed for curve in curves)
-    what, verb = f"of {found.samples:,} predictions change", "change"
-    if clearest_measure(found) == "score":
-        ranked, random = (1 - curve.score / found.score for curve in curves)
-        what, verb = "of the score is lost", "lose"
-    gap = ranked - random
+    by_score = clearest_measure(found) == "score"
+    values = {name: curve.score if by_score else curve.changed for name, curve in found.replaced.items()}
+    gap = (values["ranked"] - values["random"]) / (-found.score if by_score else 1)
     at = int(np.argmax(gap >= gap.max() - 0.1))  # the fewest units that come near the widest gap
+    said = {name: number(each[at], ".1f") if by_score else percent(each[at]) for name, each in values.items()}
+    figure, what = said["ranked"], f"of {counted(found.samples, 'prediction')} change"
+    if by_score:
+        figure, what = f"{number(found.score, '.1f')} → {figure}", "is how the mean score moves"
+    wrong = f", and a wrong class's {said['wrong class']}" if "wrong class" in said else ""
     yield Headline(
-        percent(ranked[at]),
+        figure,
         f"{what} when the {found.counts[at]:,} most decisive of {found.units:,} {found.unit}s are switched off. "
-        f"As many random ones {verb} {percent(random[at])}.",
+        f"Random ones give {said['random']}{wrong}.",
         "#trust",
     )
 
@@ -67,7 +69,7 @@ def _mistakes(findings: Findings) -> Iterator[Headline]:
         yield Headline(
             f"{wrong:,} of {labelled:,}",
             "labelled samples are predicted as another class. Look for wrong labels among the least typical.",
-            "#outliers",
+            "#outliers?gallery=all",
         )
 
 

@@ -23,7 +23,7 @@ from effpath.report.figures.matrix import MOST_IN_TREE, overview
 from effpath.report.figures.style import TEMPLATE, Figure
 from effpath.report.findings import Findings
 from effpath.report.graphs import SIZES
-from effpath.report.headlines import headlines
+from effpath.report.headlines import headlines, switching_off
 from effpath.report.matrices import MOST_EXACT, matrices
 from effpath.report.pictures import Album
 from effpath.report.rendering import as_json, template
@@ -62,7 +62,9 @@ class _Told:
     html: Markup
 
 
-def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -> tuple[str, list[str]]:
+def render(
+    findings: Findings, title: str, facts: dict[str, str], folder: str, *, examples: bool
+) -> tuple[str, list[str]]:
     """The page, and the notes on what it leaves out."""
     plotly, plots, album = get_plotlyjs(), _Plots(), Album()
     _add_class_plots(plots, findings)
@@ -73,7 +75,8 @@ def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -
     plotted = as_json(vars(plots) | {"template": TEMPLATE})
     room = MOST_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
     wanted = samples.to_tell(findings) if findings.sets else {}
-    units = _units(findings, album, max(room - _CATALOGUE_BYTES - len(wanted) * _STORY_BYTES, room / 3, 0))
+    for_examples = max(room - _CATALOGUE_BYTES - len(wanted) * _STORY_BYTES, room / 3, 0)
+    units = _units(findings, album, for_examples, examples)
     galleries = {
         name: [samples.card(findings, album, 0, row) for row in rows]
         for name, rows in (samples.galleries(findings) if findings.sets else {}).items()
@@ -89,6 +92,7 @@ def render(findings: Findings, title: str, facts: dict[str, str], folder: str) -
         facts=facts,
         findings=findings,
         headlines=headlines(findings),
+        switching_off=next(switching_off(findings), None),
         saturation={unit: _saturation(findings, unit) for unit in findings.units},
         galleries=galleries,
         told=told,
@@ -137,11 +141,11 @@ def _add_set_plots(plots: _Plots, findings: Findings) -> None:
         plots.add("suspicion", "", sets.suspicion(findings.suspicion, names, findings.detector.threshold))
 
 
-def _units(findings: Findings, album: Album, room: float) -> Units:
+def _units(findings: Findings, album: Album, room: float, examples: bool) -> Units:
     paths = findings.sets[0].paths if findings.sets else None
     circuits = [*findings.circuits.values(), *(findings.extras.class_circuits or {}).values()]
     kinds = {name: layer.kind for name, layer in unit_layers(findings.header.layers).items()}
-    return Units(kinds, circuits[:1], album, findings.classes, paths, findings.given_name, room)
+    return Units(kinds, circuits[:1], album, findings.classes, paths, findings.given_name, room, examples)
 
 
 def _tell(
@@ -221,6 +225,8 @@ def _left_off_page(
         notes.append(
             f"The effects of a sample's {DECISIVE} units, as no circuits were given. The path ranks them."
         )
+    if not units.has_examples:
+        notes.append("The examples of what each unit responds to.")
     if units_left_out:
         notes.append(
             f"{counted(units_left_out, 'little-used unit')}. In Python, the class paths' examples have all."

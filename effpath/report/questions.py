@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scipy.special import expit
 
 from effpath.effects.circuit import Circuit
 from effpath.paths.sample import SamplePath
 from effpath.report.pictures import words
-from effpath.report.wording import number, percent
+from effpath.report.wording import number, percent, without_synonyms
 
 NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
@@ -29,12 +29,38 @@ class Question:
 
     @staticmethod
     def of_circuit(circuit: Circuit) -> Question:
+        circuit = _plainly_named(circuit)
         target = "the score" if circuit.target is None else circuit.settings.class_name(circuit.target)
         mean = "" if circuit.samples == 1 else f", as the mean of {circuit.samples:,} samples"
         title = f"What decides {circuit.explains}?"
         return Question(
             target, title, f"The score is {number(circuit.score)}{mean}.", f"for {target}", "against"
         )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a circuit's effects are of."""
+
+    score: str
+    """As in "bee rather than ant"."""
+    stand_in: str
+    may_saturate: bool
+    """Whether they rest on one gradient of a transformer, which is flat where the model is sure."""
+
+    @staticmethod
+    def of(circuit: Circuit) -> Estimate:
+        settings, heads = circuit.settings, any(layer.kind == "head" for layer in circuit.units)
+        return Estimate(_plainly_named(circuit).explains, settings.stand_in, heads and settings.steps == 1)
+
+
+def _plainly_named(circuit: Circuit) -> Circuit:
+    """With short class names. Of two classes, the rest is the other one."""
+    settings = circuit.settings
+    if settings.against == "rest" and settings.classes == 2 and circuit.target is not None:
+        circuit = replace(circuit, against=1 - circuit.target)
+    names = tuple(without_synonyms(settings.class_names or ()))
+    return replace(circuit, settings=replace(settings, class_names=names))
 
 
 def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Question:

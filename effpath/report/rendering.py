@@ -14,7 +14,7 @@ from markupsafe import Markup
 from effpath.paths.places import UnitId
 from effpath.report import drawing
 from effpath.report.figures.style import AGAINST, FOR
-from effpath.report.wording import counted, number, percent
+from effpath.report.wording import counted, number, percent, signed
 
 _ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
 
@@ -33,7 +33,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= {"number": number, "percent": percent, "counted": counted}
+    environment.filters |= {"number": number, "percent": percent, "counted": counted, "signed": signed}
     environment.filters |= {"link": _link, "shade": _shade}
     environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": drawing.NODE}
     return environment

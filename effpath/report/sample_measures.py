@@ -28,7 +28,8 @@ def similarities(
     classes: ClassPaths, paths: SamplePaths, against: Array, unit: Unit
 ) -> dict[str, Similarity]:
     """Both measures of ``ClassPaths.similarity``, with NaN for a sample whose class has no path."""
-    known, stand_in = has_path(classes, against), next(iter(classes))
+    known, samples = has_path(classes, against), classes.header.samples
+    stand_in = min(samples, key=samples.__getitem__)  # an empty class, if there is one, costs no search
     groups = [group if ok else stand_in for group, ok in zip(against.tolist(), known)]
     return {
         measure: replace(found, values=np.where(known[:, None], found.values, np.nan))

@@ -43,6 +43,10 @@ class Card:
     text: str | None
 
     @property
+    def mistaken(self) -> bool:
+        return self.label not in (None, self.predicted)
+
+    @property
     def key(self) -> str:
         return f"{self.side}-{self.row}"
 

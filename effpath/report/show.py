@@ -17,6 +17,7 @@ from effpath.report.pictures import Album
 from effpath.report.rendering import template
 from effpath.report.stories import circuit_story, path_story
 from effpath.report.units import Units
+from effpath.report.wording import without_synonyms
 from effpath.store.files import Drafts, FilePath, IfExists
 
 
@@ -64,7 +65,8 @@ def show(
     if not isinstance(units, int) or not 1 <= units <= 200:
         raise ValueError(f"units is the size of the graph, from 1 to 200, not {units!r}.")
     _check_together(found, classes, circuit, opposite)
-    names = (classes and classes.header.origin.class_names) or ()
+    own_names = found.settings.class_names if isinstance(found, Circuit) else found.batch.origin.class_names
+    names = without_synonyms((classes and classes.header.origin.class_names) or own_names or ())
     layers = {} if isinstance(found, Circuit) else unit_layers(found.layer_table)
     known = Units(
         {name: layer.kind for name, layer in layers.items()},

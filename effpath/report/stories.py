@@ -18,7 +18,7 @@ from effpath.report import pictures
 from effpath.report.drawing import Drawing
 from effpath.report.graphs import SIZES, circuit_graphs, path_graphs
 from effpath.report.pictures import Map, Picture
-from effpath.report.questions import Question, question_of
+from effpath.report.questions import Estimate, Question, question_of
 from effpath.report.unit_flows import UnitFlows
 from effpath.report.units import Glimpse, UnitName, Units
 from effpath.trace.graph import ENDS
@@ -63,8 +63,8 @@ class Story:
     text: str | None
     maps: list[tuple[Question, Map | None]]
     """The path's own, and then the runner-up's."""
-    effect_on: str | None
-    """The score that the units' effects are on. None if they are ranked by the path."""
+    estimate: Estimate | None
+    """What the units' effects are of. None if they are ranked by the path."""
     decisive: list[Decisive]
     graphs: dict[int, Drawing]
     graph_of_circuit: bool
@@ -112,7 +112,7 @@ def path_story(
         picture=picture,
         text=pictures.text(path.tokens),
         maps=maps,
-        effect_on=None if circuit is None else circuit.explains,
+        estimate=None if circuit is None else Estimate.of(circuit),
         decisive=decisive,
         graphs=graphs,
         graph_of_circuit=of_circuit,
@@ -128,7 +128,9 @@ def circuit_story(circuit: Circuit, units: Units, sizes: Sequence[int]) -> Story
     where = {unit: _by_position(unit, circuit, None, None) for unit in chosen}
     decisive = _described(chosen, values, where, units, circuit.key, circuit.target)
     graphs = {} if circuit.edges is None else circuit_graphs(circuit, units, question.target, sizes)
-    return Story(question, None, None, [], circuit.explains, decisive, graphs, True, _heads(values, units))
+    return Story(
+        question, None, None, [], Estimate.of(circuit), decisive, graphs, True, _heads(values, units)
+    )
 
 
 def ranked(values: Mapping[str, Array], most: int) -> list[UnitId]:

@@ -43,11 +43,11 @@ def _listed(column: Array | list[Any]) -> list[Any]:
 
 
 def _names(findings: Findings, groups: Iterable[Any]) -> Array:
-    return np.array([None if group == -1 else findings.name(group) for group in groups], object)
+    return np.array([None if group == -1 else findings.full_name(group) for group in groups], object)
 
 
 def _classes(findings: Findings) -> Iterable[_Part]:
-    part: _Part = {"key": findings.groups, "class": findings.names}
+    part: _Part = {"key": findings.groups, "class": _names(findings, findings.groups)}
     part["samples"] = [findings.header.samples[group] for group in findings.groups]
     part["seen"] = [findings.header.seen[group] for group in findings.groups]
     for unit in findings.units:
@@ -58,14 +58,14 @@ def _classes(findings: Findings) -> Iterable[_Part]:
 
 
 def _class_pairs(findings: Findings) -> Iterable[_Part]:
-    names = np.array(findings.names, object)
+    names = _names(findings, findings.groups)
     a, b = np.triu_indices(len(names), 1)
     values = {f"{unit}_jaccard": findings.of_classes(unit).jaccard[a, b] for unit in findings.units}
     yield {"class_a": names[a], "class_b": names[b]} | values
 
 
 def _class_pairs_by_layer(findings: Findings) -> Iterable[_Part]:
-    names = np.array(findings.names, object)[findings.by_layer]
+    names = _names(findings, findings.groups)[findings.by_layer]
     a, b = np.triu_indices(len(names), 1)
     for i, layer in enumerate(findings.layers):
         values = {f"{u}_jaccard": findings.of_classes(u).layer_jaccard[i, a, b] for u in findings.units}
@@ -88,7 +88,7 @@ def layer_table(findings: Findings) -> Iterable[_Part]:
 
 def _saturation(findings: Findings) -> Iterable[_Part]:
     for unit in findings.units:
-        for row, name in enumerate(findings.names):
+        for row, name in enumerate(_names(findings, findings.groups)):
             samples, size = findings.of_classes(unit).growth(row)
             yield {"unit": unit, "class": name, "samples": samples, "expected_size": size}
 

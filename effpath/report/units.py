@@ -62,6 +62,7 @@ class Units:
         paths: SamplePaths | None = None,
         class_name: Callable[[int], str | None] = lambda _: None,
         room: float = math.inf,
+        examples: bool = True,
     ) -> None:
         kinds = {**kinds, **{layer.name: layer.kind for each in circuits for layer in each.units}}
         self.layers, self.heads = list(kinds), [name for name, kind in kinds.items() if kind == "head"]
@@ -72,15 +73,8 @@ class Units:
         self._short = dict(
             zip(channels := [name for name in kinds if name not in self.heads], short_layers(channels, 22))
         )
-        stored = None if classes is None else classes.counts.examples()
-        self.examples = stored or Examples.from_paths(paths or [])
-        if (
-            paths
-            and not _shows_samples(self.examples)
-            and (paths[0].thumbnail is not None or paths[0].tokens)
-        ):
-            self.examples = Examples.from_paths(paths)
-        self.from_profile = self.examples is stored
+        self.examples, self.from_profile = _examples(classes, paths) if examples else (Examples(), False)
+        self.has_examples = bool(self.examples.sources)
         needed = 4 / 3 * sum(len(each.picture) for each in self.examples.sources.values())
         self._side = SIDE if needed <= room else max(_SMALLEST_SIDE, int(200 * math.sqrt(room / needed)))
         self._pictures: dict[int, Picture | None] = {}
@@ -121,7 +115,7 @@ class Units:
         with Image.open(io.BytesIO(content), formats=("PNG", "JPEG")) as image:
             if max(image.size) <= max(self._side, SMALL):
                 return content
-            image.thumbnail((self._side, self._side))
+            image.thumbnail((self._side, self._side), Image.Resampling.HAMMING)
             return packed(np.asarray(image), quality=70)
 
     def _words(self, key: int) -> list[str] | None:
@@ -181,5 +175,10 @@ def _use_by_samples(paths: SamplePaths, name: str) -> dict[Group, Array]:
     return {group: used[targets == group].mean(0) for group in np.unique(targets).tolist()}
 
 
-def _shows_samples(examples: Examples) -> bool:
-    return any(each.nbytes for each in examples.sources.values())
+def _examples(classes: ClassPaths | None, paths: SamplePaths | None) -> tuple[Examples, bool]:
+    """The profile's, unless only the paths have samples to show; and whether they are the profile's."""
+    stored = None if classes is None else classes.counts.examples()
+    illustrated = paths and (paths[0].thumbnail is not None or paths[0].tokens)
+    if stored and (not illustrated or any(each.nbytes for each in stored.sources.values())):
+        return stored, True
+    return Examples.from_paths(paths or []), False

@@ -1,6 +1,10 @@
 """Numbers and names as the page writes them."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
+
+_MANY_CLASSES = 100
 
 
 def counted(number: int, thing: str) -> str:
@@ -9,6 +13,20 @@ def counted(number: int, thing: str) -> str:
 
 def number(value: float, pattern: str = ".2f") -> str:
     return "–" if math.isnan(value) else format(value, pattern).replace("-", "−")
+
+
+def signed(value: float) -> str:
+    """With its sign and at least two significant digits, as "+4.0" and "−120"."""
+    return number(value, "+.0f" if abs(value) >= 9.95 else "+#.2g")
+
+
+def without_synonyms(names: Sequence[str]) -> list[str]:
+    """ImageNet's "ant, emmet, pismire" as "ant". In a short list, a comma is taken to be part of the name."""
+    if len(names) < _MANY_CLASSES:
+        return list(names)
+    firsts = [name.partition(", ")[0] for name in names]
+    repeats = Counter(firsts)
+    return [first if first and repeats[first] == 1 else name for first, name in zip(firsts, names)]
 
 
 def percent(share: float) -> str:

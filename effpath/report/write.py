@@ -45,6 +45,7 @@ def write_report(
     faithfulness: Faithfulness | None = None,
     differences: pd.DataFrame | None = None,
     outliers: ArrayLike | None = None,
+    examples: bool = True,
     title: str | None = None,
     data: str | None = None,
     if_exists: IfExists = "error",
@@ -70,6 +71,7 @@ def write_report(
         faithfulness: What ``effpath.faithfulness`` measured, to say how far the explanations can be trusted.
         differences: The table from ``effpath.differences``. ``set_names`` names its two groups.
         outliers: A number for each of ``paths``, from ``effpath.outliers``.
+        examples: Show what each unit responds to. Without, the page is smaller and quicker to write.
         title: The page's heading.
         data: A sentence that describes the data.
         if_exists: ``"replace"`` to write over an earlier report and its numbers.
@@ -86,7 +88,7 @@ def write_report(
         findings = Findings(inputs, progress=progress)
         title = title or f"Effective paths of {findings.header.origin.model}"
         facts = about.facts(findings, data)
-        html, notes = page.render(findings, title, facts, folder.name)
+        html, notes = page.render(findings, title, facts, folder.name, examples=examples)
         numbers = tables(findings)
     checked_destinations(out, if_exists)
     with Drafts("replace") as drafts:

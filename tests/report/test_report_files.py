@@ -1,8 +1,12 @@
 import json
+import re
 
+import numpy as np
 import pytest
+import torch
 
 import effpath
+from effpath.analysis.faithfulness_curves import Curve, Faithfulness
 from effpath.effects.circuits import circuits
 from effpath.report import findings, page
 from tests.report.digits import SCRIPT, digits
@@ -149,3 +153,57 @@ def test_class_paths_show_their_populated_classes_in_a_notebook(tmp_path):
     parsed = Parsed(tmp_path / "cell.html")
     assert parsed.tags.count("tr") == 1 + 5
     assert SCRIPT in parsed.text
+
+
+def test_without_examples_the_page_holds_no_profiled_sample(tmp_path):
+    pictures = {}
+    for examples in (True, False):
+        effpath.write_report(
+            digits().classes,
+            out := tmp_path / f"{examples}.html",
+            paths=digits().paths[:3],
+            examples=examples,
+        )
+        pictures[examples] = {each for each in Parsed(out).ids if re.fullmatch("p[0-9a-f]{10}", each or "")}
+        assert ("The examples of what each unit responds to." in Parsed(out).text) == (not examples)
+    assert len(pictures[False]) == 3 < len(pictures[True])
+
+
+def test_synonyms_leave_the_page_and_stay_in_the_tables(tmp_path):
+    names = ["ant, emmet", "crane, bird", "crane, machine", *map(str, range(3, 100))]
+    paths = effpath.extract(torch.nn.Linear(4, 100), torch.ones(3, 4), target=[0, 1, 2], against="rest")
+    paths = paths.annotate(class_names=names)
+    effpath.write_report(effpath.ClassPaths.from_paths(paths, [0, 1, 2]), tmp_path / "r.html", paths=paths)
+    text = Parsed(tmp_path / "r.html").text
+    assert "Why ant rather than" in text and "Why crane, bird rather than" in text and "emmet" not in text
+    assert (
+        json.loads((tmp_path / "r_numbers/numbers.json").read_text())["tables"]["classes"]["class"]
+        == names[:3]
+    )
+    assert effpath.show(paths[0]).title.startswith("Why ant rather than")
+
+
+@pytest.mark.parametrize(
+    ("changed", "figure", "controls"),
+    [
+        ([0.25, 0.75, 1], "75% of 8 predictions change when the 2 most", "12%, and a wrong class's 50%."),
+        (
+            [0, 0.125, 0.125],
+            "5.0 → 1.0 is how the mean score moves when the 2 most",
+            "4.5, and a wrong class's 6.0.",
+        ),
+    ],
+)
+def test_the_first_finding_gives_both_controls(changed, figure, controls, tmp_path):
+    rows = {
+        "ranked": ([4, 1, 0], changed),
+        "random": ([5, 4.5, 3.5], [0, 0.125, 0.375]),
+        "wrong class": ([5.5, 6, 7], [0.25, 0.5, 0.5]),
+    }
+    curves = {name: Curve(*np.array([*row, [0, 0, 0]])) for name, row in rows.items()}
+    found = Faithfulness(
+        np.array([0.1, 0.2, 0.5]), np.array([1, 2, 5]), 10, "channel", 8, 5.0, curves, curves
+    )
+    effpath.write_report(digits().classes, tmp_path / "r.html", faithfulness=found)
+    expected = f"{figure} decisive of 10 channels are switched off. Random ones give {controls}"
+    assert expected in Parsed(tmp_path / "r.html").text

@@ -232,6 +232,7 @@ def test_show_draws_a_circuits_heads_and_edges(tmp_path):
     parsed = Parsed(tmp_path / "view.html")
     assert parsed.figures == ["units", "heads", "graph"]
     assert "first-order estimate" in parsed.text
+    assert "rest on one gradient" in parsed.text
     assert "into its value" in parsed.text
 
 

@@ -76,7 +76,7 @@ function showUnit() {
   const told = decides.map(([key, value, isEffect]) => {
     const name = all("option", byId("sample")).find((option) => option.value === key).text;
     const icon = all("#strip a").find((link) => link.dataset.sample === key)?.firstChild.cloneNode(true);
-    return [element("a", { href: `#story?sample=${key}`, title: name }, icon ?? "", name), value, isEffect];
+    return [element("a", { href: `#story?sample=${key}`, title: name }, icon ?? "", icon ? name.replace(/: .*\//, ": ") : name), value, isEffect];
   }).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
   const measured = [...named(effects), ...told.filter((row) => row[2]).slice(0, 6)];
   const rows = measured.length ? measured : told.slice(0, 8);
