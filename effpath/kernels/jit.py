@@ -15,6 +15,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 inlined = njit(inline="always", **_OPTIONS)
 part_of_kernel = njit(no_cpython_wrapper=True, **_OPTIONS)
 """For a function that only compiled code calls. It is cached with its callers."""
+hot_loop = njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
+"""The same for one that allocates nothing. It counts no references, over which threads would contend."""
 
 
 def compiled(function: Callable[..., Any], parallel: bool = False) -> Any:

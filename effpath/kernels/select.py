@@ -12,8 +12,18 @@ import numpy as np
 from numba import prange
 from numba.typed import List
 
-from effpath.kernels.jit import Array, U, compiled, inlined, part_of_kernel
-from effpath.kernels.simd import BLOCK, block_above, block_equal, block_max, lowest_bit, multiply_row
+from effpath.kernels.jit import Array, U, compiled, hot_loop, inlined, part_of_kernel
+from effpath.kernels.simd import (
+    BLOCK,
+    RUN,
+    block_above,
+    block_equal,
+    block_max,
+    block_set,
+    copy_run,
+    lowest_bit,
+    multiply_row,
+)
 
 
 @part_of_kernel
@@ -54,19 +64,34 @@ def _by_patch(patch: Array) -> Array:
 
 
 @inlined
-def _gather(patch: Array, values: Array, start: int, windows: Array, window: int, reach: Array) -> None:
+def _split_into_runs(runs: Array, windows: Array, window: int) -> int:
+    """Cut a window into runs of neighbouring inputs, as rows of (first tap, its offset, a bit for each real tap)."""
+    count = first = origin = bits = 0
+    for t in range(windows.shape[1]):
+        offset = windows[U(window), U(t)]
+        if t - first == RUN or (bits and offset >= 0 and offset != origin + t - first):
+            count, first, bits = count + 1, t, 0
+        if offset >= 0:
+            origin, bits = offset - (t - first), bits | 1 << (t - first)
+        runs[U(count), 0], runs[U(count), 1], runs[U(count), 2] = first, origin, bits
+    return count + 1
+
+
+@inlined
+def _gather(
+    patch: Array, runs: Array, values: Array, start: int, windows: Array, window: int, reach: Array
+) -> None:
     taps = windows.shape[1]
-    channels = len(reach)
     if taps == 1 and windows[window, 0] >= 0:
         start += windows[window, 0]
-        for c in range(channels):
+        for c in range(len(reach)):
             patch[U(c)] = values[U(start + reach[U(c)])]
         return
-    for c in range(channels):
-        origin = start + reach[U(c)]
-        for t in range(taps):
-            offset = windows[U(window), U(t)]
-            patch[U(c * taps + t)] = values[U(origin + offset)] if offset >= 0 else 0
+    count = _split_into_runs(runs, windows, window)
+    for c in range(len(reach)):  # each run overwrites the zeros that the one before left past its end
+        to, at = c * taps, start + reach[U(c)]
+        for r in range(count):
+            copy_run(patch, to + runs[U(r), 0], values, at + runs[U(r), 1], runs[U(r), 2])
 
 
 @inlined
@@ -80,70 +105,104 @@ def _lowest_source(u: Array, k: int, windows: Array, window: int) -> int:
     return k
 
 
+@inlined
+def _highest(peaks: Array) -> tuple[float, int]:
+    """The largest element, and the first place that holds it."""
+    best, place = peaks[0], 0
+    for i in range(1, len(peaks)):
+        if peaks[U(i)] > best:
+            best, place = peaks[U(i)], i
+    return best, place
+
+
+@hot_loop
+def _choose_while_there_is_room(
+    job: Any, work: Any, scratch: Any, picks: Any, done: int, used: int
+) -> tuple[int, int]:
+    """Go on from neuron number ``done`` of the order, with ``used`` picks so far. Give both numbers as they end."""
+    values, weights, windows, _, reach, ordered, theta, floor = job
+    places, order, direction = work
+    patch, u, tops, peaks, taken, runs = scratch
+    spans, taps, terms = picks
+    width, blocks, groups = len(u), len(taken), len(peaks)
+    start = window = -1
+    while done < len(order) and used + width <= len(taps):
+        i = U(order[U(done)])
+        done += 1
+        if places[i, 0] != start or places[i, 1] != window:
+            start, window = places[i, 0], places[i, 1]
+            _gather(patch, runs, values, start, windows, window, reach)
+        row, following = places[i, 2], places[U(order[U(min(done, len(order) - 1))]), 2]
+        total = multiply_row(patch, weights, row * width, following * width, direction[i], u, tops)
+        if theta >= 1:
+            for b in range(blocks):
+                taken[U(b)] = block_above(u, b * BLOCK, floor)
+        else:
+            goal, reached = theta * total, 0.0
+            for group in range(groups):
+                peaks[U(group)] = block_max(tops, group * BLOCK)
+            best, group = _highest(peaks)
+            while best > 0:
+                b = group * BLOCK + lowest_bit(block_equal(tops, group * BLOCK, best))
+                k = b * BLOCK + lowest_bit(block_equal(u, b * BLOCK, best))
+                if not ordered:
+                    k = _lowest_source(u, k, windows, window)
+                    b, group = k // BLOCK, k // BLOCK**2
+                taken[U(b)] |= 1 << (k - b * BLOCK)
+                reached += best
+                if reached >= goal:
+                    break
+                top = block_set(u, b * BLOCK, k - b * BLOCK, 0)
+                best = max(top, block_set(tops, group * BLOCK, b - group * BLOCK, top))
+                if groups > 1:
+                    peaks[U(group)] = best
+                    best, group = _highest(peaks)
+        spans[i, 0] = used
+        for b in range(blocks):
+            bits = taken[U(b)]
+            taken[U(b)] = 0
+            while bits:
+                k = b * BLOCK + lowest_bit(bits)
+                bits &= bits - 1
+                taps[U(used)] = k
+                terms[U(used)] = patch[U(k)] * weights[U(row), U(k)]
+                used += 1
+        spans[i, 1] = used
+    return done, used
+
+
+@part_of_kernel
+def _aligned(size: int, like: Array) -> Array:
+    """Zeros that begin with a cache line, so that no vector straddles two."""
+    room = np.zeros(size + 16, like.dtype)
+    skip = np.int64(-room.ctypes.data % U(64)) // room.itemsize
+    return room[skip : skip + size]
+
+
 @compiled
 def _choose(job: Any, neurons: Array, direction: Array) -> tuple[Array, Array, Array, Array, Array]:
     """Select for some neurons. Give their places, the span of each one's picks, and the picks."""
-    values, weights, windows, axes, reach, ordered, theta, floor = job
+    values, weights, windows, axes = job[:4]
     width = weights.shape[1]
-    blocks = width // BLOCK
+    groups = (width + BLOCK**2 - 1) // BLOCK**2
     places = _locate(neurons, axes)
+    work = places, _by_patch(places[:, 3]), direction
+    scratch = (
+        _aligned(width + RUN, values),
+        _aligned(width, values),
+        _aligned(groups * BLOCK, values),
+        _aligned(groups, values),
+        np.zeros(width // BLOCK, np.int64),
+        np.empty((windows.shape[1], 3), np.int64),
+    )
     spans = np.empty((len(neurons), 2), np.int64)
     taps = np.empty(8 * len(neurons) + width, np.int32)
     terms = np.empty(len(taps), values.dtype)
-    order = _by_patch(places[:, 3])
-    patch, u = np.zeros(width, values.dtype), np.zeros(width, values.dtype)
-    tops = np.zeros((blocks + BLOCK - 1) // BLOCK * BLOCK, values.dtype)
-    taken = np.zeros(blocks, np.int64)
-    used = done = 0
-    start = window = -1
-    while done < len(order):  # the outer loop only grows the buffers, which keeps the inner one tight
+    done = used = np.int64(0)
+    while done < len(neurons):
         if used + width > len(taps):
             taps, terms = np.concatenate((taps, taps)), np.concatenate((terms, terms))
-        while done < len(order) and used + width <= len(taps):
-            i = U(order[U(done)])
-            done += 1
-            if places[i, 0] != start or places[i, 1] != window:
-                start, window = places[i, 0], places[i, 1]
-                _gather(patch, values, start, windows, window, reach)
-            row, following = places[i, 2], places[U(order[U(min(done, len(order) - 1))]), 2]
-            total = multiply_row(patch, weights, row * width, following * width, direction[i], u, tops)
-            if theta >= 1:
-                for b in range(blocks):
-                    taken[U(b)] = block_above(u, b * BLOCK, floor)
-            else:
-                goal, reached = theta * total, 0.0
-                while True:
-                    best, b = tops[0], 0
-                    if blocks > 1:
-                        best = block_max(tops, 0)
-                        for group in range(BLOCK, blocks, BLOCK):
-                            top = block_max(tops, group)
-                            if top > best:
-                                best, b = top, group
-                        b += lowest_bit(block_equal(tops, b, best))
-                    if not best > 0:
-                        break
-                    k = b * BLOCK + lowest_bit(block_equal(u, b * BLOCK, best))
-                    if not ordered:
-                        k = _lowest_source(u, k, windows, window)
-                        b = k // BLOCK
-                    taken[U(b)] |= 1 << (k - b * BLOCK)
-                    reached += best
-                    if reached >= goal:
-                        break
-                    u[U(k)] = 0
-                    tops[U(b)] = block_max(u, b * BLOCK)
-            spans[i, 0] = used
-            for b in range(blocks):
-                bits = taken[U(b)]
-                taken[U(b)] = 0
-                while bits:
-                    k = b * BLOCK + lowest_bit(bits)
-                    bits &= bits - 1
-                    taps[U(used)] = k
-                    terms[U(used)] = patch[U(k)] * weights[U(row), U(k)]
-                    used += 1
-            spans[i, 1] = used
+        done, used = _choose_while_there_is_room(job, work, scratch, (spans, taps, terms), done, used)
     return neurons, places, spans, taps[:used], terms[:used]
 
 

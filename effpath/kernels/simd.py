@@ -13,12 +13,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 BLOCK = 32
+RUN = 8
+"""How many neighbouring taps of a window are copied at once."""
 _INT = ir.IntType(32)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, lanes: int = BLOCK) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(array_type.dtype), BLOCK)
+    vector = ir.VectorType(context.get_data_type(array_type.dtype), lanes)
     return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
 
 
@@ -55,7 +57,7 @@ def multiply_row(_: Any, x: Any, weights: Any, at: Any, ahead: Any, sign: Any, o
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x_, weights_, at_, ahead_, sign_, out_, tops_ = args
-        length = context.make_array(x)(context, builder, x_).nitems
+        length = context.make_array(out)(context, builder, out_).nitems
         maxima = context.make_array(tops)(context, builder, tops_).data
         signs, sums = _splat(builder, sign_), ir.VectorType(ir.DoubleType(), 8)
         total = cgutils.alloca_once_value(builder, ir.Constant(sums, None))
@@ -81,6 +83,24 @@ def _prefetch(builder: Any, address: Any) -> None:
 
 
 @intrinsic
+def copy_run(_: Any, target: Any, to: Any, source: Any, at: Any, wanted: Any) -> Any:
+    """Set ``RUN`` elements of ``target`` to those of ``source`` whose bit is ``wanted``, and the others to 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target_, to_, source_, at_, wanted_ = args
+        address = _address(context, builder, source, source_, at_, RUN)
+        vector = ir.VectorType(context.get_data_type(source.dtype), RUN)
+        mask = builder.bitcast(builder.trunc(wanted_, ir.IntType(RUN)), ir.VectorType(ir.IntType(1), RUN))
+        kind = ir.FunctionType(vector, [address.type, _INT, mask.type, vector])
+        name = f"llvm.masked.load.v{RUN}f{source.dtype.bitwidth}.p0"
+        load = cgutils.get_or_insert_function(builder.module, kind, name)
+        run = builder.call(load, [address, _INT(4), mask, ir.Constant(vector, None)])
+        builder.store(run, _address(context, builder, target, target_, to_, RUN), align=4)
+
+    return types.void(target, types.intp, source, types.intp, types.int64), generate
+
+
+@intrinsic
 def block_max(_: Any, array: Any, at: Any) -> Any:
     """The maximum of one block."""
 
@@ -88,6 +108,25 @@ def block_max(_: Any, array: Any, at: Any) -> Any:
         return _largest(builder, _load(context, builder, array, *args))
 
     return array.dtype(array, types.intp), generate
+
+
+@intrinsic
+def block_set(_: Any, array: Any, at: Any, lane: Any, value: Any) -> Any:
+    """Set one element of a block, and give the maximum of the others and 0.
+
+    The block is stored whole, since a vector load that follows a scalar store has to wait for the cache.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array_, at_, lane_, value_ = args
+        block = _load(context, builder, array, array_, at_)
+        bit = builder.shl(_INT(1), builder.trunc(lane_, _INT))
+        here = builder.bitcast(bit, ir.VectorType(ir.IntType(1), BLOCK))
+        changed = builder.select(here, _splat(builder, value_), block)
+        builder.store(changed, _address(context, builder, array, array_, at_), align=4)
+        return _largest(builder, builder.select(here, ir.Constant(block.type, None), block))
+
+    return array.dtype(array, types.intp, types.intp, array.dtype), generate
 
 
 def _comparison(operator: str) -> Any:
