@@ -1,6 +1,7 @@
 """Short digests that tell whether two models, tensors or samples are the same."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from effpath.core.inputs import all_tensors, input_tensors
 from effpath.core.structure import tensors, to_json
+from effpath.core.threads import in_threads
 
 _on_device: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
@@ -33,9 +35,13 @@ def model_fingerprint(model: nn.Module) -> str:
     """A digest of what a checkpoint would hold, the same on every device. Passing caches do not count."""
     saved, digest = list(_saved_tensors(model)), xxhash.xxh3_128()
     states = iter(device_states([each for each in saved if not each.is_cpu]))
+    on_host = [each for each in saved if each.is_cpu]
+    shares = [on_host[i : i + 32] for i in range(0, len(on_host), 32)]
+    large = sum(each.numel() for each in on_host) > 4_000_000
+    digests = chain(*in_threads(lambda share: list(map(tensor_digest, share)), shares, large))
     for tensor in saved:
         if tensor.is_cpu:
-            digest.update(tensor_digest(tensor).encode())
+            digest.update(next(digests).encode())
             continue
         state = next(states)  # copying weights off a GPU costs more than a forward pass
         if _on_device.get(tensor, (None,))[0] != state:

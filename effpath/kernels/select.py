@@ -122,7 +122,7 @@ def _choose_while_there_is_room(
     """Go on from neuron number ``done`` of the order, with ``used`` picks so far. Give both numbers as they end."""
     values, weights, windows, _, reach, ordered, theta, floor = job
     places, order, direction = work
-    patch, u, tops, peaks, taken, runs = scratch
+    patch, u, tops, peaks, taken, marked, runs = scratch
     spans, taps, terms = picks
     width, blocks, groups = len(u), len(taken), len(peaks)
     start = window = -1
@@ -136,7 +136,8 @@ def _choose_while_there_is_room(
         total = multiply_row(patch, weights, row * width, following * width, direction[i], u, tops)
         if theta >= 1:
             for b in range(blocks):
-                taken[U(b)] = block_above(u, b * BLOCK, floor)
+                taken[U(b)] = bits = block_above(u, b * BLOCK, floor)
+                marked[U(b // BLOCK)] |= np.int64(bits != 0) << b % BLOCK
         else:
             goal, reached = theta * total, 0.0
             for group in range(groups):
@@ -149,6 +150,7 @@ def _choose_while_there_is_room(
                     k = _lowest_source(u, k, windows, window)
                     b, group = k // BLOCK, k // BLOCK**2
                 taken[U(b)] |= 1 << (k - b * BLOCK)
+                marked[U(group)] |= 1 << (b - group * BLOCK)
                 reached += best
                 if reached >= goal:
                     break
@@ -158,12 +160,14 @@ def _choose_while_there_is_room(
                     peaks[U(group)] = best
                     best, group = _highest(peaks)
         spans[i, 0] = used
-        for b in range(blocks):
-            bits = taken[U(b)]
-            taken[U(b)] = 0
-            while bits:
+        for group in range(groups):
+            left, marked[U(group)] = marked[U(group)], 0
+            while left:  # one turn for each pick, with no other branch to mispredict
+                b = group * BLOCK + lowest_bit(left)
+                bits = taken[U(b)]
                 k = b * BLOCK + lowest_bit(bits)
-                bits &= bits - 1
+                taken[U(b)] = bits = bits & (bits - 1)
+                left &= left - np.int64(bits == 0)
                 taps[U(used)] = k
                 terms[U(used)] = patch[U(k)] * weights[U(row), U(k)]
                 used += 1
@@ -192,7 +196,8 @@ def _choose(job: Any, neurons: Array, direction: Array) -> tuple[Array, Array, A
         _aligned(width, values),
         _aligned(groups * BLOCK, values),
         _aligned(groups, values),
-        np.zeros(width // BLOCK, np.int64),
+        np.zeros(width // BLOCK, np.int64),  # a bit for each term that is picked
+        np.zeros(groups, np.int64),  # and for each block that has one
         np.empty((windows.shape[1], 3), np.int64),
     )
     spans = np.empty((len(neurons), 2), np.int64)

@@ -45,7 +45,12 @@ def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any], lanes: 
 
 
 def _largest(builder: Any, vector: Any) -> Any:
-    return _fold(builder, vector, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+    """The maximum if it is positive, and else some element. Positive floats order as integers, which is faster."""
+    element = vector.type.element
+    integer = ir.IntType(64 if isinstance(element, ir.DoubleType) else 32)
+    bits = builder.bitcast(vector, ir.VectorType(integer, vector.type.count))
+    largest = _fold(builder, bits, lambda a, b: builder.select(builder.icmp_signed(">", a, b), a, b))
+    return builder.bitcast(largest, element)
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from effpath.trace.indexing import constant_at, take, unbroadcast, working
+from effpath.trace.indexing import constants_at, take, unbroadcast, working
 
 MOVES = frozenset({"reshape", "view", "concatenate", "gather", "where"})
 WEIGHTED = frozenset({"linear", "convolution", "experts"})
@@ -33,6 +33,8 @@ class Value:
     dtype: torch.dtype
     data: Tensor | None = None
     step: Step = field(init=False)
+    _read_ahead: tuple[Tensor, Tensor] | None = field(init=False, default=None)
+    """An index and its elements, read to recompute a consumer. The walk asks for them next, and they are scattered."""
 
     @property
     def size(self) -> int:
@@ -64,16 +66,21 @@ class Value:
 
     def at(self, index: Tensor) -> Tensor:
         """The elements at flat ``index``, as float32 or float64."""
+        if (known := self._read_ahead) and known[0] is index:
+            return known[1]
         if self.data is not None:
             return take(self.data, index).to(working(self.dtype))
         step = self.step
         if step.kind == "reshape":
             return step.inputs[0].at(index).to(self.dtype).to(working(self.dtype))
         operands = [each.at(unbroadcast(index, self.shape, each.shape)) for each in step.inputs]
+        for each, elements in zip(step.inputs, operands):
+            if len(index) < each.size == self.size:
+                each._read_ahead = index, elements
         if step.kind == "add":
             result = operands[0] * step.args["factors"][0] + operands[1] * step.args["factors"][1]
         else:
-            scale, shift = (constant_at(step.args[key], index, self.shape) for key in ("scale", "shift"))
+            scale, shift = constants_at((step.args["scale"], step.args["shift"]), index, self.shape)
             result = operands[0] * scale + shift
         return result.to(self.dtype).to(working(self.dtype))
 
@@ -141,7 +148,7 @@ class Trace:
     def release(self) -> None:
         """Free the tensors now. Steps and values refer to each other, and would wait for the collector."""
         for step in self.steps:
-            step.output.data, step.args = None, {}
+            step.output.data, step.output._read_ahead, step.args = None, None, {}
 
 
 def ancestors(steps: list[Step], values: Iterable[Value], followed_only: bool = True) -> list[Step]:

@@ -55,11 +55,17 @@ def take(tensor: Tensor, index: Tensor) -> Tensor:
     return tensor.take(index)
 
 
+def constants_at(
+    constants: Sequence[Tensor | float], index: Tensor, shape: Sequence[int]
+) -> list[Tensor | float]:
+    """Constants that were broadcast to ``shape``, at the elements ``index``."""
+    shapes = {each.shape for each in constants if isinstance(each, Tensor)}
+    places = {own: unbroadcast(index, shape, own) for own in shapes}
+    return [take(each, places[each.shape]) if isinstance(each, Tensor) else each for each in constants]
+
+
 def constant_at(constant: Tensor | float, index: Tensor, shape: Sequence[int]) -> Tensor | float:
-    """A constant that was broadcast to ``shape``, at the elements ``index``."""
-    if not isinstance(constant, Tensor):
-        return constant
-    return take(constant, unbroadcast(index, shape, constant.shape))
+    return constants_at([constant], index, shape)[0]
 
 
 def working(dtype: torch.dtype) -> torch.dtype:

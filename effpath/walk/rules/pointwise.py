@@ -6,7 +6,7 @@ from torch import Tensor
 from effpath import kernels
 from effpath.core.errors import UnsupportedError
 from effpath.trace import Step
-from effpath.trace.indexing import constant_at, unbroadcast
+from effpath.trace.indexing import constants_at, unbroadcast
 from effpath.walk.rules.registry import Critical, Links, hand_on, rule
 
 
@@ -38,7 +38,7 @@ def no_rule(step: Step) -> UnsupportedError:
 @rule("affine")
 def affine(step: Step, critical: Critical) -> Links:
     """A norm, scale or shift: the same element, turned round by a negative scale, cut off by a zero one."""
-    scale, shift = (constant_at(step.args[k], critical.index, step.output.shape) for k in ("scale", "shift"))
+    scale, shift = constants_at((step.args["scale"], step.args["shift"]), critical.index, step.output.shape)
     (source,) = _sources(step, critical)
     term = (critical.value - shift).to(critical.value.dtype)
     return hand_on(critical, source, sign=scale, contribution=term, distinct=_unbroadcast(step))
