@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=8
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint gpu
 
 demo: .venv/has-base
 	$(BIN)/effpath demo --force
@@ -13,6 +13,13 @@ test: .venv/has-test
 # Downloads three pretrained models, and needs Chromium and Fashion-MNIST: see data/README.md.
 test-slow: .venv/has-dev
 	$(PYTEST) -m slow
+
+# The tests on CUDA, then the benchmark: make gpu PHOTOS=folder, with at least 64 photos.
+gpu: .venv/has-dev
+	@test -d "$(PHOTOS)" || { echo "Name a folder of photos: make gpu PHOTOS=folder"; exit 1; }
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
+	$(BIN)/pytest -q -k cuda
+	$(BIN)/python -m experiments.benchmark --device cuda --photos "$(PHOTOS)" --batch 64 --no-baseline
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -87,6 +87,8 @@ def phases(job: Callable[[], Any]) -> dict[str, str]:
 
 def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]]:
     name, batch, options = WORKLOADS[workload]
+    if arguments.batch and name != "lenet" and "gpt2" not in name:
+        batch = arguments.batch
     model, x = (each.to(arguments.device) for each in prepare(name, batch, arguments))
     extract = partial(effpath.extract, model, x, **options)
 
@@ -127,6 +129,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="an image folder; without it, only LeNet runs")
     parser.add_argument("--fashion", type=Path, default=fashion.FOLDER)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--batch", type=int, help="photos in a batch, in place of each workload's own number")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--baseline", action=argparse.BooleanOptionalAction, default=True)

@@ -1,6 +1,6 @@
 """The selection itself: compiled for the CPU, and in torch ops for any device.
 
-Both back ends offer ``select``, ``select_pair``, ``settle`` and ``restride``, and give the same results.
+Both back ends offer the same functions, and give the same results.
 """
 
 from collections.abc import Iterator

@@ -169,3 +169,13 @@ def _collect(up: Array, down: Array) -> tuple[Array, Array]:
             direction[U(count)] = (raised >> bit & 1) - (lowered >> bit & 1)
             count += 1
     return index, direction
+
+
+def kept(keep: Tensor) -> Tensor | None:
+    """Where a mask holds, or ``None`` if that is everywhere."""
+    return None if keep.numpy().all() else torch.from_numpy(np.flatnonzero(keep.numpy()))
+
+
+def rows_by_operand(operand: Tensor, operands: int) -> Sequence[Tensor]:
+    """For each operand's number, the rising rows that hold it."""
+    return [torch.from_numpy(np.flatnonzero(operand.numpy() == number)) for number in range(operands)]

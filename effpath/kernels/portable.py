@@ -82,3 +82,15 @@ def settle(asks: Sequence[Ask], size: int) -> Ask:
     distinct, inverse, count = index.unique(return_inverse=True, return_counts=True)
     total = torch.zeros_like(distinct).index_add_(0, inverse, direction)
     return Ask(distinct, (total.sign() * (total.abs() == count)).to(torch.int8), True)
+
+
+def kept(keep: Tensor) -> Tensor | None:
+    """Where a mask holds, or ``None`` if that is everywhere."""
+    rows = keep.nonzero()[:, 0]
+    return None if len(rows) == len(keep) else rows
+
+
+def rows_by_operand(operand: Tensor, operands: int) -> Sequence[Tensor]:
+    """For each operand's number, the rising rows that hold it."""
+    counts = operand.new_zeros(operands).index_add_(0, operand, torch.ones_like(operand))
+    return operand.argsort(stable=True).split(counts.tolist())

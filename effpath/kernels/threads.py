@@ -1,12 +1,16 @@
 """Running numba's parallel loops on as many threads as torch uses."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numba
 import torch
+
+if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":
+    numba.config.THREADING_LAYER = "workqueue"  # torch brings its own OpenMP there, and a second one aborts
 
 _lock = threading.Lock()  # numba's fallback thread pool aborts the process if two threads enter it
 _owner: int | None = None

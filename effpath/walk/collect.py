@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from effpath.kernels.select import Array, U, compiled
+from effpath import kernels
+from effpath.core.structure import map_tensors, tensors
+from effpath.kernels.jit import Array, U, compiled
 from effpath.paths.batch import LayerPaths
 from effpath.trace import Step, Value
 from effpath.walk.plan import Plan
@@ -25,29 +29,40 @@ class Collector:
         self._plan, self.walk = plan, Walk(plan, start)
         self._found: dict[str, LayerPaths] = {}
         self._uneven = None if plan.table.plain else UnevenFindings(plan.table, plan.layout)
+        self._on_device: list[Visit] = []
+        """Visits whose tensors are fetched together at the end, so that a GPU need not wait at each layer."""
 
     def back_to(self, index: int) -> None:
         """Let the walk go on down to step number ``index``."""
         with torch.no_grad(), torch.autocast(self._plan.device.type, enabled=False):
             for visit in self.walk.back_to(index):
-                if self._uneven:
-                    self._uneven.add(visit)
+                if kernels.backend(visit.critical.index) is kernels.compiled:
+                    self._note(visit)
                 else:
-                    self._found[visit.step.name] = self._by_sample(visit)
+                    self._on_device.append(visit)
 
     def finish(self) -> tuple[LayerPaths, ...]:
         """Walk to the end, and give what was found in each of the plan's layers."""
         self.back_to(0)
+        for visit in _on_host(self._on_device):
+            self._note(visit)
+        self._on_device.clear()
         empty = LayerPaths.empty(self._plan.samples)
         if self._uneven:
             return tuple(map(self._uneven.layer, self._plan.table.names))
         return tuple(self._found.get(name, empty) for name in self._plan.table.names)
 
+    def _note(self, visit: Visit) -> None:
+        if self._uneven:
+            self._uneven.add(visit)
+        else:
+            self._found[visit.step.name] = self._by_sample(visit)
+
     def _by_sample(self, visit: Visit) -> LayerPaths:
         step, critical, links = visit
         offsets, order = self._split(step.output, critical.index)
-        neurons = self._local(step, [step.output], offsets, _host(critical.index, order))
-        activation = _host(critical.value, order)
+        neurons = self._local(step, [step.output], offsets, _array(critical.index, order))
+        activation = _array(critical.value, order)
         if links is None:
             return LayerPaths.empty(len(offsets) - 1)._replace(
                 neuron_offsets=offsets, neuron=neurons, activation=activation
@@ -55,7 +70,7 @@ class Collector:
         spans, target = offsets, neurons
         if links.target is not critical.index:
             spans, order = self._split(step.output, links.target)
-            target = self._local(step, [step.output], spans, _host(links.target, order))
+            target = self._local(step, [step.output], spans, _array(links.target, order))
         operands = [each.base for each in step.inputs]
         batch = self._plan.layout.strided
         if (
@@ -65,13 +80,13 @@ class Collector:
         ):
             source = target
         else:
-            operand = _NO_OPERAND if links.operand is None else _host(links.operand, order)
-            source = self._local(step, operands, spans, _host(links.source, order), operand)
+            operand = _NO_OPERAND if links.operand is None else _array(links.operand, order)
+            source = self._local(step, operands, spans, _array(links.source, order), operand)
         contribution = (
-            activation if links.contribution is critical.value else _host(links.contribution, order)
+            activation if links.contribution is critical.value else _array(links.contribution, order)
         )
         weight = (
-            target[:0] if links.weight is None else _host(links.weight, order).astype(np.int32, copy=False)
+            target[:0] if links.weight is None else _array(links.weight, order).astype(np.int32, copy=False)
         )
         return LayerPaths(offsets, neurons, activation, spans, source, target, contribution, weight)
 
@@ -80,7 +95,7 @@ class Collector:
         if value not in self._plan.layout.strided:
             raise samples_lost(value, self._plan.layout)
         stride, samples = self._plan.layout.strided[value]
-        flat = index.cpu().numpy()
+        flat = index.numpy()
         if stride * samples == value.size:
             return flat.searchsorted(np.arange(samples + 1) * stride), None
         sample = flat // stride % samples
@@ -102,8 +117,22 @@ class Collector:
         return local
 
 
-def _host(tensor: Tensor, order: Array | None = None) -> Array:
-    array = tensor.cpu().numpy()
+def _on_host(visits: list[Visit]) -> list[Visit]:
+    """The same visits, in one copy for each dtype. Fields that were one tensor stay one."""
+    parts = [(visit.critical, visit.links) for visit in visits]
+    by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+    for tensor in tensors(parts):
+        by_dtype[tensor.dtype][id(tensor)] = tensor
+    fetched: dict[int, Tensor] = {}
+    for group in by_dtype.values():
+        joined = torch.cat(list(group.values())).cpu()
+        fetched.update(zip(group, joined.split([len(each) for each in group.values()])))
+    parts = map_tensors(lambda tensor: fetched[id(tensor)], parts)
+    return [Visit(visit.step, *part) for visit, part in zip(visits, parts)]
+
+
+def _array(tensor: Tensor, order: Array | None = None) -> Array:
+    array = tensor.numpy()
     return array if order is None else array[order]
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.batch import LayerPaths
 from effpath.trace import Step, Value
 from effpath.trace.samples import SampleLayout
@@ -33,20 +33,20 @@ class UnevenFindings:
 
     def add(self, visit: Visit) -> None:
         step, critical, links = visit
-        located = self._located(step.output, critical.index.cpu().numpy())
-        self._neurons[step.name].append((*located, critical.value.cpu().numpy()))
+        located = self._located(step.output, critical.index.numpy())
+        self._neurons[step.name].append((*located, critical.value.numpy()))
         if links is None or not len(links.target):
             return
-        sample, target = self._located(step.output, links.target.cpu().numpy())
+        sample, target = self._located(step.output, links.target.numpy())
         source = self._sources(step, links, sample, target)
-        weight = target if links.weight is None else links.weight.cpu().numpy()
-        self._synapses[step.name].append((sample, target, source, links.contribution.cpu().numpy(), weight))
+        weight = target if links.weight is None else links.weight.numpy()
+        self._synapses[step.name].append((sample, target, source, links.contribution.numpy(), weight))
 
     def _sources(self, step: Step, links: Links, sample: Array, target: Array) -> Array:
         """Each synapse's source, counted through its sample's share of the layers that the step reads."""
-        flat, ports = links.source.cpu().numpy(), self._table.sources[step.name]
+        flat, ports = links.source.numpy(), self._table.sources[step.name]
         used, operand = np.unique(
-            np.zeros_like(flat) if links.operand is None else links.operand.cpu(), return_inverse=True
+            np.zeros_like(flat) if links.operand is None else links.operand, return_inverse=True
         )
         values = [step.inputs[i].base for i in used]
         firsts = np.cumsum([0 * self._sizes[step.name], *(self._sizes[name] for name in ports)], axis=0)

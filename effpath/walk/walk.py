@@ -123,8 +123,7 @@ def _asks_by_operand(links: Links, operands: int) -> list[Ask]:
     if links.operand is None or operands == 1:
         return [Ask(links.source, links.direction, links.distinct)]
     asks = []
-    for operand in range(operands):
-        mine = (links.operand == operand).nonzero()[:, 0]
+    for mine in kernels.backend(links.operand).rows_by_operand(links.operand, operands):
         direction = None if links.direction is None else links.direction.index_select(0, mine)
         asks.append(Ask(links.source.index_select(0, mine), direction, links.distinct))
     return asks

@@ -67,6 +67,7 @@ class RuleContext:
     def hand_on(self, sources: Tensor, *, sign: Tensor | float = 1, operand: Tensor | int = 0) -> Links:
         """Each neuron has one source, or -1 for none. Its direction is handed on, times ``sign``."""
         sources, operand, _ = self._checked(sources, operand, 1)
+        sign = torch.as_tensor(sign, device=sources.device)
         return hand_on(self._critical, sources, keep=sources >= 0, sign=sign, operand=operand)
 
     def _checked(self, sources: Tensor, operand: Tensor | int, ndim: int) -> tuple[Tensor, Tensor, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,12 +88,13 @@ def hand_on(
     """One source for each neuron where ``keep`` holds, with the direction handed on, times ``sign``."""
     direction = critical.direction
     if sign is not None:
-        sign = torch.as_tensor(sign, device=direction.device).sign().to(torch.int8).expand_as(direction)
-        direction = direction * sign
-        keep = sign != 0 if keep is None else keep & (sign != 0)
+        direction = direction * (
+            sign.sign().to(torch.int8) if isinstance(sign, Tensor) else int(np.sign(sign))
+        )
+        if isinstance(sign, Tensor) or not sign:
+            keep = direction != 0 if keep is None else keep & (direction != 0)
     target, contribution = critical.index, critical.value if contribution is None else contribution
-    if keep is not None and not keep.all():
-        kept = keep.nonzero()[:, 0]
+    if keep is not None and (kept := kernels.backend(keep).kept(keep)) is not None:
         same = source is target
         target, contribution, direction = (x.index_select(0, kept) for x in (target, contribution, direction))
         source = target if same else source.index_select(0, kept)
