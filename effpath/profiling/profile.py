@@ -62,14 +62,14 @@ def profile(
         task: As for ``extract``. Labels that are rows of 0s and 1s mean ``"multi-label"``. For tokens, labels
             are [sample, position], with -100 where there is none; for ``"next-token"`` they are the tokens
             themselves, as Hugging Face has it. A regression counts every sample for each output.
-        units: Which units to count. ModelInputs of varying shape allow only ``("weight", "channel")``.
+        units: Which units to count. Inputs of varying shape allow only ``("weight", "channel")``.
         class_names: One name for each of the model's classes.
         examples: How many of its strongest samples to keep for each channel and head, with their pictures or
             tokens. 0 keeps none.
         out: The file to write. Finished parts gather in ``OUT.parts``, so that memory stays flat and the
             same call resumes after a kill.
         checkpoint_seconds: The most work that a kill can cost.
-        memory: The most bytes of activations to hold and, with ``out``, four times the most bytes of counts.
+        memory: The most bytes of activations to hold and, with ``out``, twice the most bytes of counts.
         shard: Under ``torchrun``, share the batches among the processes. Each must then make this call.
         progress: Show a progress bar.
     """
@@ -101,7 +101,7 @@ def profile(
     if recorded != (loader is None):
         raise TypeError("profile takes a model and a loader of (x, labels), or a recording on its own.")
     team = Team(shard and not recorded)
-    parts = Parts(checked_units(units), out, if_exists, team, checkpoint_seconds, memory / 4, examples)
+    parts = Parts(checked_units(units), out, if_exists, team, checkpoint_seconds, memory / 2, examples)
     bar = partial(tqdm, desc="profile", unit="batch", disable=not progress or team.rank > 0)
     if loader is None:
         assert isinstance(model, Run)
