@@ -1,7 +1,14 @@
+import signal
+
 import pytest
 import torch
 
 from effpath import kernels
+
+
+def pytest_configure():
+    """A shell starts background jobs with Ctrl-C ignored, and some tests send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
