@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from effpath.analysis.ablation_weights import without_weights
 from effpath.analysis.path_units import check_fits, enterable, strengths, unit_layers
-from effpath.capture.running import ModelInputs, evaluating
+from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError
+from effpath.effects.batches import one_batch
 from effpath.effects.patching import Edit, Patcher, as_mask
 from effpath.effects.sites import Site
 from effpath.effects.stand_ins import check_one_kind
@@ -58,7 +59,7 @@ def ablate(
         raise TypeError(
             f"ablate takes paths or mappings, not {type(wrong[0]).__name__}. For circuits, use effpath.patch."
         )
-    inputs, request = ModelInputs.of(x, model), Request.of(scores=scores)
+    inputs, request = one_batch(x, model, "ablate"), Request.of(scores=scores)
     with evaluating(model) as inner:
         if unit == "weight":
             return without_weights(inner, inputs, request, listed, one, keep, names)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from effpath.analysis.faithfulness_curves import RANKINGS, Curve, Faithfulness
 from effpath.analysis.faithfulness_rankings import Explanation, merits
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
-from effpath.effects.batches import is_loader, parts_of
+from effpath.effects.batches import is_loader, one_batch, parts_of
 from effpath.effects.circuit import Circuit
 from effpath.effects.estimate import fixed
 from effpath.effects.passes import Pass
@@ -24,6 +25,7 @@ from effpath.effects.sums import matching
 from effpath.effects.units import UnitLayer
 from effpath.kernels.select import Array
 from effpath.walk.aim import Aim, aim
+from effpath.walk.keys import input_keys
 from effpath.walk.request import Request
 
 SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -41,7 +43,7 @@ def faithfulness(
     against: Any = None,
     unit: Literal["channel", "head"] | None = None,
     layers: str | Sequence[str] | None = None,
-    shares: Sequence[float] = SHARES,
+    shares: float | Sequence[float] = SHARES,
     batch_size: int | None = None,
     shared: Any = None,
     seed: int = 0,
@@ -68,23 +70,24 @@ def faithfulness(
         )
     if unit not in (None, "channel", "head"):
         raise ValueError(f'unit must be "channel", "head" or None, not {unit!r}.')
-    if not len(shares) or not all(0 < share <= 1 for share in shares):
+    asked = np.ravel(shares)
+    if not len(asked) or not all(0 < share <= 1 for share in asked):
         raise ValueError(
-            f"shares must each lie in (0, 1], as 0.01 does for 1% of the units, not {list(shares)}."
+            f"shares must each lie in (0, 1], as 0.01 does for 1% of the units, not {asked.tolist()}."
         )
     explanation = Explanation.of(found)
     if isinstance(first := explanation.first, Circuit):
         reference = own_reference(first, baseline, reference)
     request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
-    inputs, generator = ModelInputs.of(x, model), torch.Generator().manual_seed(seed)
+    inputs, generator = one_batch(x, model, "faithfulness"), torch.Generator().manual_seed(seed)
     with evaluating(model) as inner:
         parts: list[_Part] = []
         for batch in parts_of(inner, inputs, paired(inner, inputs, baseline), batch_size, request):
             patcher = Patcher(inner, batch.inputs, request)
             batch.check(patcher.layout)
             parts.append(_Part(patcher, batch.baseline, parts[-1].span.stop if parts else 0, explanation))
-        if explanation.per == "sample" and len(explanation.found) != parts[-1].span.stop:
-            raise _miscounted(explanation, f"{parts[-1].span.stop}")
+        if explanation.per == "sample":
+            _check_pairing(explanation, parts)
         ranked = _ranked_layers(explanation, parts, unit, layers)
         names = [layer.name for layer in ranked]
         own_layers = isinstance(first, Circuit) and first.settings.own_layers
@@ -101,7 +104,7 @@ def faithfulness(
         members = explanation.members(settled.target), explanation.redone(inner, aimed_wrong, means)
 
         total = sum(layer.size for layer in ranked)
-        counts = np.unique(np.maximum(np.round(np.array(shares) * total), 1).astype(np.int64))
+        counts = np.unique(np.maximum(np.round(asked * total), 1).astype(np.int64))
         ties = torch.rand(len(settled.target), total, generator=generator).numpy()
         measured = []
         for part in parts:
@@ -159,6 +162,24 @@ class _Part:
             return np.array([each.cpu().numpy() for each in found], np.float64)
 
         return np.array([[measures(keep, count) for count in counts.tolist()] for keep in (False, True)])
+
+
+def _check_pairing(explanation: Explanation, parts: Sequence[_Part]) -> None:
+    """Other inputs, such as noisy copies, may be meant. The same ones in another order rarely are."""
+    if len(explanation.found) != parts[-1].span.stop:
+        raise _miscounted(explanation, f"{parts[-1].span.stop}")
+    runs = (part.patcher.plain for part in parts)
+    keys = np.concatenate([input_keys(run.own_inputs, run.layout.placements) for run in runs]).tolist()
+    places = {key: place for place, key in enumerate(keys)}
+    for place, each in enumerate(explanation.found):
+        key = each.key if isinstance(each, Circuit) else int(each.batch.samples.key[each.row])
+        if key != keys[place] and key in places:
+            warnings.warn(
+                f"Circuit or path {place} was found for sample {places[key]} of x, and is measured on sample "
+                f"{place}. Was the data shuffled?",
+                stacklevel=3,
+            )
+            return
 
 
 def _miscounted(explanation: Explanation, samples: str) -> ValueError:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from effpath.capture.running import ModelInputs
 from effpath.core.inputs import input_tensors
@@ -31,6 +32,12 @@ def _is_graph(x: Any) -> bool:
     return any(isinstance(getattr(x, name, None), Tensor) for name in ("x", "edge_index")) or bool(tensors(x))
 
 
+def one_batch(x: Any, model: nn.Module, taker: str) -> ModelInputs:
+    if isinstance(x, DataLoader | Dataset | Iterator):
+        raise TypeError(f"{taker} takes one batch, not a {type(x).__name__}. Call it for each batch.")
+    return ModelInputs.of(x, model)
+
+
 class Labelled(NamedTuple):
     inputs: ModelInputs
     labels: Any = None
@@ -40,6 +47,8 @@ class Labelled(NamedTuple):
 def batches_of(x: Any, model: nn.Module | None = None) -> Iterator[Labelled]:
     """A loader yields ``x``, ``(x, labels)``, those with a mapping that has ``"ids"``, or a mapping of keywords."""
     if not is_loader(x):
+        if isinstance(x, Dataset):
+            raise TypeError(f"A {type(x).__name__} gives samples, not batches. Wrap it in a DataLoader.")
         yield Labelled(x if isinstance(x, ModelInputs) else ModelInputs.of(x, model))
         return
     for item in (each for each in x if each is not None):  # a collate function may give None for no samples

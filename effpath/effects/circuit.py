@@ -64,6 +64,8 @@ class Settings:
             "fingerprint": "model weights",
             "against": "contrast",
             "stand_in": "stand-ins",
+            "steps": "steps",
+            "own_layers": "the use of layers=",
             "task": "task",
         }
         pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
@@ -148,7 +150,10 @@ class Circuit:
         return np.stack([np.pad(each, (0, width - len(each)), constant_values=np.nan) for each in steps])
 
     def top(self, count: int, *, kind: str | None = None) -> Circuit:
-        """The nodes of largest absolute effect, and the edges among them. ``kind`` may be ``"head"``, say."""
+        """The nodes of largest absolute effect, and the edges among them. ``kind`` may be ``"head"``, say.
+
+        ``effects``, ``heads``, ``array`` and ``similarity`` still cover all units.
+        """
         if not isinstance(count, Integral) or count < 0:
             raise ValueError(f"top takes a number of nodes, 0 or more, not {count!r}.")
         numbers = self.node_numbers()

@@ -14,10 +14,12 @@ from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError, unknown_layer
 from effpath.effects.axes import Axes
+from effpath.effects.batches import one_batch
 from effpath.effects.circuit import Circuit
 from effpath.effects.estimate import one_question
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
+from effpath.effects.sets import ClassCircuits
 from effpath.effects.sites import Key, Site, SiteFinder
 from effpath.effects.stand_ins import StandIns, check_one_kind, paired, reference_of
 from effpath.effects.taps import is_in_place
@@ -48,6 +50,8 @@ def patch(
         scores: As for ``extract``.
     """
     check_one_kind(baseline, reference)
+    if isinstance(units, ClassCircuits):
+        raise TypeError("Pick from the class circuits, as in [classes[label].top(10) for label in labels].")
     one = isinstance(units, Circuit | Mapping)
     listed: list[Any] = [units] if one else list(units)  # type: ignore[arg-type]
     if listed and isinstance(listed[0], Circuit):
@@ -58,7 +62,7 @@ def patch(
             f"units must be circuits, or mappings from layers to units, not {type(wrong[0]).__name__}."
         )
     with evaluating(model) as inner:
-        patcher = Patcher(inner, ModelInputs.of(x, model), Request.of(scores=scores))
+        patcher = Patcher(inner, one_batch(x, model, "patch"), Request.of(scores=scores))
         patcher.prepare([name for chosen in each for name in chosen], baseline, reference)
         return patcher.scores(patcher.masks(each * patcher.samples if one else each, keep))
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import all_tensors, described_inputs
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.batches import batches_of
-from effpath.effects.circuit import Reference
+from effpath.effects.circuit import Circuit, Reference
 from effpath.effects.passes import Layout, Pass, chosen_sites, parameter_names
+from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.effects.sites import Key, Site, SiteFinder
 from effpath.recording.choice import Selectors
 from effpath.trace.indexing import working
@@ -114,6 +116,15 @@ def first_non_finite(run: Pass) -> str:
 
 
 def check_one_kind(baseline: Any, reference: Any) -> None:
+    for name, given in (("baseline", baseline), ("reference", reference)):
+        if isinstance(given, str | Number):
+            raise TypeError(
+                f"{name}= takes inputs of the model, not {given!r}. Without any, stand-ins are zero."
+            )
+    if isinstance(reference, Circuit | Circuits | ClassCircuits):
+        raise TypeError(
+            "reference= takes inputs or means, not circuits. Pass found.reference for their means."
+        )
     if baseline is not None and reference is not None:
         raise ValueError("Pass baseline= or reference=, not both: each gives the units their stand-ins.")
 

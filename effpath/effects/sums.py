@@ -116,7 +116,7 @@ def _in_turn(calls: list[Array]) -> Array:
 
 def matching(patterns: Any, names: list[str]) -> set[str]:
     """All names for ``True``, or those that fit one or several patterns. A pattern that fits none is refused."""
-    if isinstance(patterns, bool):
+    if isinstance(patterns, bool | None):
         return set(names) if patterns else set()
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

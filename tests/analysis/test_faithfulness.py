@@ -96,6 +96,17 @@ def test_a_trained_networks_ranking_beats_the_controls(kind):
         assert curves["ranked"].score[0] < curves["wrong class"].score[0]
 
 
+@pytest.mark.parametrize("explain", ["circuits", "extract"])
+def test_shuffled_samples_get_a_warning_and_noisy_ones_none(explain, recwarn):
+    model, x = convnet(), images()
+    found = getattr(effpath, explain)(model, x)
+    for same in (x, x + 0.01):
+        effpath.faithfulness(model, same, found, shares=0.5, batch_size=2)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="0 was found for sample 2 of x"):
+        effpath.faithfulness(model, x.flip(0), found, shares=0.5, batch_size=2)
+
+
 def test_heads_alone_and_all_of_them():
     model, x, other = transformer(), tokens(), tokens()
     found = effpath.circuits(model, x, baseline=other, edges=False)

@@ -62,11 +62,18 @@ def test_a_circuit_brings_its_means_and_a_block_is_replaced_whole():
         ({"frist": [0]}, KeyError, "Nearest names: 'first'"),
         ([{"first": [0]}] * 2, ValueError, "2 sets of units for 3"),
         ([1, 2, 3], TypeError, "mappings"),
+        (effpath.ClassCircuits({}), TypeError, "Pick from the class circuits"),
     ],
 )
 def test_wrong_units_are_refused(units, error, words):
     with pytest.raises(error, match=words):
         effpath.patch(convnet(), images(), units)
+
+
+@pytest.mark.parametrize("function", ["patch", "ablate"])
+def test_a_loader_is_refused(function):
+    with pytest.raises(TypeError, match=f"{function} takes one batch, not a DataLoader"):
+        getattr(effpath, function)(convnet(), torch.utils.data.DataLoader(images()), {"first": [0]})
 
 
 def test_a_baseline_is_not_forgotten():

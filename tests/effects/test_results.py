@@ -44,6 +44,13 @@ def test_means_by_group_and_of_means(found):
         (found + effpath.circuits(transformer(), tokens())).mean()
 
 
+@pytest.mark.parametrize("options", [{"steps": 2}, {"layers": "first"}])
+def test_circuits_made_in_different_ways_have_no_mean(options):
+    model, x = convnet(), images()
+    with pytest.raises(effpath.MismatchError, match=f"differ in .*{next(iter(options))}"):
+        (effpath.circuits(model, x) + effpath.circuits(model, x, **options)).mean()
+
+
 def test_similarity_is_the_cosine(found):
     classes, layer = found.mean("label"), "blocks.1.mlp.0"
     np.testing.assert_allclose(found.similarity(classes), 1 - cdist(found.array, classes.array, "cosine"))
