@@ -5,6 +5,7 @@ A reader's gradient is taken back through whatever is no node, and meets each so
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from effpath.effects.axes import SAMPLE, UNIT, Axes
 from effpath.effects.channel_edges import channel_edges, is_plain
 from effpath.effects.circuit import Edges
 from effpath.effects.cuts import QUERY, Cut, Cutter, pull, pusher
-from effpath.effects.matrices import times_matrix
+from effpath.effects.matrices import each_times_matrix, times_matrix
 from effpath.effects.sites import Key
 from effpath.effects.sums import Sums
 from effpath.effects.units import Units
@@ -26,6 +27,8 @@ FEW_EDGES, FEW_BYTES = 250_000, 1 << 30
 """By default, edges are measured if a sample has at most this many, and a batch's take at most this much memory."""
 _AT_ONCE, _WORTH_A_PUSH = 16, 4
 Gradients = list[Tensor]
+Arrivals = dict[tuple[Cut, int], Gradients]
+"""Some readers' gradients at a cut, by the port that they came through."""
 Link = tuple[Key, Key | None, int]
 """The layers of a source and its reader, and the port. The score reads as ``None``."""
 
@@ -92,8 +95,9 @@ class EdgeSums:
                 self._send(self._back(cut, 0, [gradient]), key, slice(0, 1))
             elif len(nodes) <= _WORTH_A_PUSH or not self._add_channels(cut, key, gradient):
                 for low in range(0, len(nodes), _AT_ONCE):
-                    apart = self._apart(key, gradient, nodes[low : low + _AT_ONCE])
-                    self._send(self._back(cut, 0, apart), key, slice(low, low + _AT_ONCE))
+                    rows = slice(low, low + _AT_ONCE)
+                    if self._kind(key) != "head" or not self._add_heads(cut, key, gradient, rows):
+                        self._send(self._back(cut, 0, self._apart(key, gradient, nodes[rows])), key, rows)
         self._writes = {}
 
     def _apart(self, key: Key, tensor: Tensor, units: Tensor) -> Gradients:
@@ -123,33 +127,64 @@ class EdgeSums:
             return None
         return cut, (heads, written)
 
-    def _back(self, cut: Cut, port: int, gradients: Gradients) -> dict[tuple[Cut, int], Gradients]:
+    def _back(self, cut: Cut, port: int, gradients: Gradients) -> Arrivals:
         """Take gradients from a cut to those that it reads."""
         if (matrix := cut.matrix) is not None:
-            pulled = [pull(cut.input, cut.reads, times_matrix(each, matrix)) for each in gradients]
-        else:
-            pulled = [pull(cut.before, cut.reads, each) for each in gradients]
-        return {(source, port): [each[source] for each in pulled] for source in pulled[0]}
+            return _by_source([pull(cut.input, cut.reads, times_matrix(g, matrix)) for g in gradients], port)
+        return _by_source([pull(cut.before, cut.reads, each) for each in gradients], port)
 
-    def _send(self, arrived: dict[tuple[Cut, int], Gradients], reader: Key | None, rows: slice) -> None:
-        """Take some readers' gradients on, until each has met a source."""
-        head = reader is not None and self._kind(reader) == "head"
-        waiting: dict[tuple[Cut, int], Gradients] = {}
+    def _is_source(self, cut: Cut) -> bool:
+        return cut in self._writes or self._key(cut) is not None
+
+    def _follow(self, arrived: Arrivals, head: bool, stops: Callable[[Cut], bool]) -> Iterator[Arrivals]:
+        """Take gradients on from cut to cut. After each, give those that have come to one that ``stops`` them."""
+        waiting: Arrivals = {}
         while True:
-            stacks: dict[object, Tensor] = {}
+            yield {place: gradients for place, gradients in arrived.items() if stops(place[0])}
             for (cut, port), gradients in arrived.items():
-                if cut in self._writes or self._key(cut):
-                    source, effects = self._met(cut, gradients, stacks)
-                    self._note((source, reader, (port or QUERY) * head), rows, effects)
-                    continue
-                place = cut, (port or cut.port) * head
-                waiting[place] = (
-                    list(map(torch.add, waiting[place], gradients)) if place in waiting else gradients
-                )
+                if not stops(cut):
+                    place = cut, (port or cut.port) * head
+                    waiting[place] = (
+                        list(map(torch.add, waiting[place], gradients)) if place in waiting else gradients
+                    )
             if not waiting:
                 return
             place = max(waiting, key=lambda each: each[0].order)
             arrived = self._back(*place, waiting.pop(place))
+
+    def _send(self, arrived: Arrivals, reader: Key | None, rows: slice) -> None:
+        """Take some readers' gradients on, until each has met a source."""
+        head = reader is not None and self._kind(reader) == "head"
+        for stopped in self._follow(arrived, head, self._is_source):
+            stacks: dict[object, Tensor] = {}
+            for (cut, port), gradients in stopped.items():
+                source, effects = self._met(cut, gradients, stacks)
+                self._note((source, reader, (port or QUERY) * head), rows, effects)
+
+    def _add_heads(self, cut: Cut, key: Key, gradient: Tensor, rows: slice) -> bool:
+        """Try the quick way: heads with their own slices of the projections go back through attention together."""
+        axes, heads = self._axes(key), self._nodes[key][rows]
+        if len(heads) <= 2:
+            return False
+        scales = torch.zeros(2, axes.unit.size)
+        scales[0, heads], scales[1, heads] = 1, torch.arange(len(heads)).exp2()
+        both = [
+            (axes.split(gradient) * axes.spread(s.to(gradient), UNIT)).reshape(gradient.shape) for s in scales
+        ]
+        found = []
+        for stopped in self._follow(
+            self._back(cut, 0, both), True, lambda each: self._is_source(each) or each.matrix is not None
+        ):
+            for (projection, port), (total, coded) in stopped.items():
+                if self._is_source(projection) or (matrix := projection.matrix) is None:
+                    return False
+                if (apart := each_times_matrix(total, coded, len(heads), matrix)) is None:
+                    return False
+                found.append((projection, port, apart))
+        for projection, port, apart in found:
+            pulled = [pull(projection.input, projection.reads, each) for each in apart]
+            self._send(_by_source(pulled, port), key, rows)
+        return True
 
     def _met(self, cut: Cut, gradients: Gradients, stacks: dict[object, Tensor]) -> tuple[Key, Tensor]:
         """A source's layer, and the effects [sample, reader, source]."""
@@ -221,3 +256,7 @@ class EdgeSums:
         wanted = np.column_stack([self._wanted, np.ones(samples, bool)])
         masks = (mine[every[:, 0]] & mine[every[:, 1]] for mine in wanted)
         return [Edges(every[mask], row[mask], False) for mask, row in zip(masks, effects)]
+
+
+def _by_source(pulled: list[dict[Cut, Tensor]], port: int) -> Arrivals:
+    return {(source, port): [each[source] for each in pulled] for source in pulled[0]}

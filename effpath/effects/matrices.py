@@ -23,10 +23,14 @@ def matrix_of(step: Step) -> Tensor | None:
     return weight if of_weight[0] == of_output[-1] else weight.T
 
 
+def _peaks(flat: Tensor, axis: int) -> Tensor:
+    """The largest magnitude in each row or column. ``aminmax`` takes six times as long."""
+    return flat.amax(1 - axis).maximum(-flat.amin(1 - axis))
+
+
 def _used(flat: Tensor, axis: int) -> Tensor | slice:
     """The rows or columns that are not all zero, if they are few."""
-    low, high = flat.aminmax(dim=1 - axis)
-    used = ((low != 0) | (high != 0)).nonzero()[:, 0]
+    used = _peaks(flat, axis).nonzero()[:, 0]
     if not len(used) or 2 * len(used) > flat.shape[axis]:
         return slice(None)
     return slice(int(used[0]), int(used[-1]) + 1) if used[-1] - used[0] < 2 * len(used) else used
@@ -37,6 +41,26 @@ def times_matrix(rows: Tensor, matrix: Tensor) -> Tensor:
     flat = rows.reshape(-1, rows.shape[-1])
     used = _used(flat, 1)
     return (flat[:, used] @ matrix[used]).view(*rows.shape[:-1], -1)
+
+
+def each_times_matrix(total: Tensor, coded: Tensor, count: int, matrix: Tensor) -> list[Tensor] | None:
+    """``part @ matrix`` for ``count`` parts that share no column, or ``None`` if they do share one.
+
+    ``total`` is the parts' sum, and ``coded`` their sum with part i scaled by 2 ** i, which rounds nothing.
+    """
+    flat, coded = (each.reshape(-1, total.shape[-1]) for each in (total, coded))
+    peaks, coded_peaks = _peaks(flat, 1), _peaks(coded, 1)
+    owners = (coded_peaks / peaks).log2().round().where(peaks > 0, -1)
+    clear = _peaks(coded - flat * owners.exp2(), 1) <= 1e-6 * coded_peaks
+    if not (clear & (owners < count) & ((owners >= 0) | (peaks == 0))).all():
+        return None
+    columns = (_as_slice((owners == part).nonzero()[:, 0]) for part in range(count))
+    return [(flat[:, each] @ matrix[each]).view(*total.shape[:-1], -1) for each in columns]
+
+
+def _as_slice(index: Tensor) -> Tensor | slice:
+    unbroken = len(index) and index[-1] - index[0] < len(index)
+    return slice(int(index[0]), int(index[-1]) + 1) if unbroken else index
 
 
 class FewRows(torch.autograd.Function):

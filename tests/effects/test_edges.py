@@ -128,6 +128,21 @@ def test_the_quick_way_to_channels_edges_gives_what_one_reader_at_a_time_does(mo
         assert by_ends(one) == pytest.approx(by_ends(other), abs=1e-12)
 
 
+@pytest.mark.parametrize(("style", "groups"), STYLES)
+def test_heads_go_back_together_only_where_they_share_no_projection(monkeypatch, style, groups):
+    model, x, taken = transformer(style=style, groups=groups), tokens(), []
+    together = edges.EdgeSums._add_heads
+    monkeypatch.setattr(
+        edges.EdgeSums, "_add_heads", lambda *args: taken.append(together(*args)) or taken[-1]
+    )
+    found = effpath.circuits(model, x, baseline=x.flip(0))
+    assert set(taken) == {groups == HEADS}
+    monkeypatch.setattr(edges.EdgeSums, "_add_heads", lambda *_: False)
+    for mine, slow in zip(found, effpath.circuits(model, x, baseline=x.flip(0))):
+        np.testing.assert_array_equal(mine.edges.ends, slow.edges.ends)
+        np.testing.assert_allclose(mine.edges.effects, slow.edges.effects, atol=1e-12)
+
+
 @pytest.mark.parametrize("kind", ["transformer", "convnet"])
 def test_edges_among_some_nodes_are_those_of_the_whole_graph(kind):
     model, x = (transformer(), tokens()) if kind == "transformer" else (convnet(), images())
