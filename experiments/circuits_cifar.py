@@ -20,6 +20,8 @@ from experiments import cifar
 from experiments.results import Results
 
 SHARES = (0.005, 0.01, 0.02, 0.05)
+PATCHED = 10
+"""For how many images each channel is replaced on its own."""
 
 
 def log_odds(model: nn.Module, x: Tensor) -> Tensor:
@@ -96,16 +98,17 @@ def thetas(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, di
 
 def steps(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, dict[str, str]]:
     """How well effects foretell what each channel's replacement by its mean really costs."""
-    target, lost = torch.tensor(found.targets)[:, None], []
+    few = found[:PATCHED]
+    target, lost = torch.tensor(few.targets)[:, None], []
     for layer, index in zip(found.units.layers, found.units.indices):
-        after = effpath.patch(model, x, {layer: [index]}, reference=found.reference)
-        lost.append(found.scores - log_odds(nn.Identity(), after).gather(1, target)[:, 0].numpy())
+        after = effpath.patch(model, x[:PATCHED], {layer: [index]}, reference=found.reference)
+        lost.append(few.scores - log_odds(nn.Identity(), after).gather(1, target)[:, 0].numpy())
     rows = {}
-    for count in (1, 2, 5):
+    for count in (1, 5):
         effects = effpath.circuits(model, x, reference=found.reference, steps=count, edges=False).array
         correlations = [np.corrcoef(*pair)[0, 1] for pair in zip(effects, np.transpose(lost))]
         rows[f"steps={count}"] = {
-            "correlation with real patching": f"{np.mean(correlations):.2f}",
+            f"correlation with real patching, {len(few)} images": f"{np.mean(correlations):.2f}",
             "changed, 1% replaced": f"{changed(model, x, found, torch.from_numpy(effects), 0.01):.0%}",
         }
     return rows
@@ -114,9 +117,7 @@ def steps(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cifar.add_options(parser, required=True)
-    parser.add_argument(
-        "--images", type=int, default=200, help="half of them serve for θ, and a fifth for steps"
-    )
+    parser.add_argument("--images", type=int, default=200, help="half of them serve for θ and steps")
     parser.add_argument("--only", choices=("rankings", "theta", "steps"))
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
@@ -125,7 +126,7 @@ def main() -> None:
         cifar.load("train", options.cifar)[0][:1000],
     )
     x = cifar.load("test", options.cifar)[0][: options.images]
-    found, half, fifth = effpath.circuits(model, x, reference=train, edges=False), len(x) // 2, len(x) // 5
+    found, half = effpath.circuits(model, x, reference=train, edges=False), len(x) // 2
     results = Results(options.out, "circuits-cifar")
     if options.only in (None, "rankings"):
         blank = train.mean((0, 2, 3), keepdim=True).expand_as(x)
@@ -136,7 +137,7 @@ def main() -> None:
     if options.only in (None, "theta"):
         results.table(f"Paths against the rest, {half} images", thetas(model, x[:half], found[:half]))
     if options.only in (None, "steps"):
-        results.table(f"steps= with a reference, {fifth} images", steps(model, x[:fifth], found[:fifth]))
+        results.table(f"steps= with a reference, {half} images", steps(model, x[:half], found[:half]))
 
 
 if __name__ == "__main__":

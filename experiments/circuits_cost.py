@@ -4,9 +4,11 @@
 
 The plain pass is a training step's, with the weights' gradients. Captum's gradient × activation runs on the same
 layers, and is summed over each channel. Each model runs in a process of its own, in which the jobs take turns.
+Times are medians of the CPU time on one thread, after a round to warm up.
 """
 
 import argparse
+import statistics
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +59,9 @@ def jobs(title: str, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def times(title: str, options: argparse.Namespace) -> dict[str, str]:
-    found = measuring.interleaved(jobs(title, options), options.rounds)
+    turns = jobs(title, options)
+    rounds = [[circuits_ioi.cpu_seconds(job) for job in turns.values()] for _ in range(1 + options.rounds)]
+    found = dict(zip(turns, map(statistics.median, zip(*rounds[1:]))))
     plain = found.pop("plain pass")
     return {"plain pass": f"{plain:.2f} s"} | {name: f"{time / plain:.2f}×" for name, time in found.items()}
 
@@ -75,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="an image folder; without it, only GPT-2 runs")
     parser.add_argument("--only", choices=MODELS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
     rows = {
@@ -83,7 +87,7 @@ def main() -> None:
         | measuring.in_fresh_process(edges, title, options)
         for title in ([options.only] if options.only else MODELS if options.photos else ["GPT-2"])
     }
-    Results(options.out, "circuits-cost").table(f"Cost; {measuring.machine()}", rows)
+    Results(options.out, "circuits-cost").table(f"CPU time on one thread, torch {torch.__version__}", rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ In "When Mary and John went to the store, John gave a drink to", the score is th
 
 import argparse
 import random
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -133,6 +135,14 @@ def each_head_patched(model: nn.Module, task: dict[str, Any]) -> np.ndarray:
     return lost
 
 
+def cpu_seconds(job: Callable[[], Any]) -> float:
+    """The job's CPU time on one thread, which other processes change far less than they do the clock's."""
+    torch.set_num_threads(1)
+    start = time.process_time()
+    job()
+    return time.process_time() - start
+
+
 def agreement(model: nn.Module, task: dict[str, Any]) -> dict[str, dict[str, str]]:
     ways = {
         "Patching each head": partial(each_head_patched, model, task),
@@ -142,13 +152,13 @@ def agreement(model: nn.Module, task: dict[str, Any]) -> dict[str, dict[str, str
     found: list[np.ndarray] = []
     rows = {}
     for name, way in ways.items():
-        seconds = measuring.seconds(lambda way=way: found.append(way()))
+        seconds = cpu_seconds(lambda way=way: found.append(way()))
         pair = found[0].ravel(), found[-1].ravel()
         rows[name] = {
             "Pearson": f"{stats.pearsonr(*pair).statistic:.3f}",
             "Spearman": f"{stats.spearmanr(*pair).statistic:.3f}",
             "published among the top 26": str(published_among(found[-1])),
-            "seconds": f"{seconds:.1f}",
+            "CPU seconds": f"{seconds:.1f}",
         }
     return rows
 
@@ -162,9 +172,8 @@ def main() -> None:
     options = parser.parse_args()
     model, task = AutoModelForCausalLM.from_pretrained(NAME).eval(), prompts(options.prompts, 0)
     if options.patch_each_head:
-        Results(options.out, "circuits-patching").table(
-            f"144 heads; {measuring.machine()}", agreement(model, task)
-        )
+        rows = agreement(model, task)
+        Results(options.out, "circuits-patching").table(f"144 heads; {measuring.machine()}", rows)
         return
     results = Results(options.out, "circuits-ioi")
     circuit = effpath.circuits(model, **task, steps=5).mean()

@@ -3,6 +3,7 @@
     python -m experiments.circuits_transformers --photos FOLDER
 
 ViT-B/16 sees photos, and DistilBERT short reviews. Stand-ins are the means over other inputs.
+Each table's plot is written beside it, as a web page.
 """
 
 import argparse
@@ -60,6 +61,7 @@ def main() -> None:
         found = effpath.circuits(model, x, reference=others, steps=options.steps, edges=False)
         for unit in [options.unit] if options.unit else SHARES:
             result = effpath.faithfulness(model, x, found, unit=unit, shares=SHARES[unit])
+            result.plot().write_html(options.out / f"faithfulness-{title}-{unit}s.html")
             rows = {
                 f"{mode}, {ranking}": {
                     f"{share:.1%}": f"{score:.1f} ({changed:.0%})"
