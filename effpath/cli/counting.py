@@ -1,8 +1,9 @@
 """Class paths from any form of ``--data``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from effpath.cli.data import Data
 from effpath.cli.job import Job
 from effpath.cli.messages import InputError, warn
 from effpath.extraction.live import DEFAULT_MEMORY
+from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import checked_units
 from effpath.paths.examples import DEFAULT_EXAMPLES
@@ -43,7 +45,7 @@ def class_paths(
     options |= {"out": out, "if_exists": if_exists}
     asked: dict[str, Any] = {"select": request.select, "against": request.contrast, "task": request.task}
     if isinstance(data, SamplePaths):
-        classes = _from_paths(data, **options)
+        classes = _from_paths(tqdm(_first_rank(data), "profile", unit="batch"), **options)
     elif isinstance(data, Data):
         loader = job.loader(data, partial(_labelled, data, examples > 0))
         classes = profile(job.classifier.module, loader, class_names=data.class_names, **asked, **options)
@@ -52,8 +54,18 @@ def class_paths(
             warn(f"{skipped:,} of {len(data.samples):,} samples could not be read, and were left out.")
     else:
         classes = profile(data, **asked, **options)
+    return _with_accuracy_checked(classes)
+
+
+def in_memory(known: SamplePaths, more: Iterable[SamplePaths], examples: int) -> ClassPaths:
+    """The class paths of some paths, and of ``more`` that are dropped as they are counted."""
+    batches = chain(_first_rank(known), (batch for paths in more for batch in paths.batches))
+    return _with_accuracy_checked(_from_paths(batches, _comparable_units(known), examples))
+
+
+def _with_accuracy_checked(classes: ClassPaths) -> ClassPaths:
     seen = int(classes.seen.sum())
-    Accuracy(len(classes), request.task, labelled=seen, correct=int(classes.samples.sum())).checked()
+    Accuracy(len(classes), classes.task, labelled=seen, correct=int(classes.samples.sum())).checked()
     return classes
 
 
@@ -79,17 +91,25 @@ def _first(stored: Any, name: str) -> Any:
     return stored[0].tokens if name == "tokens" else next(iter(stored.labels[stored.labels >= 0]), None)
 
 
-def _from_paths(
-    paths: SamplePaths, units: Sequence[Unit], examples: int, out: Path, if_exists: IfExists
-) -> ClassPaths:
-    """What ``profile`` would give for the samples of these paths."""
+def _first_rank(paths: SamplePaths) -> list[PathBatch]:
     batches = [
         b for b in paths.batches if b.origin.rank == 1 or b.origin.task in ("regression", "multi-label")
     ]
     if not batches:
         raise InputError("Class paths count paths of rank 1, and the file has none. Extract with --rank 1.")
+    return batches
+
+
+def _from_paths(
+    batches: Iterable[PathBatch],
+    units: Sequence[Unit],
+    examples: int,
+    out: Path | None = None,
+    if_exists: IfExists = "error",
+) -> ClassPaths:
+    """What ``profile`` would give for the samples of these paths."""
     parts = Parts(checked_units(units), out, if_exists, Team(shard=False), math.inf, DEFAULT_MEMORY, examples)
-    for batch in tqdm(batches, "profile", unit="batch"):
+    for batch in batches:
         (batch,) = annotated([batch], 0, None, None, {})
         batch = batch.take((batch.samples.label >= 0).nonzero()[0])
         parts.offer(batch.samples.key.tolist(), partial(list, [batch]))

@@ -50,6 +50,7 @@ class Job:
         self._data_options = {name: options.pop(name) for name in ("inputs", "labels", "label_map", "limit")}
         self._model_options: dict[str, Any] = options | {"device": device}
         self._against = against
+        self._order: tuple[str, ...] = ()
         self._followed: Origin | None = None
         self._select = None if theta is None else chosen(theta, None)
         if last_layers is not None:
@@ -64,7 +65,11 @@ class Job:
     def open(self, path: Path, *, labelled: bool = True) -> Any:
         """``Data`` for the model, with its labels if ``labelled``; ``SamplePaths``; or a recording."""
         if not is_stored(path):
-            return load_data(path, self.classifier, labelled=labelled, **self._data_options)
+            data = load_data(
+                path, self.classifier, labelled=labelled, order=self._order, **self._data_options
+            )
+            self._order = self._order or data.samples.source.feature_columns
+            return data
         if self._data_options["limit"]:
             raise InputError(f"--limit does not apply to {path}, which is used whole. Leave it out.")
         return opened(path, "sample_paths", "recording")

@@ -25,8 +25,8 @@ class Scored:
 
     paths: SamplePaths
     runner_up: SamplePaths | None
-    #: Whether they are all of the set.
-    whole: bool
+    #: The set's other samples, if it has any.
+    rest: Data | None
 
 
 def request_for(job: Job, samples: Any) -> Request:
@@ -36,21 +36,20 @@ def request_for(job: Job, samples: Any) -> Request:
 
 
 def scored(job: Job, samples: Any, most: int | None) -> Scored:
-    request, whole = request_for(job, samples), True
+    request, rest = request_for(job, samples), None
     if isinstance(samples, Data):
-        total = len(samples.samples)
-        samples = samples.drawn(most or _fitting(job, samples, request))
-        if not (whole := len(samples.samples) == total):
-            note(
-                f"Scoring {len(samples.samples):,} of {total:,} samples one by one. --samples sets how many."
-            )
+        most, total = most or _fitting(job, samples, request), len(samples.samples)
+        if most < total:
+            note(f"Scoring {most:,} of {total:,} samples one by one. --samples sets how many.")
+            drawn = samples.drawn(most)
+            samples, rest = drawn, samples.without(drawn)
     first, *second = (sum(parts, SamplePaths()) for parts in zip(*job.paths(samples, request)))
     if not len(first):
         raise InputError(
             "There are no paths of rank 1, which a report starts from. Extract with --rank 1 or, for several "
             "labels, give samples of which some have one."
         )
-    return Scored(first, next(filter(len, second), None), whole)
+    return Scored(first, next(filter(len, second), None), rest)
 
 
 def check_accuracy(paths: SamplePaths) -> None:
@@ -60,16 +59,20 @@ def check_accuracy(paths: SamplePaths) -> None:
 
 
 def class_paths(job: Job, samples: Any, found: Scored, out: Path, brief: bool) -> ClassPaths:
-    """Where the scored paths are all that is needed, the data does not go through the model again."""
-    request = job.request(samples, usual="rest")
+    """Where the scored paths are most of what is needed, their samples do not go through the model again."""
+    request, examples = job.request(samples, usual="rest"), 0 if brief else DEFAULT_EXAMPLES
+    paths, rest = found.paths, found.rest
     if not counting.can_count(samples, request):
         note("The samples have no labels, so each counts for its predicted class.")
-        samples = found.paths.annotate(labels=found.paths.predicted)
-    elif found.whole and request.task in ("classification", "tokens", "regression"):
-        samples = found.paths
-    return counting.class_paths(
-        job, samples, request, out, "replace", examples=0 if brief else DEFAULT_EXAMPLES
-    )
+        paths, rest = paths.annotate(labels=paths.predicted), None
+    elif request.task in ("multi-label", "next-token") or (
+        rest and 2 * len(rest.samples) > len(samples.samples)
+    ):
+        return counting.class_paths(job, samples, request, out, "replace", examples=examples)
+    more = (ranks[0] for ranks in job.paths(rest, request, shown=not brief)) if rest else ()
+    classes = counting.in_memory(paths, more, examples)
+    classes.save(out, if_exists="replace")
+    return classes
 
 
 def extras(

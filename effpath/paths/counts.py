@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -208,16 +209,16 @@ class Counter(Counts):
         samples = np.bincount(group, minlength=len(numbers)).tolist()
         counts = dict(zip(numbers, samples)), dict(zip(numbers, seen))
         self.note(Header(batch.layers, batch.origin, self._units, *counts, self._grouping))
-        self._examples.add(batch)
 
         def count(unit: str) -> int:
-            grown = 0
-            for key, tally in zip(numbers, tally_batch(batch, unit, group, len(numbers) + 1)):
-                grown += self._sums[key, unit].add(tally, borrowed=True)
-            return grown
+            tallies = zip(numbers, tally_batch(batch, unit, group, len(numbers) + 1))
+            return sum(self._sums[key, unit].add(tally, borrowed=True) for key, tally in tallies)
 
+        jobs: list[Callable[[], Any]] = [partial(self._examples.add, batch)]
+        jobs += [partial(count, unit) for unit in stored_units(self._units)]
         terms = sum(len(each.source) for each in batch.found)
-        self.nbytes += sum(in_threads(count, stored_units(self._units), terms > _WORTH_THREADS))
+        _, *grown = in_threads(operator.call, jobs, terms > _WORTH_THREADS)
+        self.nbytes += sum(grown)
 
     def read(self, group: Group, unit: str) -> Tally:
         return self._sums[group, unit].total() if (group, unit) in self._sums else EMPTY

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 import effpath
 from effpath.cli import main
@@ -237,6 +238,18 @@ def test_report_from_a_model_and_from_files_alone(task):
     )
     assert "<title>Offline" in Path("f.html").read_text()
     assert run("report --classes r.classes.h5 -o classes.html")["samples_scored"] == 0
+
+
+def test_a_report_that_scores_most_samples_runs_only_the_others_again():
+    run("profile MODEL --data data.npz --against rest -o c.h5")
+    passes = []
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, _, out: passes.append(len(out)) if isinstance(module, nn.Linear) else None
+    ):
+        run("report MODEL --data data.npz --samples 80 --brief -o r.html")
+    assert sum(passes) == 1 + 120, "one sample tries the model out"
+    with effpath.load("r.classes.h5") as classes, effpath.load("c.h5") as expected:
+        assert classes == expected and classes.names == expected.names
 
 
 def test_a_report_follows_the_contrast_of_stored_class_paths(task):

@@ -32,7 +32,7 @@ def classifier(first, **options):
 
 def load(path, model=None, **options):
     samples = load_data(Path(path), model or classifier(nn.Conv2d(3, 3, 1)), **options).samples
-    return samples.collate([samples[index] for index in range(len(samples))])
+    return samples.whole()
 
 
 def save(name, image, **options):

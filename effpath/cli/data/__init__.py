@@ -34,10 +34,16 @@ class Data:
     def drawn(self, count: int) -> "Data":
         return replace(self, samples=self.samples.drawn(count))
 
+    def without(self, other: "Data") -> "Data":
+        taken = set(other.samples.rows)
+        return self._with_rows([row for row in self.samples.rows if row not in taken])
+
     def of_class(self, *classes: int) -> "Data":
         targets = self.samples.targets
         assert targets is not None
-        rows = [row for row in self.samples.rows if targets.classes[row] in classes]
+        return self._with_rows([row for row in self.samples.rows if targets.classes[row] in classes])
+
+    def _with_rows(self, rows: list[int]) -> "Data":
         return replace(self, samples=replace(self.samples, rows=rows))
 
     def shown(self, batch: Batch) -> dict[str, Any]:
@@ -61,10 +67,11 @@ def load_data(
     label_map: Mapping[str, str] | None = None,
     limit: int | None = None,
     labelled: bool = True,
+    order: Sequence[str] = (),
 ) -> Data:
     """Open the data, try the model on it, and map and show its labels. The keywords are the options."""
     preprocessing = classifier.preprocessing
-    source = _open(path, classifier, inputs, labels)
+    source = _open(path, classifier, inputs, labels, order)
     samples = Samples(source, preprocessing, range(len(source.ids)), classifier.task)
     samples = samples if limit is None else samples.drawn(limit)
     classifier, count = classifier.tried_on(preprocessing.stack([_first(path, samples).x]))
@@ -74,7 +81,9 @@ def load_data(
     return Data(path, replace(samples, targets=targets), targets.names)
 
 
-def _open(path: Path, classifier: Classifier, inputs: Sequence[str], labels: str | None) -> Source:
+def _open(
+    path: Path, classifier: Classifier, inputs: Sequence[str], labels: str | None, order: Sequence[str]
+) -> Source:
     preprocessing, task = classifier.preprocessing, classifier.task
     if path.is_dir():
         if inputs or labels:
@@ -88,7 +97,9 @@ def _open(path: Path, classifier: Classifier, inputs: Sequence[str], labels: str
     if path.suffix.lower() in CSV_SUFFIXES + JSON_SUFFIXES or task == "tokens":
         names = classifier.class_names if task in STANDING_ALONE else None
         text = preprocessing.tokenizer is not None
-        return read_table(path, inputs=inputs, labels=labels, text=text, task=task, class_names=names or ())
+        return read_table(
+            path, inputs=inputs, labels=labels, text=text, task=task, class_names=names or (), order=order
+        )
     raise InputError(
         f"The kind of data in {path} cannot be told from its name. "
         "Give a folder of pictures, or an .npz, .npy, IDX, .csv, .tsv or .jsonl file."

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", "
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
 _PICTURES_TO_FIND_WHITE = 100
+_FINDING_WHITE = threading.Lock()
 
 
 def read_folder(root: Path) -> Source:
@@ -54,7 +56,9 @@ class _Pictures:
                 cut = any(re.search("(RGBA?|LA);16", str(tile[3])) for tile in image.tile)
                 ImageOps.exif_transpose(image, in_place=True)
                 if image.mode[0] in "IF":
-                    return self._in_eight_bits(np.asarray(image), image.mode[:2])
+                    pixels = np.asarray(image)
+                    with _FINDING_WHITE:
+                        return self._in_eight_bits(pixels, image.mode[:2])
                 picture = flattened(image)
         except Unreadable:
             raise

@@ -15,6 +15,7 @@ from effpath.cli.messages import InputError, warn
 from effpath.cli.models.classifier import first_input
 from effpath.cli.models.preprocessing import Preprocessed, Preprocessing, Raw
 from effpath.core.class_indices import IGNORED
+from effpath.core.threads import in_threads
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Samples(Dataset[Sample]):
         x = self.preprocessing(raw)
         return Sample(self.source.ids[row], self._label(row, raw, x), x)
 
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        """Pillow releases the GIL, so files are decoded in threads. A user's function may not allow that."""
+        threads = self.source.folders and self.preprocessing.function is None
+        return in_threads(self.__getitem__, indices, threads)
+
     def _label(self, row: int, raw: Raw, x: Preprocessed) -> torch.Tensor | None:
         if self.task == "next-token":
             return first_input(x)
@@ -79,7 +85,7 @@ class Samples(Dataset[Sample]):
 
     def whole(self) -> Batch:
         """All as one batch."""
-        return self.collate([self[index] for index in range(len(self))])
+        return self.collate(self.__getitems__(range(len(self))))
 
     def name_skipped(self, batch: Batch) -> None:
         for sample in batch.skipped:

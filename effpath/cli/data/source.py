@@ -27,6 +27,8 @@ class Source:
     lines: Sequence[int] | None = None
     #: The names of the columns, where each label has a column of 0s and 1s.
     label_columns: tuple[str, ...] | None = None
+    #: The names of the columns that a table's features come from, in order.
+    feature_columns: tuple[str, ...] = ()
 
     def place(self, row: int) -> str:
         return f"line {self.lines[row]}" if self.lines else f"sample {self.ids[row]}"

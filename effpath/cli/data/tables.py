@@ -39,8 +39,12 @@ def read_table(
     text: bool,
     task: str = "classification",
     class_names: Sequence[str] = (),
+    order: Sequence[str] = (),
 ) -> Source:
-    """With ``text``, the model is known to read text. Otherwise the columns tell."""
+    """With ``text``, the model is known to read text. Otherwise the columns tell.
+
+    If the features are the columns of ``order``, which an earlier table had, they are read in that order.
+    """
     chosen, classes = [column_key(name) for name in inputs], [column_key(name) for name in class_names]
     usual_labels = TAG_NAMES if task in ("tokens", "multi-label") else LABEL_NAMES
     table = _read(file, chosen, map(column_key, labels.split(",")) if labels else usual_labels, task)
@@ -49,6 +53,7 @@ def read_table(
     identifier = next((name for name in ID_NAMES if name in table.columns and name not in chosen), None)
     if not chosen:
         chosen = _input_columns(table, label_columns, text, task)
+        chosen = list(order) if set(chosen) == set(order) else chosen
         text = text or chosen[0] in TEXT_NAMES
     text = text or (len(chosen) <= 2 and all(_is_text(table.columns[name]) for name in chosen))
     if text and len(chosen) > (1 if task == "tokens" else 2):
@@ -67,7 +72,7 @@ def read_table(
         columns = [list(map(" ".join, words))]
         text = text or _is_text(columns[0])
     read = partial(_texts, columns) if text else _features(table, chosen).__getitem__
-    source = partial(Source, ids, read, lines=table.lines)
+    source = partial(Source, ids, read, lines=table.lines, feature_columns=() if text else tuple(chosen))
     if not label_columns or task in ("regression", "next-token"):
         return source(None)
     if task == "tokens":
