@@ -51,7 +51,11 @@ def fit(detector: Detector, job: Job, clean: Path, adversarial: Path | None, rat
         side, draws = dict(zip(ids, chosen)), np.random.default_rng(1).random(len(sources)) < 0.5
         fitted = np.array([side.setdefault(source, draw) for source, draw in zip(sources, draws)])
         detector.fit(features[chosen], attacks[fitted])
-    detector.calibrate(features[~chosen], false_positive_rate=rate)
+    try:
+        detector.calibrate(features[~chosen], false_positive_rate=rate)
+    except ValueError as error:
+        error.add_note("They are the held-out half of --clean. Give more, or a higher --false-positive-rate.")
+        raise
     figures["false_positive_rate"] = detector.flag(features[~chosen]).mean()
     if adversarial is not None and not fitted.all():
         suspicion = detector.suspicion(np.concatenate([features[~chosen], attacks[~fitted]]))

@@ -22,6 +22,8 @@ def explained(job: Job, paths: list[Path], *, circuits: bool, target: str | None
     """Each set's stored paths or circuits, or else new ones, found as the stored ones were."""
     found: dict[Path, Any] = {path: _stored(path) for path in paths}
     first = next((each for each in found.values() if each is not None), None)
+    if len({type(each) for each in found.values() if each is not None}) > 1:
+        raise InputError("One file holds paths and the other circuits. Give two of a kind.")
     if first is not None and circuits and not isinstance(first, Circuits):
         raise InputError("--circuits needs the samples and a model, or circuits. These files hold paths.")
     if target is not None and all(each is not None for each in found.values()):
@@ -53,7 +55,10 @@ def split(found: Explained, by: str) -> list[Explained]:
     """The wrongly predicted, or those whose ids a file lists; and the others."""
     if by == "wrong":
         if (found.labels < 0).any():
-            raise InputError("--split wrong needs a label for each sample. Give --labels.")
+            raise InputError(
+                "--split wrong needs one class as the label of each sample. Give --labels or, for a regression "
+                "or several labels, a file of ids."
+            )
         first = found.labels != found.predicted
     else:
         first = np.isin(list(map(str, found.ids)), _ids(Path(by)))

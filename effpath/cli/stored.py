@@ -85,6 +85,11 @@ def ranks_of(paths: SamplePaths) -> list[int]:
     return sorted({batch.origin.rank or 1 for batch in paths.batches})
 
 
+def sample_count(paths: SamplePaths) -> int:
+    """Of paths of one rank. A sample has several where it has several outputs or tokens to explain."""
+    return len(paths) if origin_of(paths).task == "classification" else len(set(paths.ids))
+
+
 def finest(units: Sequence[Unit]) -> Unit:
     return next(unit for unit in ("synapse", "weight", "neuron", "channel") if unit in units)  # type: ignore[return-value]
 

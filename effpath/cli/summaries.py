@@ -8,7 +8,7 @@ import numpy as np
 from effpath.analysis.detector import Detector
 from effpath.analysis.faithfulness_curves import Faithfulness
 from effpath.cli.accuracy import Accuracy
-from effpath.cli.stored import class_figures, of_rank, origin_figures, ranks_of
+from effpath.cli.stored import class_figures, of_rank, origin_figures, ranks_of, sample_count
 from effpath.effects.circuit import Circuit
 from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.paths.sample import SamplePaths
@@ -26,7 +26,7 @@ def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
     return origin_figures(origin) | {
         "ranks": ranks_of(paths) if origin.rank else None,
         "weighted_layers": len(paths[0].weighted_layers),
-        "samples": len(first) if origin.task == "classification" else len(set(first.ids)),
+        "samples": sample_count(first),
         "accuracy": accuracy.share,
         "mean_synapses": np.mean([path.size() for path in paths]),
         "paths": [

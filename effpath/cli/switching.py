@@ -33,13 +33,13 @@ def listed_units(file: Path) -> list[Unit]:
     if "weight" in columns.get("kind", ()):
         raise InputError(f"{file} lists weights, and only channels and heads can be switched off.")
     differences = columns.get("difference", ["1"] * len(table.lines))
-    values, units = read_numbers(differences), []
+    values, units = read_numbers([*differences, *columns["unit"]]), []
     for line, layer, unit, difference in zip(table.lines, columns["layer"], columns["unit"], differences):
-        if not unit.isdecimal() or np.isnan(values[difference]):
+        if not (values[unit] >= 0 and values[unit].is_integer()) or np.isnan(values[difference]):
             raise InputError(
                 f"{file}, line {line} needs a whole number as its unit, and a number as its difference."
             )
-        units += [(layer, int(unit))] * (values[difference] > 0)
+        units += [(layer, int(values[unit]))] * (values[difference] > 0)
     return units
 
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import effpath
-from tests.cli.running import NAMES, invoke, run
+from tests.cli.running import NAMES, invoke, refusal, run
 
 pytestmark = pytest.mark.usefixtures("files")
 DATA = "MODEL --data data.npz --batch-size 50"
@@ -104,6 +104,8 @@ def test_differences_between_two_sets_and_within_one(task, kind):
     assert same(
         run(f"differences stored.h5 noise.npy {given}"), effpath.differences(found, explained(noise()))
     )
+    (effpath.extract if kind else effpath.circuits)(model, x, against="rest").save("unlike.h5")
+    assert "two of a kind" in refusal("differences stored.h5 unlike.h5")
 
 
 @pytest.mark.parametrize("kind", ["", "--circuits"])
@@ -113,7 +115,9 @@ def test_outliers_lists_the_most_unlike_and_differences_takes_that_list(task, ki
     expected = effpath.outliers(explain(model, x, target=y))
     figures = run(f"outliers {DATA} {kind} --target label --clusters 2 --top 12 --csv suspects.csv")
     listed = {int(row["id"]): row["unlikeness"] for row in figures["samples"]}
-    assert listed == pytest.approx({row: expected[row] for row in np.argsort(-expected)[:12]}, abs=1e-4)
+    assert listed == pytest.approx(
+        {row: expected[row] for row in np.argsort(-expected, kind="stable")[:12]}, abs=1e-4, rel=1e-5
+    )
     assert {row["cluster"] for row in rows_of("suspects.csv")} <= {"0", "1"}
     label = int(y[expected.argmax()])
     divided = run(f"differences data.npz MODEL {kind} --target label --class {label} --split suspects.csv")
@@ -129,7 +133,9 @@ def switched_off(model, channels):
 
 def test_repair_takes_the_units_that_the_first_group_uses_more(task):
     model, x, y, _ = task
-    Path("d.csv").write_text("layer,kind,unit,difference\n0,channel,0,-0.9\n0,channel,2,0.8\n0,channel,1,0.1")
+    Path("d.csv").write_text(
+        "layer,kind,unit,difference\n0,channel,0,-0.9\n0,channel,2.0,0.8\n0,channel,1,0.1"
+    )
     figures = run(f"repair {DATA} --units d.csv --top 1 --off 0:3 --other noise.npy -o new.safetensors")
     expected = switched_off(model, [2, 3])
     torch.testing.assert_close(safetensors.torch.load_file("new.safetensors"), expected)
@@ -159,6 +165,7 @@ def test_a_detector_with_a_reference_scores_as_the_library_does(task):
         detector.model = model
         expected = detector.suspicion(noise())
     assert [row["suspicion"] for row in rows] == pytest.approx([expected[int(row["id"])] for row in rows])
+    assert "has a reference" in refusal(f"report {DATA} --detector d.h5 -o r.html")
 
 
 @pytest.mark.parametrize("brief", ["", "--brief"])

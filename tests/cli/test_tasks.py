@@ -75,3 +75,14 @@ def test_a_regression_explains_each_output_and_takes_no_target_for_a_feature():
     assert effpath.load("p.h5").scores.tolist() == (X @ WEIGHT.T).ravel().tolist()
     for command in [f"profile {given} -o c.h5", "profile --data p.h5 -o c.h5", f"report {given} -o r.html"]:
         assert [row["counted"] for row in run(f"{command} --force")["classes"]] == [3, 3, 3]
+    assert run(f"report {given} --brief -o brief.html")["samples_scored"] == len(X)
+
+
+def test_a_second_table_is_read_in_the_column_order_of_the_first():
+    Path("first.csv").write_text("a,b\n" + "".join(f"{a},{b}\n" for a, b in X))
+    Path("second.csv").write_text("b,a\n" + "".join(f"{b},{a}\n" for a, b in X))
+    np.save("x.npy", X)
+    expected = run(f"differences first.csv x.npy {LINE} --unit weight")
+    assert run(f"differences first.csv second.csv {LINE} --unit weight") == expected
+    np.save("x.npy", X[:, ::-1])
+    assert run(f"differences first.csv x.npy {LINE} --unit weight") != expected

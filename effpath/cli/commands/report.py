@@ -59,7 +59,7 @@ def report(
     from effpath.cli.counting import can_count
     from effpath.cli.job import Job
     from effpath.cli.messages import InputError, note
-    from effpath.cli.stored import class_figures, opened
+    from effpath.cli.stored import class_figures, opened, sample_count
     from effpath.cli.writing import held_back
     from effpath.report.write import checked_destinations
 
@@ -70,6 +70,11 @@ def report(
     with held_back([] if counted else [kept], if_exists) as drafts, ExitStack() as files:
         job = Job(**job_options)
         fitted: Any = opened(detector, "detector") if detector else None
+        if fitted and fitted.reference is not None:
+            raise InputError(
+                f"A report scores paths alone, and {detector} has a reference. Leave out --detector, and "
+                "score the samples with effpath detect."
+            )
         classes: Any = opened(counted, "class_paths") if counted else None
         if counted or fitted:
             job.follow(classes if counted else fitted.classes)
@@ -106,5 +111,5 @@ def report(
             **content,
         )
         figures = class_figures(classes) | ({"accuracy": None} if by_prediction else {})
-    scored = len(content.get("paths", ()))
+    scored = sample_count(content["paths"]) if data else 0
     show(figures | {"samples_scored": scored, "class_paths": kept, "report": out}, as_json)

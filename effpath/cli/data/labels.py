@@ -41,7 +41,9 @@ class LabelMap:
         for label in shown:
             index = self.classes[label]
             name = "" if self.names[index] in (label, str(index)) else f" {self.names[index]}"
-            lines.append(f"  {label} -> {index}{name} ({counts[label]:,} {noun})")
+            lines.append(
+                f"  {label} -> {index}{name} ({counts[label]:,} {noun[:-1] if counts[label] == 1 else noun})"
+            )
         return "\n".join(lines + [f"  and {len(counts) - len(shown):,} more"] * (len(counts) > len(shown)))
 
 
