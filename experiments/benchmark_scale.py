@@ -27,10 +27,12 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import RandomResizedCrop
 
 import effpath
+from effpath.paths.counts import stored_units
 from experiments import measuring, photos
 from experiments.results import Results
 
 IMAGENET, IMAGENET_CLASSES = 1_281_167, 1000
+EVERY, FEW = ("synapse", "weight", "neuron", "channel"), ("weight", "channel")
 
 
 class Crops(Dataset):
@@ -42,6 +44,7 @@ class Crops(Dataset):
         return self.samples
 
     def __getitem__(self, i: int) -> tuple[tuple[Tensor, int], int]:
+        torch.manual_seed(i)
         image = RandomResizedCrop(224, scale=(0.4, 1))(self.images[i % len(self.images)])
         return (image / 255, i % self.classes), i % self.classes
 
@@ -94,7 +97,7 @@ def watching_disk(folder: Path) -> Iterator[list[int]]:
 
 def measure(
     folder: Path, samples: int, classes: int, units: tuple[str, ...], scratch: Path
-) -> dict[str, float]:
+) -> dict[Any, float]:
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", ".*the data has no sample of class")
     model, loader = AlwaysRight(classes).eval(), DataLoader(Crops(folder, samples, classes), 8)
@@ -106,21 +109,29 @@ def measure(
         memory = measuring.peak_megabytes(lambda: taken.append(measuring.seconds(lambda: job().close())))
         with effpath.load(out) as counted:
             assert counted.samples.sum() == samples
+        size = out.stat().st_size
         return {
             "seconds": (taken[0] - timed.seconds) / samples,
             "forward": (before + forward_seconds(model, loader)) / 2,
             "memory": memory,
-            "file": out.stat().st_size / 1e6,
-            "compression": uncompressed_bytes(out) / out.stat().st_size,
-            "peak disk": peak[0] / out.stat().st_size,
-        }
+            "file": size / 1e6,
+            "compression": sum(raw for raw, _ in dataset_bytes(out).values()) / size,
+            "peak disk": peak[0] / size,
+        } | {counted: counts_bytes(out, counted) for counted in (EVERY, FEW)}
 
 
-def uncompressed_bytes(file: Path) -> int:
-    sizes: list[int] = []
+def dataset_bytes(file: Path) -> dict[str, tuple[int, int]]:
+    """Each dataset's size in memory, and in the file."""
     with h5py.File(file) as opened:
-        opened.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
-    return sum(sizes)
+        opened.visit((names := []).append)
+        datasets = [each for each in map(opened.get, names) if isinstance(each, h5py.Dataset)]
+        return {each.name: (each.nbytes, each.id.get_storage_size()) for each in datasets}
+
+
+def counts_bytes(file: Path, units: tuple[str, ...]) -> int:
+    """What the counts of `units` take in a file. Its examples are left out: they do not grow with the classes."""
+    groups = tuple(f"/units/{unit}/" for unit in stored_units(units))
+    return sum(stored for name, (_, stored) in dataset_bytes(file).items() if name.startswith(groups))
 
 
 def main() -> None:
@@ -131,17 +142,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     arguments = parser.parse_args()
     results, n, k = Results(arguments.out, "benchmark_scale"), arguments.samples, arguments.classes
-    every, few = ("synapse", "weight", "neuron", "channel"), ("weight", "channel")
-    settings = [
-        (n, k, every),
-        (10 * n, k, every),
-        (10 * n, 10 * k, every),
-        (10 * n, 1, every),
-        (10 * n, 1, few),
-    ]
+    shuffled, one_class, few = (10 * n, 10 * k, EVERY), (10 * n, 1, EVERY), (n, 1, FEW)
+    settings = [(n, k, EVERY), (10 * n, k, EVERY), shuffled, one_class, few]
     found = {s: measuring.in_fresh_process(measure, arguments.photos, *s, arguments.out) for s in settings}
     rows = {
-        f"{samples:,} samples, {classes} classes, {'all units' if units == every else 'weights and channels'}": {
+        f"{samples:,} samples, {classes} classes, {'all units' if units == EVERY else 'weights and channels'}": {
             "ms per image": f"{each['seconds'] * 1000:.0f}",
             "forward passes": f"{each['seconds'] / each['forward']:.2f}",
             "peak MB": f"{each['memory']:,.0f}",
@@ -155,16 +160,16 @@ def main() -> None:
     # One class of the default 1,200 samples is about one of ImageNet's. Shuffled, ImageNet's classes have as
     # little in common within a checkpoint as in the setting with the most classes.
     rows = {}
-    for name, timing, size in [
-        ("all units, class by class", (10 * n, 1, every), (10 * n, 1, every)),
-        ("all units, shuffled", (10 * n, 10 * k, every), (10 * n, 1, every)),
-        ("weights and channels, class by class", (10 * n, 1, few), (10 * n, 1, few)),
+    for name, timing in [
+        ("all units, class by class", one_class),
+        ("all units, shuffled", shuffled),
+        ("weights and channels, class by class", few),
     ]:
-        gigabytes = found[size]["file"] * IMAGENET_CLASSES / 1000
+        gigabytes = found[one_class][timing[-1]] * IMAGENET_CLASSES / 1e9
         rows[name] = {
             "hours": f"{found[timing]['seconds'] * IMAGENET / 3600:.0f}",
-            "file GB": f"{gigabytes:,.0f}",
-            "peak disk GB": f"{2 * gigabytes:,.0f}",
+            "file GB": f"{gigabytes:,.1f}",
+            "peak disk GB": f"{2 * gigabytes:,.1f}",
         }
     results.table(f"Projected to {IMAGENET:,} images in {IMAGENET_CLASSES:,} classes", rows)
 
