@@ -20,7 +20,7 @@ from experiments import cifar
 from experiments.results import Results
 
 SHARES = (0.005, 0.01, 0.02, 0.05)
-PATCHED = 10
+PATCHED = 4
 """For how many images each channel is replaced on its own."""
 
 
@@ -30,18 +30,20 @@ def log_odds(model: nn.Module, x: Tensor) -> Tensor:
     return logits - others.logsumexp(2)
 
 
-def captum_rankings(model: nn.Module, x: Tensor, found: effpath.Circuits, blank: Tensor) -> dict[str, Tensor]:
+def captum_rankings(
+    model: nn.Module, x: Tensor, found: effpath.Circuits, blank: Tensor | None
+) -> dict[str, Tensor]:
+    """Conductance is measured only if there is a `blank` input for it to start from."""
     layers, score = [model.get_submodule(name) for name in found.layers], partial(log_odds, model)
     target = torch.tensor(found.targets)
-    by_layer = {
-        "Captum, gradient × activation": LayerGradientXActivation(score, layers).attribute(x, target),
-        "Captum, conductance in 8 steps": (
+    by_layer = {"Captum, gradient × activation": LayerGradientXActivation(score, layers).attribute(x, target)}
+    if blank is not None:
+        by_layer["Captum, conductance in 8 steps"] = (
             LayerConductance(score, each).attribute(
                 x, blank, target, n_steps=8, internal_batch_size=2 * len(x)
             )
             for each in layers
-        ),
-    }
+        )
     return {
         name: torch.cat([each.detach().sum((2, 3)) for each in maps], 1) for name, maps in by_layer.items()
     }
@@ -60,7 +62,7 @@ def row(values: np.ndarray) -> dict[str, str]:
 
 
 def rankings(
-    model: nn.Module, x: Tensor, found: effpath.Circuits, blank: Tensor
+    model: nn.Module, x: Tensor, found: effpath.Circuits, blank: Tensor | None
 ) -> dict[str, dict[str, str]]:
     measure = partial(effpath.faithfulness, model, x, reference=found.reference, shares=SHARES)
     curves = measure(found).replaced
@@ -98,17 +100,16 @@ def thetas(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, di
 
 def steps(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, dict[str, str]]:
     """How well effects foretell what each channel's replacement by its mean really costs."""
-    few = found[:PATCHED]
-    target, lost = torch.tensor(few.targets)[:, None], []
-    for layer, index in zip(found.units.layers, found.units.indices):
-        after = effpath.patch(model, x[:PATCHED], {layer: [index]}, reference=found.reference)
-        lost.append(few.scores - log_odds(nn.Identity(), after).gather(1, target)[:, 0].numpy())
+    units, lost = [{layer: [i]} for layer, i in zip(found.units.layers, found.units.indices)], []
+    for image, circuit in zip(x[:PATCHED], found):
+        after = effpath.patch(model, image.repeat(len(units), 1, 1, 1), units, reference=found.reference)
+        lost.append(circuit.score - log_odds(nn.Identity(), after)[:, circuit.target].numpy())
     rows = {}
     for count in (1, 5):
         effects = effpath.circuits(model, x, reference=found.reference, steps=count, edges=False).array
-        correlations = [np.corrcoef(*pair)[0, 1] for pair in zip(effects, np.transpose(lost))]
+        correlations = [np.corrcoef(*pair)[0, 1] for pair in zip(effects, lost)]
         rows[f"steps={count}"] = {
-            f"correlation with real patching, {len(few)} images": f"{np.mean(correlations):.2f}",
+            f"correlation with real patching, {len(lost)} images": f"{np.mean(correlations):.2f}",
             "changed, 1% replaced": f"{changed(model, x, found, torch.from_numpy(effects), 0.01):.0%}",
         }
     return rows
@@ -117,7 +118,8 @@ def steps(model: nn.Module, x: Tensor, found: effpath.Circuits) -> dict[str, dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cifar.add_options(parser, required=True)
-    parser.add_argument("--images", type=int, default=200, help="half of them serve for θ and steps")
+    parser.add_argument("--images", type=int, default=100, help="half of them serve for θ and steps")
+    parser.add_argument("--conductance", action="store_true", help="add it, at 170 passes over the images")
     parser.add_argument("--only", choices=("rankings", "theta", "steps"))
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
@@ -129,7 +131,7 @@ def main() -> None:
     found, half = effpath.circuits(model, x, reference=train, edges=False), len(x) // 2
     results = Results(options.out, "circuits-cifar")
     if options.only in (None, "rankings"):
-        blank = train.mean((0, 2, 3), keepdim=True).expand_as(x)
+        blank = train.mean((0, 2, 3), keepdim=True).expand_as(x) if options.conductance else None
         results.table(
             f"Predictions changed, of {len(x)}, by the share of channels replaced",
             rankings(model, x, found, blank),

@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=6)
     parser.add_argument("--only", choices=models)
     parser.add_argument("--unit", choices=SHARES)
+    parser.add_argument("--shares", type=float, nargs="+", help="of the units, in place of the usual ones")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     options = parser.parse_args()
@@ -60,12 +61,13 @@ def main() -> None:
         model, x, others = models[title](options)
         found = effpath.circuits(model, x, reference=others, steps=options.steps, edges=False)
         for unit in [options.unit] if options.unit else SHARES:
-            result = effpath.faithfulness(model, x, found, unit=unit, shares=SHARES[unit])
+            shares = options.shares or SHARES[unit]
+            result = effpath.faithfulness(model, x, found, unit=unit, shares=shares)
             result.plot().write_html(options.out / f"faithfulness-{title}-{unit}s.html")
             rows = {
                 f"{mode}, {ranking}": {
                     f"{share:.1%}": f"{score:.1f} ({changed:.0%})"
-                    for share, score, changed in zip(SHARES[unit], curve.score, curve.changed)
+                    for share, score, changed in zip(result.shares, curve.score, curve.changed)
                 }
                 for mode in ("replaced", "kept")
                 for ranking, curve in getattr(result, mode).items()
