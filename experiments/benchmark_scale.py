@@ -1,4 +1,4 @@
-"""How do a profile's time, memory and disk grow with samples and classes, and what would ImageNet take?
+"""How do a profile's time, memory and disk grow with its samples, and what would ImageNet take?
 
     python -m experiments.benchmark_scale --photos FOLDER
 
@@ -27,7 +27,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import RandomResizedCrop
 
 import effpath
-from effpath.paths.counts import stored_units
+from effpath.paths.class_files import save_counts
+from effpath.paths.counts import Counts, Group, stored_units
+from effpath.paths.tally import Sum, Tally
 from experiments import measuring, photos
 from experiments.results import Results
 
@@ -110,14 +112,27 @@ def measure(
         with effpath.load(out) as counted:
             assert counted.samples.sum() == samples
         size = out.stat().st_size
-        return {
+        figures = {
             "seconds": (taken[0] - timed.seconds) / samples,
             "forward": (before + forward_seconds(model, loader)) / 2,
             "memory": memory,
             "file": size / 1e6,
             "compression": sum(raw for raw, _ in dataset_bytes(out).values()) / size,
             "peak disk": peak[0] / size,
-        } | {counted: counts_bytes(out, counted) for counted in (EVERY, FEW)}
+        }
+        with effpath.load(out) as counted:
+            save_counts(AsOneClass(counted.counts), one := Path(name, "one.h5"), "error")
+        return figures | {kept: counts_bytes(one, kept) for kept in (EVERY, FEW)}
+
+
+class AsOneClass(Counts):
+    """What the counts would be if all samples had one class. Examples, which do not grow with classes, stay out."""
+
+    def __init__(self, counts: Counts) -> None:
+        self.counts, self.header = counts, counts.header.only([0])
+
+    def read(self, group: Group, unit: str) -> Tally:
+        return Sum(self.counts.read(each, unit) for each in self.counts.header.samples).total()
 
 
 def dataset_bytes(file: Path) -> dict[str, tuple[int, int]]:
@@ -129,7 +144,6 @@ def dataset_bytes(file: Path) -> dict[str, tuple[int, int]]:
 
 
 def counts_bytes(file: Path, units: tuple[str, ...]) -> int:
-    """What the counts of `units` take in a file. Its examples are left out: they do not grow with the classes."""
     groups = tuple(f"/units/{unit}/" for unit in stored_units(units))
     return sum(stored for name, (_, stored) in dataset_bytes(file).items() if name.startswith(groups))
 
@@ -142,8 +156,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     arguments = parser.parse_args()
     results, n, k = Results(arguments.out, "benchmark_scale"), arguments.samples, arguments.classes
-    shuffled, one_class, few = (10 * n, 10 * k, EVERY), (10 * n, 1, EVERY), (n, 1, FEW)
-    settings = [(n, k, EVERY), (10 * n, k, EVERY), shuffled, one_class, few]
+    every, few = (10 * n, k, EVERY), (n, k, FEW)
+    settings = [(n, k, EVERY), every, few]
     found = {s: measuring.in_fresh_process(measure, arguments.photos, *s, arguments.out) for s in settings}
     rows = {
         f"{samples:,} samples, {classes} classes, {'all units' if units == EVERY else 'weights and channels'}": {
@@ -157,15 +171,10 @@ def main() -> None:
         for (samples, classes, units), each in found.items()
     }
     results.table(f"Measured ({measuring.machine()})", rows)
-    # One class of the default 1,200 samples is about one of ImageNet's. Shuffled, ImageNet's classes have as
-    # little in common within a checkpoint as in the setting with the most classes.
     rows = {}
-    for name, timing in [
-        ("all units, class by class", one_class),
-        ("all units, shuffled", shuffled),
-        ("weights and channels, class by class", few),
-    ]:
-        gigabytes = found[one_class][timing[-1]] * IMAGENET_CLASSES / 1e9
+    for name, timing in [("all units", every), ("weights and channels", few)]:
+        # As one class, the default 1,200 samples are about one of ImageNet's.
+        gigabytes = found[every][timing[-1]] * IMAGENET_CLASSES / 1e9
         rows[name] = {
             "hours": f"{found[timing]['seconds'] * IMAGENET / 3600:.0f}",
             "file GB": f"{gigabytes:,.1f}",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 import effpath
 from effpath.cli.data import Data
 from effpath.cli.effects import Effects
-from effpath.cli.job import Job
+from effpath.cli.job import LABEL, Job
 from effpath.cli.messages import note, warn
 from effpath.core.errors import EffpathError
 from effpath.effects.circuit import Reference
@@ -24,14 +25,17 @@ from effpath.walk.request import Request
 
 #: How many samples give the class circuits and the units' means, and how many the faithfulness curves.
 _FOR_CLASSES, _FOR_MEANS, _FOR_FAITHFULNESS = 64, 32, 8
-_SHARES = (0.005, 0.02, 0.1)
+_SHARES = (0.001, 0.005, 0.02, 0.1)
 _MOST_POSITIONS = 2**21
+#: A confident transformer is saturated, so that one gradient says little.
+_STEPS_WITH_ATTENTION = 5
 
 
 def gather(job: Job, data: Data, request: Request, classes: ClassPaths, paths: SamplePaths) -> dict[str, Any]:
     """Keywords for ``write_report``."""
     note("Finding the circuits of the samples that the report tells of. --brief leaves this out.")
-    model, effects = job.classifier.module, Effects(job, request, data.drawn(_FOR_MEANS), quiet=True)
+    model = job.classifier.module
+    effects = Effects(job, request, data.drawn(_FOR_MEANS), steps=_steps(paths), quiet=True)
     batches = list(_batches(job, data, paths[story_rows(classes, paths)]))
     found: dict[str, Any] = {}
     if not batches:
@@ -42,7 +46,8 @@ def gather(job: Job, data: Data, request: Request, classes: ClassPaths, paths: S
         circuits = (circuits_of(model, x, told, effects.means()) for x, told in batches)
         found["circuits"] = sum(circuits, Circuits([]))
         if request.task == "classification":
-            found["class_circuits"] = effects.of_classes(data.drawn(_FOR_CLASSES))
+            to_labels = replace(request, ranks=(None,), target=LABEL) if data.labelled else request
+            found["class_circuits"] = replace(effects, request=to_labels).of_classes(data.drawn(_FOR_CLASSES))
             found["faithfulness"] = effects.faithfulness(data, _FOR_FAITHFULNESS, shares=_SHARES)
     return found
 
@@ -64,9 +69,17 @@ def opposite(model: nn.Module, x: Any, paths: SamplePaths) -> SamplePaths:
 
 def circuits_of(model: nn.Module, x: Any, paths: SamplePaths, reference: Reference) -> Circuits:
     """The circuit of each path's score. A report draws only a transformer's edges."""
-    edges = None if any(layer.kind == "attention" for layer in paths[0].layer_table) else False
-    options = {"reference": reference, "edges": edges, "class_names": paths.class_names}
+    options: dict[str, Any] = {"reference": reference, "class_names": paths.class_names}
+    options |= {"edges": None if _has_attention(paths) else False, "steps": _steps(paths)}
     return effpath.circuits(model, x, by_position=_mapped(paths, reference), **options, **_question(paths))
+
+
+def _has_attention(paths: SamplePaths) -> bool:
+    return any(layer.kind == "attention" for layer in paths[0].layer_table)
+
+
+def _steps(paths: SamplePaths) -> int:
+    return _STEPS_WITH_ATTENTION if _has_attention(paths) else 1
 
 
 def _mapped(paths: SamplePaths, reference: Reference) -> list[str]:

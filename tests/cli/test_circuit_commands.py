@@ -175,7 +175,11 @@ def test_a_report_gathers_circuits_and_groups_unless_it_is_brief(monkeypatch, br
     assert "Warning" not in invoke(f"report {DATA} --other noise.npy {brief} -o r.html").stderr
     extras = {"opposite", "circuits", "class_circuits", "faithfulness", "outliers", "differences"}
     assert extras & given.keys() == (set() if brief else extras)
+    assert given["examples"] == (not brief)
     if not brief:
+        assert [(key, each.target) for key, each in given["class_circuits"].items()] == [
+            (k, k) for k in range(3)
+        ]
         scores = {path.batch.samples.key[path.row]: path.score for path in given["paths"]}
         assert [each.score for each in given["circuits"]] == pytest.approx(
             [scores[each.key] for each in given["circuits"]], abs=1e-4

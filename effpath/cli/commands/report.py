@@ -106,10 +106,17 @@ def report(
             out,
             set_names=reporting.set_names(data, other),
             detector=fitted,
-            title=title or (job_options["model"] and f"Effective paths of {job_options['model']}"),
+            title=title or (job_options["model"] and f"Effective paths of {_short(job_options['model'])}"),
+            examples=not brief,
             if_exists=if_exists,
             **content,
         )
         figures = class_figures(classes) | ({"accuracy": None} if by_prediction else {})
     scored = sample_count(content["paths"]) if data else 0
     show(figures | {"samples_scored": scored, "class_paths": kept, "report": out}, as_json)
+
+
+def _short(model: str) -> str:
+    """Without the folders of a Python file."""
+    file, _, factory = model.rpartition(":")
+    return f"{Path(file).name}:{factory}" if file.endswith(".py") else model
