@@ -1,5 +1,6 @@
 """Foolbox's attacks on the correctly classified images of a set, and harmless noise of the same sizes."""
 
+import copy
 from dataclasses import dataclass
 
 import foolbox
@@ -69,7 +70,8 @@ def successful(model: nn.Module, clean: Examples, attack: Attack) -> Examples:
     labels = predictions(model, clean.images)
 
     def run() -> Tensor:
-        victim = foolbox.PyTorchModel(model, bounds=(0, 1), device="cpu")
+        quicker = copy.deepcopy(model).to(memory_format=torch.channels_last)
+        victim = foolbox.PyTorchModel(quicker, bounds=(0, 1), device="cpu")
         batches = zip(clean.images.split(attack.batch), labels.split(attack.batch))
         return torch.cat([attack.method(victim, *batch, epsilons=attack.epsilon)[1] for batch in batches])
 

@@ -1,6 +1,7 @@
 """CIFAR-10, the 20-layer residual network that He et al. (arXiv 1512.03385) made for it, and a plain one."""
 
 import argparse
+import copy
 import zipfile
 from pathlib import Path
 
@@ -137,8 +138,9 @@ def trained(network: type[nn.Module], folder: str | Path, *, epochs: int) -> nn.
     images, labels = load("train", folder)
     torch.manual_seed(0)
     model = network()
+    quicker = copy.deepcopy(model).to(memory_format=torch.channels_last)
     state = cached(
-        lambda: train(model, images, labels, epochs=epochs).state_dict(), f"{model} {epochs}", images
+        lambda: train(quicker, images, labels, epochs=epochs).state_dict(), f"{model} {epochs}", images
     )
     model.load_state_dict(state)
     return model.eval()

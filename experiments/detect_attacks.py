@@ -126,6 +126,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--network", choices=NETWORKS, default="resnet20", help="lenet is for Fashion-MNIST")
     parser.add_argument("--fashion", type=Path, default=fashion.FOLDER, help="the folder of Fashion-MNIST")
     parser.add_argument("--split", choices=SPLITS, default="report", help="choose settings on tune only")
+    parser.add_argument("--judged", type=int, default=800, help="how many test images of the split to use")
+    parser.add_argument("--victims", type=int, default=50, help="images to attack adaptively; 0 for none")
     parser.add_argument("--theta", type=float, default=0.5)
     parser.add_argument("--against", choices=["rest", "runner-up"], help="the class paths' contrast")
     parser.add_argument("--quick", action="store_true", help="a few images and steps, to check that it runs")
@@ -136,12 +138,13 @@ def main(arguments: list[str] | None = None) -> None:
 
     trial, results = Trial.of(options), Results(options.out, f"detection-{options.network}")
     results.table("Images", {"Count": {name: len(examples) for name, examples in trial.sets.items()}})
-    contest = Contest(trial, options.theta, options.against)
+    contest = Contest(trial, trial.detector(options.theta, options.against, options.out))
     five_attacks(contest, results)
     what_each_part_adds(contest, results)
     unseen_attacks(contest, results)
     false_alarms(contest, results)
-    adaptive_attacks(contest, results, *((20, 10) if options.quick else (100, 100)))
+    if options.victims:
+        adaptive_attacks(contest, results, *((20, 10) if options.quick else (options.victims, 100)))
 
 
 if __name__ == "__main__":

@@ -5,17 +5,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
 import effpath
+from effpath.core.fingerprints import model_fingerprint
 from experiments import cifar, fashion
 from experiments.attacks import ATTACKS, BATCH, SIZES, Examples, correct, harmless, successful
 from experiments.baselines import Baselines
+from experiments.caching import cached
 from experiments.roc import Scores
 
 NETWORKS = ("resnet20", "plain", "lenet")
@@ -42,15 +46,12 @@ class Trial:
         if options.network == "lenet":
             model, data, folder = fashion.lenet(), fashion, options.fashion
         elif options.network == "plain":
-            model, data, folder = (
-                cifar.trained(cifar.PlainNetwork, options.cifar, epochs=10),
-                cifar,
-                options.cifar,
-            )
+            model = cifar.trained(cifar.PlainNetwork, options.cifar, epochs=4)
+            data, folder = cifar, options.cifar
         else:
             model, data, folder = cifar.resnet20(options.cifar, options.weights), cifar, options.cifar
         model.requires_grad_(False)
-        profiled, judged = (300, 120) if options.quick else (PROFILED, None)
+        profiled, judged = (300, 120) if options.quick else (PROFILED, options.judged)
         images, labels = (part[SPLITS[options.split]][:judged] for part in data.load("test", folder))
 
         clean = correct(model, images, labels)
@@ -69,22 +70,31 @@ class Trial:
     def fits(self, name: str) -> np.ndarray:
         return np.isin(self.sets[name].sources, self.fit_sources)
 
+    def detector(self, theta: float, against: str | None, folder: Path) -> effpath.Detector:
+        """The detector whose class paths and reference are the profiled images. `folder` keeps it for later runs."""
+        file = folder / f"detector-{model_fingerprint(self.model)}-{len(self.images)}-{theta}-{against}.h5"
+        if not file.exists():
+            loader = list(zip(self.images.split(BATCH), self.labels.split(BATCH)))
+            classes = effpath.profile(
+                self.model, loader, theta=theta, against=against, units=["synapse"], progress=False
+            )
+            # Only a fitted detector can be saved. Each contest fits it anew.
+            effpath.Detector(self.model, classes, reference=loader).fit(loader[:1]).save(file)
+        detector = effpath.load(file)
+        detector.model = self.model
+        return detector
+
 
 class Contest:
     """Detectors and baselines on one trial. Features are computed once, for any number of fits."""
 
-    def __init__(self, trial: Trial, theta: float, against: str | None) -> None:
-        self.trial, model = trial, trial.model
-        loader = list(zip(trial.images.split(BATCH), trial.labels.split(BATCH)))
-        classes = effpath.profile(
-            model, loader, theta=theta, against=against, units=["synapse"], progress=False
-        )
+    def __init__(self, trial: Trial, detector: effpath.Detector) -> None:
+        self.trial, model, classes = trial, trial.model, detector.classes
         self.detectors = {
-            WITH_REFERENCE: effpath.Detector(model, classes, reference=loader),
+            WITH_REFERENCE: detector,
             PATHS: effpath.Detector(model, classes),
             PAPER: effpath.Detector(model, classes, measure="overlap"),
         }
-        self._baselines = Baselines(model, trial.images, trial.labels)
         self.features: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for name, examples in trial.sets.items():
             self.add(name, examples)
@@ -92,9 +102,12 @@ class Contest:
     def add(self, name: str, examples: Examples) -> None:
         """Measure one more set of images."""
         self.trial.sets[name] = examples
-        parts = [self._measure(batch) for batch in examples.images.split(4 * BATCH)]
-        for method in parts[0]:
-            self.features[method][name] = np.concatenate([part[method] for part in parts])
+        detector = self.detectors[WITH_REFERENCE]
+        origin = detector.classes.header.origin
+        settings = f"{origin.select} {origin.against} {origin.fingerprint} {detector.feature_names}"
+        found = cached(lambda: self._measure(examples.images), settings, examples.images, self.trial.labels)
+        for method, features in found.items():
+            self.features[method][name] = features.numpy()
 
     def scores(self, method: str, fit_on: Sequence[str], used: np.ndarray | bool = True) -> dict[str, Scores]:
         """Fit on the negatives and the `fit_on` attacks, pooled, of the fitting part. Score the other part.
@@ -120,15 +133,21 @@ class Contest:
             for name, examples in trial.sets.items()
         }
 
-    def _measure(self, images: Tensor) -> dict[str, np.ndarray]:
+    @cached_property
+    def _baselines(self) -> Baselines:
+        return Baselines(self.trial.model, self.trial.images, self.trial.labels)
+
+    def _measure(self, images: Tensor) -> dict[str, Tensor]:
         # The features of paths alone are the last ones of the detector with a reference.
         full = self.detectors[WITH_REFERENCE].features(images)
-        return {
+        plain = [self._baselines.features(batch) for batch in images.split(BATCH)]
+        found = {
             WITH_REFERENCE: full,
             PATHS: full[:, -len(self.detectors[PATHS].feature_names) :],
             PAPER: self.detectors[PAPER].features(images),
-            **self._baselines.features(images),
+            **{method: np.concatenate([part[method] for part in plain]) for method in plain[0]},
         }
+        return {method: torch.tensor(features) for method, features in found.items()}
 
 
 def against_negatives(scores: dict[str, Scores], attacks: Sequence[str]) -> tuple[Scores, list[Scores]]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from effpath.analysis.detector_features import Features
 from effpath.analysis.detector_inputs import input_batches, is_stored, path_batches
-from effpath.analysis.detector_reference import CleanReference
+from effpath.analysis.detector_reference import MARGINS, CleanReference
 from effpath.analysis.detector_scorers import Forest, Gaussian, Linear, Scaling, Scorer
 from effpath.analysis.detector_values import small_parts
 from effpath.capture.running import evaluating
@@ -33,7 +33,7 @@ _CHOICES = {
     "classifier": ("linear", "forest"),
 }
 _PENALTY = {"counts": 10.0, "overlap": 1.0}  # the counts give twenty times as many features to overfit
-_PENALTY_WITH_REFERENCE = 30.0
+_PENALTY_OF_MARGIN, _PENALTY_WITH_REFERENCE = 1.0, 30.0
 _PATHS_BESIDE_REFERENCE = 30.0  # times their own penalty: paths' features are many, and each says less
 
 
@@ -243,8 +243,11 @@ class Detector:
 
     def _penalties(self) -> np.ndarray:
         of_paths = _PENALTY[self.measure] * (_PATHS_BESIDE_REFERENCE if self.reference else 1)
-        widths = len(self._reference_columns), len(self._features.used)
-        return np.repeat([_PENALTY_WITH_REFERENCE, of_paths], widths)
+        of_reference = [
+            _PENALTY_OF_MARGIN if measure in MARGINS else _PENALTY_WITH_REFERENCE
+            for _, measure in self._reference_columns
+        ]
+        return np.array(of_reference + [of_paths] * len(self._features.used))
 
     def _request(self) -> Request:
         origin = self.classes.header.origin

@@ -224,3 +224,30 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises((ValueError, TypeError, effpath.EffpathError), match=message):
             mistake()
+
+
+class Prompted(nn.Module):
+    """Scores each input against prompts that all samples share."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(3, 8), nn.Linear(8, 5)
+
+    def forward(self, x, prompts):
+        return self.out(self.hidden(x).relu()) @ prompts.T
+
+
+@pytest.mark.filterwarnings("ignore:.*no correctly predicted")
+def test_a_shared_input_is_not_cut_though_it_has_as_many_rows_as_the_batch(tmp_path):
+    torch.manual_seed(0)
+    model, x, prompts = Prompted().eval(), 5 * torch.randn(40, 3), torch.randn(4, 5)
+    loader = [((x, prompts), model(x, prompts).argmax(1))]
+    classes = effpath.profile(model, loader, shared=1)
+    whole, cut = (
+        effpath.Detector(model, classes, reference=loader, shared=1, batch_size=n) for n in (None, 3)
+    )
+    judged = torch.randn(4, 3), prompts
+    np.testing.assert_allclose(cut.features(judged), whole.features(judged), rtol=1e-3, atol=1e-3)
+    cut.fit(loader).save(tmp_path / "detector.h5")
+    with effpath.load(tmp_path / "detector.h5") as loaded:
+        assert loaded.shared == (1,)
