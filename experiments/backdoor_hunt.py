@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA, FastICA
+from sklearn.decomposition import PCA
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import Tensor, nn
 
@@ -34,18 +34,19 @@ def baselines(backdoor: Backdoor, head: str) -> dict[str, np.ndarray]:
     """Spectral signatures (arXiv 1811.00636), activation clustering (1811.03728), and each image's loss.
 
     Clustering gives no ranking, so an image scores by how much nearer it is to the smaller of the two clusters.
+    Its paper takes ten independent components. Those are a rotation of the whitened ones, and so alike to k-means.
     """
     seen = []
     with backdoor.model.get_submodule(head).register_forward_pre_hook(lambda _, given: seen.append(given[0])):
         logits = backdoors.logits(backdoor.model, backdoor.images)
     features = torch.cat(seen).double().numpy()
-    points = FastICA(10, random_state=0).fit_transform(features[:, features.std(0) > 0])
+    points = PCA(10, whiten=True, random_state=0).fit_transform(features)
     kinds = KMeans(2, n_init=10, random_state=0).fit(points)
     smaller, larger = kinds.transform(points).T[np.bincount(kinds.labels_).argsort()]
     return {
         "Spectral signatures": PCA(1, random_state=0).fit_transform(features)[:, 0] ** 2,
         "Activation clustering": larger - smaller,
-        "Loss": -F.log_softmax(logits.double(), 1)[:, backdoor.target].numpy(),
+        "Low loss": F.log_softmax(logits.double(), 1)[:, backdoor.target].numpy(),
     }
 
 

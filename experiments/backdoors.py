@@ -62,7 +62,9 @@ class Backdoor:
 
 @torch.no_grad()
 def logits(model: nn.Module, images: Tensor) -> Tensor:
-    return torch.cat([model(batch) for batch in images.split(100)])
+    return torch.cat(
+        [model(batch.contiguous(memory_format=torch.channels_last)) for batch in images.split(50)]
+    )
 
 
 def accuracy(model: nn.Module, images: Tensor, labels: Tensor | int) -> float:

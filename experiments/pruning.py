@@ -79,7 +79,7 @@ def accuracies(
         "Taylor": taylor(model, layers, x, y),
         "Random": by_effect.sample(frac=1, random_state=0),
     }
-    result = {("Whole model", ""): accuracy(backdoors.logits(model, test))}
+    result = {("Whole model", "mean"): accuracy(backdoors.logits(model, test))}
     for name, table in rankings.items():
         for level, reference in (("zero", None), ("mean", found.reference)):
             for share in SHARES:
@@ -92,10 +92,10 @@ def accuracies(
         "the class paths": classes.union(),
     }
     for name, union in unions.items():
-        result[f"Only the weights on {name}", ""] = accuracy(
+        result[f"Only the weights on {name}", "mean"] = accuracy(
             effpath.ablate(model, test, union, unit="weight", keep=True)
         )
-        result[f"Share of the weights on {name}", ""] = union.density(unit="weight")
+        result[f"Share of the weights on {name}", "mean"] = union.density(unit="weight")
     return result
 
 
@@ -110,8 +110,12 @@ def main() -> None:
     rows = defaultdict(dict)
     for name, setting in runs[0]:
         rows[name][setting] = f"{np.mean([run[name, setting] for run in runs]):.1%}"
-    results.table(f"{subject.name}: accuracy by channels off", {k: v for k, v in rows.items() if "" not in v})
-    results.table(f"{subject.name}: whole, and pruned to weights", {k: v for k, v in rows.items() if "" in v})
+    results.table(
+        f"{subject.name}: accuracy by channels off", {k: v for k, v in rows.items() if "mean" not in v}
+    )
+    results.table(
+        f"{subject.name}: whole, and pruned to weights", {k: v for k, v in rows.items() if "mean" in v}
+    )
 
 
 if __name__ == "__main__":
