@@ -1,4 +1,4 @@
-"""Runs the Python of docs/tutorial.md on Tux Paint's photos, and takes the manual's pictures of the results."""
+"""Runs the Python of docs/tutorial.md on public-domain drawings, and takes the manual's pictures of the results."""
 
 import argparse
 import re
@@ -12,17 +12,17 @@ from experiments.browsing import chromium
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def gather_photos(stamps: Path, folder: Path) -> None:
-    """The cut-out animals, plants and food, each whole on a white square."""
+def gather(drawings: Path, folder: Path) -> None:
+    """Each drawing whole on a white square. Icons and posters are left out."""
     folder.mkdir(parents=True, exist_ok=True)
-    for kind in ("animals", "plants", "food"):
-        for file in sorted((stamps / kind).rglob("*.png")):
-            if "cartoon" not in file.parts and "mirror" not in file.name:
-                cut_out = Image.open(file).convert("RGBA")
-                photo = Image.alpha_composite(Image.new("RGBA", cut_out.size, "white"), cut_out).convert(
-                    "RGB"
-                )
-                ImageOps.pad(photo, (300, 300), color="white").save(folder / f"{file.stem}.jpg", quality=92)
+    for file in sorted(each for each in drawings.rglob("*.png") if not each.is_symlink()):
+        with Image.open(file) as opened:
+            if min(opened.size) < 100 or max(opened.size) > 3000:
+                continue
+            drawing = opened.convert("RGBA")
+        drawing.thumbnail((448, 448))
+        flat = Image.alpha_composite(Image.new("RGBA", drawing.size, "white"), drawing).convert("RGB")
+        ImageOps.pad(flat, (224, 224), color="white").save(folder / f"{file.stem}.jpg", quality=92)
 
 
 def run_tutorial(folder: Path) -> None:
@@ -36,25 +36,25 @@ def run_tutorial(folder: Path) -> None:
 def take_pictures(folder: Path) -> None:
     with chromium() as browser:
         page = browser.new_page(offline=True, viewport={"width": 1204, "height": 900})
-        page.goto((folder / "hoverfly.html").as_uri())
+        page.set_default_timeout(120_000)
+        page.goto((folder / "ant.html").as_uri())
         page.locator(".effpath").screenshot(path=DOCS / "tutorial/story.png")
 
         page.goto((folder / "report.html").as_uri())
-        page.wait_for_selector("body[data-ready]", timeout=120_000)
+        page.wait_for_selector("body[data-ready]")
         page.add_style_tag(content="nav { position: static }")
-        page.locator('#strip a[title$=": hoverfly"]').click()
+        page.locator('#strip a[title$=": emperor_penguin_ralf_ste_01"]').click()
         page.locator("#story").screenshot(path=DOCS / "report.png")
-        page.locator('#strip a[title$=": zebra"]').click()
-        page.locator("#story .decider", has_text="layer4").first.click()
+        page.locator("#story .decider", has_text="layer4.0.conv1").first.click()
         page.locator("#units").screenshot(path=DOCS / "tutorial/unit.png")
         page.locator("#trust").screenshot(path=DOCS / "tutorial/trust.png")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stamps", type=Path, default=Path("/usr/share/tuxpaint/stamps"))
+    parser.add_argument("--drawings", type=Path, default=Path("/usr/share/openclipart/png/animals"))
     parser.add_argument("--out", type=Path, required=True, help="a folder to work in")
     options = parser.parse_args()
-    gather_photos(options.stamps, options.out / "photos")
+    gather(options.drawings, options.out / "pictures")
     run_tutorial(options.out)
     take_pictures(options.out.resolve())

@@ -221,7 +221,7 @@ class Examples:
 
 def _peaks(batch: PathBatch, layer: UnitLayer, floors: Array, aspect: float) -> Rows:
     """Where each unit fired most in each path, if that reaches the unit's floor."""
-    row, unit, place, strength = layer.firing(batch.found)
+    row, unit, place, strength = layer.firing(batch.found, floors)
     strength, cell = strength.astype(np.float32, copy=False), row * layer.units + unit
     highest = np.tile(floors, len(batch))
     np.maximum.at(highest, cell, strength)

@@ -55,16 +55,20 @@ class UnitLayer(NamedTuple):
             index // (port.channel_stride * port.channels) * port.channel_stride + index % port.channel_stride
         )
 
-    def firing(self, found: Sequence[LayerPaths]) -> tuple[Array, Array, Array, Array]:
+    def firing(self, found: Sequence[LayerPaths], floors: Array) -> tuple[Array, Array, Array, Array]:
         """The row, unit, place and strength of each use that a batch's paths make of these units.
 
         A channel's strength is its absolute value. A head's is what the path takes from one token through it.
+        Uses below their unit's floor may be left out.
         """
         mine = found[self.valued_at]
-        offsets = mine.synapse_offsets if self.kind == "head" else mine.neuron_offsets
-        row = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
         if self.kind == "channel":
-            return row, self.unit_of(mine.neuron), self.place_of(mine.neuron), np.abs(mine.activation)
+            unit, strength = self.unit_of(mine.neuron), np.abs(mine.activation).astype(np.float32, copy=False)
+            kept = np.flatnonzero(strength >= floors.take(unit))
+            row = mine.neuron_offsets.searchsorted(kept, "right") - 1
+            return row, unit[kept], self.place_of(mine.neuron[kept]), strength[kept]
+        offsets = mine.synapse_offsets
+        row = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
         shape = len(offsets) - 1, self.units, self.grid[0]
         cells = np.ravel_multi_index((row, self.unit_of(mine.target), self.place_of(mine.source)), shape)
         cells, inverse = np.unique(cells, return_inverse=True)

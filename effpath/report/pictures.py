@@ -117,13 +117,13 @@ def signed_map(values: Array, thumbnail: Array | None, tokens: Sequence[str] | N
 
 
 def spotlight(values: Array, thumbnail: Array | None, tokens: Sequence[str] | None) -> Map | None:
-    """A veil that is clear where the values are large."""
+    """A veil that is clear where the values are large. It is grey, to show on white and on black."""
     if not values.any():
         return None
     if (plane := _plane(values, thumbnail, tokens)) is None:
         return _listed(values, tokens)
     level, blocky = _smoothed(np.abs(plane), thumbnail, 28)
-    pixels = np.dstack([np.full(level.shape, 232), 222 * (1 - (1.6 * level**0.6).clip(max=1))])
+    pixels = np.dstack([np.full(level.shape, 180), 208 * (1 - (1.6 * level**0.6).clip(max=1))])
     return Map(image=_png(pixels), blocky=blocky)
 
 
