@@ -24,7 +24,9 @@ def invoke(command):
 def run(command):
     result = invoke(f"{command} --json")
     assert result.exit_code == 0, result.output
-    assert "the report has no" not in result.stderr or "no weighted layer before" in result.stderr, result.stderr
+    assert "the report has no" not in result.stderr or "no weighted layer before" in result.stderr, (
+        result.stderr
+    )
     return json.loads(result.stdout)
 
 

@@ -45,7 +45,9 @@ def test_a_channels_examples_are_its_largest_values_on_any_path(paths, layer, va
             pairs = zip(path.neurons(valued_at), path.activations(valued_at))
             if mine := [(abs(value), n % places) for n, value in pairs if n // places == unit]:
                 peaks.append((*max(mine), path.id))
-        assert [(e.strength, e.place or 0, e.id) for e in found[layer, unit]] == sorted(peaks, reverse=True)[:3]
+        assert [(e.strength, e.place or 0, e.id) for e in found[layer, unit]] == sorted(peaks, reverse=True)[
+            :3
+        ]
         assert all(np.array_equal(e.picture, paths[e.id].thumbnail) for e in found[layer, unit])
     assert any(found[layer, unit] for unit in range(found.units[layer]))
 
