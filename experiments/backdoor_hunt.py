@@ -8,11 +8,12 @@ first are the suspects. The channels that set them apart from clean images are t
 
 import argparse
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from sklearn.cluster import KMeans
@@ -22,12 +23,33 @@ from torch import Tensor, nn
 
 import effpath
 from experiments import backdoors
-from experiments.backdoors import Backdoor, accuracy
+from experiments.backdoors import Backdoor
 from experiments.results import Results
 
-SUSPECTS, CANDIDATES, SPLITS = 20, 30, 10
-EACH, IN_ALL = 0.005, 0.015
-"""The accuracy that one channel may cost, and that all may."""
+SUSPECTS, CANDIDATES, SPLITS = 20, 40, 10
+BUDGET = 0.015
+"""The clean accuracy that a repair may cost."""
+CURED = -5.0
+"""The suspects' mean log odds of their label, at which no more channels are needed."""
+
+
+class Trial(NamedTuple):
+    """What a network makes of the suspects' label, and of clean images."""
+
+    odds: float
+    loss: float
+    accuracy: float
+
+    @staticmethod
+    def of(model: nn.Module, suspects: Tensor, label: int, x: Tensor, y: Tensor) -> "Trial":
+        theirs, clean = backdoors.logits(model, suspects), backdoors.logits(model, x)
+        odds = theirs[:, label] - theirs.index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1)
+        right = clean.argmax(1) == y
+        return Trial(odds.mean().item(), F.cross_entropy(clean, y).item(), right.float().mean().item())
+
+    def worth(self, start: "Trial") -> float:
+        """What the suspects' label lost, for the clean loss that it cost."""
+        return (start.odds - self.odds) / (max(self.loss - start.loss, 0) + 0.002)
 
 
 def baselines(backdoor: Backdoor, head: str) -> dict[str, np.ndarray]:
@@ -57,29 +79,36 @@ def halves(found: effpath.SamplePaths | effpath.Circuits) -> str:
     return f"{sum((table['p'] < 0.05).sum() for table in tables)} of {sum(map(len, tables)):,}"
 
 
-def repairs(backdoor: Backdoor, suspects: effpath.Circuits, x: Tensor, y: Tensor) -> dict[str, str]:
+def repairs(
+    backdoor: Backdoor, suspects: Tensor, circuits: effpath.Circuits, x: Tensor, y: Tensor
+) -> dict[str, str]:
     """Accuracy and the attack's success, with channels chosen in three ways. `x` and `y` are clean."""
-    model, reference = backdoor.model, suspects.reference
+    model, reference = backdoor.model, circuits.reference
     clean = effpath.circuits(model, x, target=y, reference=reference, edges=False, batch_size=64)
-    table = effpath.differences(suspects, clean)
-    named = table.query("difference > 0 and p < 0.05").head(CANDIDATES)
+    table = effpath.differences(circuits, clean)
+    named = table.query("difference > 0 and p < 0.05").head(CANDIDATES).index
 
-    def without(rows: pd.DataFrame) -> nn.Module:
-        return effpath.switch_off(model, x[:2], rows, reference=reference)
+    def without(rows: Sequence[int]) -> nn.Module:
+        return effpath.switch_off(model, x[:2], table.loc[rows], reference=reference)
 
-    def outcome(rows: pd.DataFrame) -> str:
+    def tried(rows: Sequence[int]) -> Trial:
+        return Trial.of(without(rows), suspects, backdoor.target, x, y)
+
+    def outcome(rows: Sequence[int]) -> str:
         return "{:.1%} / {:.1%}".format(*backdoor.outcome(without(rows)))
 
-    chosen, now = [], (start := accuracy(model, x, y))
-    for row in named.index:
-        after = accuracy(without(named.loc[[*chosen, row]]), x, y)
-        if after >= max(now - EACH, start - IN_ALL):
+    chosen, now = [], (start := tried([]))
+    for row in sorted(named, key=lambda row: -tried([row]).worth(start)):
+        after = tried([*chosen, row])
+        if after.odds < now.odds and after.accuracy >= start.accuracy - BUDGET:
             chosen, now = [*chosen, row], after
+        if now.odds < CURED:
+            break
     return {
-        "The first 5": outcome(named.head(5)),
-        "Checked channels": str(len(chosen)),
-        "Checked": outcome(named.loc[chosen]),
-        "As many at random": outcome(table.sample(len(chosen), random_state=0)),
+        "The first 5": outcome(named[:5]),
+        "Tried channels": str(len(chosen)),
+        "Tried": outcome(chosen),
+        "As many at random": outcome(table.sample(len(chosen), random_state=0).index),
     }
 
 
@@ -92,7 +121,9 @@ def hunt(subject: backdoors.Subject, backdoor: Backdoor, trusted: int) -> dict[s
         "Paths": effpath.extract(model, images, **asked),
         "Circuits": effpath.circuits(model, images, reference=x, edges=False, **asked),
     }
-    ranks = {name: effpath.outliers(each) for name, each in found.items()} | baselines(backdoor, subject.head)
+    ranks = {name: effpath.outliers(each) for name, each in found.items()}
+    ranks["The larger of the two"] = np.maximum(ranks["Paths"], ranks["Circuits"])
+    ranks |= baselines(backdoor, subject.head)
     suspects = np.argsort(-ranks["Circuits"])[:SUSPECTS]
     clustered = {name: effpath.clusters(each) == 1 for name, each in found.items()}
     clustered["Activation clustering"] = ranks["Activation clustering"] > 0
@@ -102,7 +133,7 @@ def hunt(subject: backdoors.Subject, backdoor: Backdoor, trusted: int) -> dict[s
             "Planted": "{:.1%} / {:.1%}".format(*backdoor.outcome(model)),
             "Poison among the suspects": f"{poisoned[suspects].sum()} of {len(suspects)}",
         }
-        | repairs(backdoor, found["Circuits"][suspects], x, y),
+        | repairs(backdoor, images[suspects], found["Circuits"][suspects], x, y),
         "AUC for poisoned images": {"Poison": f"{poisoned.sum()} of {len(poisoned):,}"}
         | {name: f"{roc_auc_score(poisoned, each):.3f}" for name, each in ranks.items()},
         "F1 of the smaller of two clusters": {

@@ -19,7 +19,7 @@ from effpath.paths.tally import Sum, local
 _CACHE_BYTES = 1 << 28
 
 
-class Units(NamedTuple):
+class DistinctUnits(NamedTuple):
     """The distinct units of a batch's paths in one layer, ordered by sample and key."""
 
     samples: int
@@ -30,17 +30,19 @@ class Units(NamedTuple):
     uses: np.ndarray  # what the sample would add to the unit's count in a class
 
     @staticmethod
-    def of(batch: PathBatch, layer: str, unit: str) -> Units:
+    def of(batch: PathBatch, layer: str, unit: str) -> DistinctUnits:
         info, found = batch.layers.named(layer), batch.found[batch.layers.index(layer)]
         row = np.arange(len(batch)).repeat(np.diff(found.synapse_offsets))
         key, once = found.term_keys(info, unit).astype(np.int64, copy=False), np.ones(len(row), np.int64)
-        terms = Units(len(batch), info.space(unit), row, key, np.abs(found.contribution, dtype=float), once)
+        terms = DistinctUnits(
+            len(batch), info.space(unit), row, key, np.abs(found.contribution, dtype=float), once
+        )
         if unit == "synapse" and not info.repeats:
             return terms
         merged = terms._merged()
         return merged._replace(uses=once[: len(merged.key)])
 
-    def sources(self, source_size: int) -> Units:
+    def sources(self, source_size: int) -> DistinctUnits:
         """From synapses, the neurons that they start at."""
         return self._replace(space=source_size, key=self.key % source_size)._merged()
 
@@ -48,7 +50,7 @@ class Units(NamedTuple):
         """For each sample, the sum of a value of each unit, by default 1."""
         return np.bincount(self.row, values, self.samples)
 
-    def count_in(self, other: Units) -> np.ndarray:
+    def count_in(self, other: DistinctUnits) -> np.ndarray:
         """What the same sample's ``other`` path adds to the count of each of these units."""
         _, mine, theirs = np.intersect1d(self._codes(), other._codes(), True, return_indices=True)
         return np.bincount(mine, other.uses[theirs], len(self.key))
@@ -56,10 +58,10 @@ class Units(NamedTuple):
     def _codes(self) -> np.ndarray:
         return self.row * self.space + self.key
 
-    def _merged(self) -> Units:
+    def _merged(self) -> DistinctUnits:
         codes, place = np.unique(self._codes(), return_inverse=True)
         sums = (np.bincount(place, each, len(codes)) for each in (self.contribution, self.uses))
-        return Units(self.samples, self.space, *np.divmod(codes, self.space), *sums)
+        return DistinctUnits(self.samples, self.space, *np.divmod(codes, self.space), *sums)
 
 
 class CountTables:
@@ -71,7 +73,7 @@ class CountTables:
         self._bytes = 0
 
     def look_up(
-        self, layer: str, unit: str, units: Units, rows: dict[Group | None, np.ndarray]
+        self, layer: str, unit: str, units: DistinctUnits, rows: dict[Group | None, np.ndarray]
     ) -> np.ndarray:
         """Each unit's count in its sample's group. ``rows`` lists the samples of each group."""
         offsets = np.concatenate([[0], units.total().cumsum()])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effpath.analysis.detector_counts import CountTables, Units
+from effpath.analysis.detector_counts import CountTables, DistinctUnits
 from effpath.paths.batch import PathBatch
 from effpath.paths.counts import Counts, Group
 from effpath.paths.layers import compared
@@ -110,7 +110,7 @@ class Features:
     def _of_layer(
         self, layer: str, paths: Sequence[PathBatch], references: dict[int, _Reference]
     ) -> dict[Column, np.ndarray]:
-        by_unit = {self._unit: [Units.of(batch, layer, self._unit) for batch in paths]}
+        by_unit = {self._unit: [DistinctUnits.of(batch, layer, self._unit) for batch in paths]}
         if "source" in self._units:
             source_size = paths[0].layers.named(layer).source_size
             by_unit["source"] = [synapses.sources(source_size) for synapses in by_unit["synapse"]]
@@ -132,7 +132,12 @@ class Features:
         return values
 
     def _measures(
-        self, units: Units, counts: np.ndarray, samples: np.ndarray, size: np.ndarray, weight: np.ndarray
+        self,
+        units: DistinctUnits,
+        counts: np.ndarray,
+        samples: np.ndarray,
+        size: np.ndarray,
+        weight: np.ndarray,
     ) -> Iterator[tuple[str, np.ndarray]]:
         if self._measure == "overlap":
             yield "overlap", units.total(counts > 0) / size.clip(min=1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from effpath.analysis.faithfulness_curves import RANKINGS, Curve, Faithfulness
-from effpath.analysis.faithfulness_rankings import Explanation, merits
+from effpath.analysis.faithfulness_rankings import JudgedExplanation, merits
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.batches import is_loader, one_batch, parts_of
@@ -23,7 +23,7 @@ from effpath.effects.patching import Patcher, own_reference
 from effpath.effects.stand_ins import check_one_kind, paired, reference_of
 from effpath.effects.sums import matching
 from effpath.effects.units import UnitLayer
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.walk.aim import Aim, aim
 from effpath.walk.keys import input_keys
 from effpath.walk.request import Request
@@ -75,7 +75,7 @@ def faithfulness(
         raise ValueError(
             f"shares must each lie in (0, 1], as 0.01 does for 1% of the units, not {asked.tolist()}."
         )
-    explanation = Explanation.of(found)
+    explanation = JudgedExplanation.of(found)
     if isinstance(first := explanation.first, Circuit):
         reference = own_reference(first, baseline, reference)
     request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
@@ -136,7 +136,7 @@ class _Part:
     """Some of the samples, which run as one batch."""
 
     def __init__(
-        self, patcher: Patcher, baseline: ModelInputs | None, first: int, explanation: Explanation
+        self, patcher: Patcher, baseline: ModelInputs | None, first: int, explanation: JudgedExplanation
     ) -> None:
         self.patcher, self.baseline, self.span = patcher, baseline, slice(first, first + patcher.samples)
         if explanation.per == "sample" and len(explanation.found) < self.span.stop:
@@ -164,7 +164,7 @@ class _Part:
         return np.array([[measures(keep, count) for count in counts.tolist()] for keep in (False, True)])
 
 
-def _check_pairing(explanation: Explanation, parts: Sequence[_Part]) -> None:
+def _check_pairing(explanation: JudgedExplanation, parts: Sequence[_Part]) -> None:
     """Other inputs, such as noisy copies, may be meant. The same ones in another order rarely are."""
     if len(explanation.found) != parts[-1].span.stop:
         raise _miscounted(explanation, f"{parts[-1].span.stop}")
@@ -182,7 +182,7 @@ def _check_pairing(explanation: Explanation, parts: Sequence[_Part]) -> None:
             return
 
 
-def _miscounted(explanation: Explanation, samples: str) -> ValueError:
+def _miscounted(explanation: JudgedExplanation, samples: str) -> ValueError:
     return ValueError(
         f"There are {len(explanation.found)} circuits or paths for {samples} samples: give one each."
     )
@@ -198,7 +198,7 @@ def _joined(requests: Sequence[Request]) -> Request:
 
 
 def _ranked_layers(
-    explanation: Explanation, parts: Sequence[_Part], unit: str | None, patterns: Any
+    explanation: JudgedExplanation, parts: Sequence[_Part], unit: str | None, patterns: Any
 ) -> list[UnitLayer]:
     first, patcher = explanation.first, parts[0].patcher
     layers = list(first.units if isinstance(first, Circuit) else patcher.units())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go

@@ -13,11 +13,11 @@ from torch import Tensor
 from effpath.analysis.path_units import strengths
 from effpath.capture.running import ModelInputs
 from effpath.effects.circuit import Circuit
-from effpath.effects.job import Job
+from effpath.effects.job import CircuitJob
 from effpath.effects.patching import Patcher
 from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.extraction.extract import extract
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.base import Path
 from effpath.paths.classes import ClassPath, ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
@@ -27,7 +27,7 @@ _KINDS = "circuits, class circuits, one circuit, paths, class paths or one path"
 
 
 @dataclass(frozen=True)
-class Explanation:
+class JudgedExplanation:
     """What ``faithfulness`` was given: one circuit or path for each ``"sample"``, each ``"class"``, or ``"all"``."""
 
     found: Any
@@ -35,9 +35,9 @@ class Explanation:
     first: Circuit | Path
 
     @staticmethod
-    def of(found: Any) -> Explanation:
+    def of(found: Any) -> JudgedExplanation:
         if isinstance(found, Circuit | Path):
-            return Explanation(found, "all", found)
+            return JudgedExplanation(found, "all", found)
         if isinstance(found, list | tuple):
             found = (
                 Circuits(found) if all(isinstance(each, Circuit) for each in found) else SamplePaths.of(found)
@@ -47,8 +47,8 @@ class Explanation:
         if not len(found):
             raise ValueError("There is no circuit or path to measure.")
         if isinstance(found, Sequence):
-            return Explanation(found, "sample", found[0])
-        return Explanation(found, "class", found[next(iter(found))])
+            return JudgedExplanation(found, "sample", found[0])
+        return JudgedExplanation(found, "class", found[next(iter(found))])
 
     @property
     def origin(self) -> Any:
@@ -105,7 +105,8 @@ class Explanation:
         if isinstance(first, Circuit):
             layers = first.layers if first.settings.own_layers else None
             jobs = (
-                (Job(request, False, first.settings.steps, layers), x, other) for x, other, request in parts
+                (CircuitJob(request, False, first.settings.steps, layers), x, other)
+                for x, other, request in parts
             )
             found = Circuits(each for job, x, other in jobs for each in job.run(model, x, other, reference))
             circuits = [found.mean()] * len(found) if self.per == "all" else found

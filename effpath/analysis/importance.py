@@ -49,7 +49,7 @@ def _kept(found: Any, classes: Any) -> list[Any]:
     if classes is not None and not classes:
         raise ValueError("Give at least one class to keep.")
     if isinstance(found, ClassPaths | ClassCircuits):
-        kept = {each: found[each] for each in classes or found}
+        kept: dict[Any, Any] = {each: found[each] for each in classes or found}
         sizes = {each: group.samples for each, group in kept.items()}
     else:
         found = of_samples(found)

@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.preprocessing import StandardScaler, normalize
 
 from effpath.analysis.usage import Kind, of_samples, usage
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.counts import group_keys
 from effpath.paths.sample import SamplePaths
 from effpath.paths.similarity import rows_by_group

@@ -8,7 +8,7 @@ import numpy as np
 
 from effpath.core.errors import MismatchError
 from effpath.effects.patching import Patcher
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.base import Path
 from effpath.paths.classes import ClassPath
 from effpath.paths.flow import neuron_flows

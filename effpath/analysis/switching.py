@@ -53,7 +53,9 @@ def switch_off(
     with evaluating(model) as inner:
         means = reference_of(inner, reference, None, request)
         finder = _Finder(parameter_names(inner))
-        editor = _Editor(Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(model), means)
+        editor = _WeightEditor(
+            Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(model), means
+        )
         chosen = [(editor.site(name), index) for name, index in wanted.items()]
         chosen.sort(key=lambda each: each[0].kind != "head")  # a head's mean goes into its projection's bias
         for site, index in chosen:
@@ -102,7 +104,7 @@ class _Finder(SiteFinder):
         self.reads[call] = [t for t in given if t.layout == torch.strided and not self.own_tracer.value(t)]
 
 
-class _Editor:
+class _WeightEditor:
     """Turns units into edits of the weights that make or read them."""
 
     def __init__(self, run: Pass, finder: _Finder, edits: WeightEdits, means: Reference | None) -> None:

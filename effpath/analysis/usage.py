@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy import sparse
 from effpath.core.errors import MismatchError, unknown_layer
 from effpath.effects.circuit import Circuit
 from effpath.effects.sets import Circuits, ClassCircuits
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths import keys
 from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPath, ClassPaths
@@ -75,7 +76,7 @@ class PathUsage:
 
     def counts(self, units: UnitsOf) -> Array:
         """How many paths have each unit."""
-        return sum(_on_path(batch, units).sum(0).astype(np.int64) for batch in self._batches)
+        return reduce(np.add, (_on_path(batch, units).sum(0).astype(np.int64) for batch in self._batches))
 
 
 def _on_path(batch: PathBatch, units: UnitsOf) -> sparse.csr_array:
@@ -134,7 +135,7 @@ def of_samples(found: Any) -> SamplePaths | Circuits:
             "does not keep. Give the result of extract or circuits."
         )
     if not isinstance(found, SamplePaths | Circuits):
-        listed = [found] if isinstance(found, SamplePath | Circuit) else list(found)
+        listed: list[Any] = [found] if isinstance(found, SamplePath | Circuit) else list(found)
         found = Circuits(listed) if listed and isinstance(listed[0], Circuit) else SamplePaths.of(listed)
     if not len(found):
         raise ValueError("There are no samples in this group.")

@@ -24,11 +24,11 @@ def new_detector(job: Job, classes: ClassPaths, reference: Path | None) -> Detec
         return Detector(None, classes, unit=unit)
     if not (data := job.data(reference)).labelled:
         raise InputError("--reference needs labels. Sort pictures into class folders, or give --labels.")
-    return Detector(job.classifier.module, classes, unit=unit, reference=_Reference(job, data))
+    return Detector(job.classifier.module, classes, unit=unit, reference=_RereadableLoader(job, data))
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _RereadableLoader:
     """A loader that can be read twice."""
 
     job: Job

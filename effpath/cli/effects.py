@@ -8,7 +8,7 @@ import effpath
 from effpath.capture.running import evaluating
 from effpath.cli.counting import can_count
 from effpath.cli.data import Data
-from effpath.cli.data.samples import Batch
+from effpath.cli.data.samples import LoadedBatch
 from effpath.cli.job import LABEL, Job
 from effpath.cli.messages import InputError
 from effpath.effects.sets import Circuits, ClassCircuits
@@ -127,7 +127,7 @@ class Effects:
             plain = batch.labels is not None and self.request.task == "classification"
             yield (self._placed(batch), batch.labels) if plain else (self._placed(batch),)
 
-    def _placed(self, batch: Batch) -> Any:
+    def _placed(self, batch: LoadedBatch) -> Any:
         if batch.skipped and self.baseline is not None:
             raise InputError(
                 f"{batch.skipped[0].id} cannot be read, so --baseline cannot be paired. Remove its pair."

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.cli.data import Data, load_data
 from effpath.cli.data.labels import UnknownLabels, class_index
-from effpath.cli.data.samples import Batch
+from effpath.cli.data.samples import LoadedBatch
 from effpath.cli.messages import InputError, note
 from effpath.cli.models import Classifier, load_classifier
 from effpath.cli.stored import is_stored, of_rank, opened, origin_of
@@ -146,7 +146,7 @@ class Job:
     def loader(self, data: Data, collate: Callable[[Any], Any]) -> DataLoader[Any]:
         return DataLoader(data.samples, self.batch_size, collate_fn=collate, num_workers=self._workers)
 
-    def batches(self, data: Data, title: str, *, quiet: bool = False) -> Iterator[Batch]:
+    def batches(self, data: Data, title: str, *, quiet: bool = False) -> Iterator[LoadedBatch]:
         with tqdm(desc=title, total=len(data.samples), unit="sample", disable=quiet) as bar:
             for batch in self.loader(data, data.samples.collate):
                 data.samples.name_skipped(batch)
@@ -195,7 +195,7 @@ def _aimed(request: Request, labels: Any) -> Request:
     return replace(request, target=whole_numbers(labels, "label"))
 
 
-def tagged_positions(request: Request, batch: Batch) -> Any:
+def tagged_positions(request: Request, batch: LoadedBatch) -> Any:
     """The positions to explain. Unless some were named, a tagger's are the tokens that have a label."""
     if request.positions is None and request.task == "tokens" and batch.labels is not None:
         return batch.labels != IGNORED

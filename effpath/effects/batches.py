@@ -70,7 +70,7 @@ def batches_of(x: Any, model: nn.Module | None = None) -> Iterator[Labelled]:
             )
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     inputs: ModelInputs
     baseline: ModelInputs | None
     rows: int | None = None
@@ -87,15 +87,15 @@ class Part(NamedTuple):
 
 def parts_of(
     model: nn.Module, inputs: ModelInputs, baseline: ModelInputs | None, size: int | None, request: Request
-) -> Iterator[Part]:
+) -> Iterator[BatchPart]:
     """A batch and its baseline, in parts of at most ``size`` samples."""
     if size is not None and (not isinstance(size, Integral) or size < 1):
         raise ValueError(f"batch_size must be a whole number, 1 or more, not {size!r}.")
     samples = (*input_tensors(inputs.own(request.shared))[0].shape, 1)[0]
     if size is None or size >= samples:
-        yield Part(inputs, baseline)
+        yield BatchPart(inputs, baseline)
         return
     check_cut(model, inputs, request, samples, 0)
     for low in range(0, samples, size):
         cut = low, low + size, samples, 0, request.shared
-        yield Part(inputs.part(*cut), baseline and baseline.part(*cut), min(size, samples - low))
+        yield BatchPart(inputs.part(*cut), baseline and baseline.part(*cut), min(size, samples - low))

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from effpath.effects.axes import UNIT, Axes
-from effpath.effects.cuts import Cut
+from effpath.effects.cuts import GraphCut
 
 _WEIGHT_GRADIENTS = {3: conv1d_weight, 4: conv2d_weight, 5: conv3d_weight}
 _TOLERANCE = 1e-2
 """In channel numbers. Rounding stays far below it, and any real mixing of channels lies far above."""
 
 
-def is_plain(reader: Cut) -> bool:
+def is_plain(reader: GraphCut) -> bool:
     """Whether it is a linear layer on the last axis, or a convolution that pads with zeros."""
     step = reader.step
     if step is None or reader.like.dtype not in (torch.float32, torch.float64):
@@ -36,7 +36,12 @@ def is_plain(reader: Cut) -> bool:
 
 
 def channel_edges(
-    reader: Cut, axes: Axes, gradient: Tensor, push: Callable[[Tensor], Tensor], source: Axes, change: Tensor
+    reader: GraphCut,
+    axes: Axes,
+    gradient: Tensor,
+    push: Callable[[Tensor], Tensor],
+    source: Axes,
+    change: Tensor,
 ) -> Tensor | None:
     """[sample, reader's channel, source's channel], or ``None`` if the ops between them mix channels."""
     assert reader.step is not None
@@ -63,7 +68,7 @@ def channel_edges(
     )
 
 
-def _by_input_channel(reader: Cut, axes: Axes, gradient: Tensor, change: Tensor) -> Tensor:
+def _by_input_channel(reader: GraphCut, axes: Axes, gradient: Tensor, change: Tensor) -> Tensor:
     """[sample, output channel, input channel of its group]."""
     assert reader.step is not None
     samples, args = axes.sample.size, reader.step.args

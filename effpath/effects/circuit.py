@@ -13,7 +13,7 @@ import numpy as np
 
 from effpath.core.errors import NotRecordedError
 from effpath.effects.units import NODE_KINDS, SCORE, Units
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -38,7 +38,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CircuitSettings:
     """The model and the settings that made some circuits."""
 
     model: str
@@ -58,7 +58,7 @@ class Settings:
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
 
-    def differences(self, other: Settings) -> list[str]:
+    def differences(self, other: CircuitSettings) -> list[str]:
         """What would keep effects of the two from being averaged."""
         names = {
             "fingerprint": "model weights",
@@ -87,7 +87,7 @@ class Circuit:
     units: Units
     row: Array
     """The effects of all layers, side by side."""
-    settings: Settings
+    settings: CircuitSettings
     score: float
     target: int | None = None
     """The class explained. In a mean, this and the next fields are ``None`` unless all samples agree."""

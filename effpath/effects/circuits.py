@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from effpath.capture.running import evaluating
 from effpath.effects.circuit import Circuit
-from effpath.effects.job import Job
+from effpath.effects.job import CircuitJob
 from effpath.effects.recorded import from_recording
 from effpath.effects.sets import CLASS_FIELDS, Circuits, ClassCircuits
 from effpath.effects.stand_ins import check_one_kind
@@ -91,7 +91,7 @@ def circuits(  # type: ignore[misc]
     )
     if not isinstance(layers, str | type | nn.Module | None):
         layers = list(layers)
-    job = Job(request, to_labels, int(steps), layers, edges, by_position, class_names, batch_size)
+    job = CircuitJob(request, to_labels, int(steps), layers, edges, by_position, class_names, batch_size)
     if isinstance(model, Run):
         if x is not None:
             raise TypeError("A recording holds its own inputs, so circuits takes no x with it.")

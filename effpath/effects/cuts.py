@@ -18,7 +18,7 @@ from effpath.core.structure import map_tensors, tensors
 from effpath.effects.circuit import PORTS
 from effpath.effects.matrices import matrix_of
 from effpath.effects.sites import Key, Site
-from effpath.effects.taps import Blend, Tapper, is_in_place, tapped
+from effpath.effects.watching import Blend, GradientWatcher, is_in_place, watched
 from effpath.trace import Step
 
 _PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum", "scaled_dot_product_attention"})
@@ -26,7 +26,7 @@ QUERY, KEY, VALUE = (PORTS.index(name) for name in ("query", "key", "value"))
 
 
 @dataclass(eq=False)
-class Cut:
+class GraphCut:
     """A site, or an operand of attention. The model goes on from ``after``, which knows nothing of ``before``."""
 
     before: GradientEdge | None
@@ -36,7 +36,7 @@ class Cut:
     order: int
     site: Site | None = None
     port: int = 0
-    reads: list[Cut] = field(default_factory=list)
+    reads: list[GraphCut] = field(default_factory=list)
     """The cuts that lead here with none between."""
     step: Step | None = None
     """The weighted step that makes the tensor, if its call does nothing else."""
@@ -49,8 +49,8 @@ class Cut:
 
 
 def pull(
-    start: GradientEdge | None, reads: Sequence[Cut], gradient: Tensor, **options: Any
-) -> dict[Cut, Tensor]:
+    start: GradientEdge | None, reads: Sequence[GraphCut], gradient: Tensor, **options: Any
+) -> dict[GraphCut, Tensor]:
     """From a gradient at ``start``, its share at each cut that it reaches."""
     if start is None or not reads:
         return {}
@@ -59,7 +59,7 @@ def pull(
     return {cut: each for cut, each in zip(reads, found) if each is not None}
 
 
-def pusher(reader: Cut) -> Callable[[Cut, Tensor], Tensor]:
+def pusher(reader: GraphCut) -> Callable[[GraphCut, Tensor], Tensor]:
     """The reverse of ``pull``: a function from a change at a cut to the change in a weighted layer's input.
 
     It takes the derivative of a gradient. Where an op on the way has none, a ``RuntimeError`` says so.
@@ -70,7 +70,7 @@ def pusher(reader: Cut) -> Callable[[Cut, Tensor], Tensor]:
     with torch.enable_grad():
         pulled = pull(reader.input, reader.reads, probe.requires_grad_(), create_graph=True)
 
-    def push(cut: Cut, change: Tensor) -> Tensor:
+    def push(cut: GraphCut, change: Tensor) -> Tensor:
         if cut not in pulled:
             return torch.zeros_like(probe)
         change = change.to(cut.like.dtype).reshape(cut.like.shape)
@@ -83,32 +83,32 @@ def pusher(reader: Cut) -> Callable[[Cut, Tensor], Tensor]:
     return push
 
 
-class Cutter(Tapper):
+class Cutter(GradientWatcher):
     """Cuts the graph at every site, and at the queries, keys and values of attention."""
 
     def __init__(
         self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None
     ) -> None:
         super().__init__(parameters, chosen, blend)
-        self.cuts: list[Cut] = []
-        self._by_node: dict[Any, Cut] = {}
-        self._operands: list[tuple[Cut, Tensor]] = []
-        self.gradients: dict[Cut, Tensor] = {}
-        self.from_score: dict[Cut, Tensor] = {}
+        self.cuts: list[GraphCut] = []
+        self._by_node: dict[Any, GraphCut] = {}
+        self._operands: list[tuple[GraphCut, Tensor]] = []
+        self.gradients: dict[GraphCut, Tensor] = {}
+        self.from_score: dict[GraphCut, Tensor] = {}
 
     def _cut(self, tensor: Tensor, site: Site | None, in_place: bool = False) -> Tensor:
         before = get_gradient_edge(tensor) if tensor.requires_grad else None
         free = tensor.detach_() if in_place else tensor.detach()
-        result = tapped(free, self.anchor, in_place)
+        result = watched(free, self.anchor, in_place)
         like = torch.empty_like(result, device="meta")
-        cut = Cut(
+        cut = GraphCut(
             before, get_gradient_edge(result), like, len(self.cuts), site, reads=self.leading_to(before)
         )
         self.cuts.append(cut)
         self._by_node[cut.after.node] = cut
         return result
 
-    def leading_to(self, edge: GradientEdge | None) -> list[Cut]:
+    def leading_to(self, edge: GradientEdge | None) -> list[GraphCut]:
         found, seen = [], {None}
         waiting: list[Any] = [edge and edge.node]
         while waiting:
@@ -120,7 +120,7 @@ class Cutter(Tapper):
                     waiting += [each for each, _ in node.next_functions]
         return sorted(found, key=lambda cut: cut.order)
 
-    def tap(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+    def watch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         in_place = is_in_place(tensor, call)
         if in_place and tensor._base is not None:
             raise UnsupportedError(

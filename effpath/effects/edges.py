@@ -15,19 +15,19 @@ from torch import Tensor
 from effpath.effects.axes import SAMPLE, UNIT, Axes
 from effpath.effects.channel_edges import channel_edges, is_plain
 from effpath.effects.circuit import Edges
-from effpath.effects.cuts import QUERY, Cut, Cutter, pull, pusher
+from effpath.effects.cuts import QUERY, Cutter, GraphCut, pull, pusher
 from effpath.effects.matrices import each_times_matrix, times_matrix
 from effpath.effects.sites import Key
 from effpath.effects.sums import Sums
 from effpath.effects.units import Units
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.trace.indexing import working
 
 FEW_EDGES, FEW_BYTES = 250_000, 1 << 30
 """By default, edges are measured if a sample has at most this many, and a batch's take at most this much memory."""
 _AT_ONCE, _WORTH_A_PUSH = 16, 4
 Gradients = list[Tensor]
-Arrivals = dict[tuple[Cut, int], Gradients]
+Arrivals = dict[tuple[GraphCut, int], Gradients]
 """Some readers' gradients at a cut, by the port that they came through."""
 Link = tuple[Key, Key | None, int]
 """The layers of a source and its reader, and the port. The score reads as ``None``."""
@@ -55,10 +55,10 @@ class EdgeSums:
         self._first_call = {key: firsts[first] for key, first in self._first.items()}
         self._blocks: dict[Link, Tensor] = {}
         """[sample, reader, source]."""
-        self._writes: dict[Cut, tuple[Key, Tensor]] = {}
+        self._writes: dict[GraphCut, tuple[Key, Tensor]] = {}
         """For a block, and for the projection after some heads: the change [sample, node, element] of each node."""
 
-    def _key(self, cut: Cut) -> Key | None:
+    def _key(self, cut: GraphCut) -> Key | None:
         """The key of a cut that holds nodes."""
         return cut.site.key if cut.site is not None and cut.site.key in self._nodes else None
 
@@ -72,7 +72,7 @@ class EdgeSums:
         return self._sums.change(self._sums.sites[key])
 
     def are_few(self, cutter: Cutter) -> bool:
-        sources: dict[Cut, set[Key]] = {}
+        sources: dict[GraphCut, set[Key]] = {}
         edges = held = 0
         for cut in cutter.cuts:
             sources[cut] = set()
@@ -106,7 +106,7 @@ class EdgeSums:
         masks = (torch.arange(axes.unit.size) == units[:, None]).to(tensor.device)
         return [(axes.split(tensor) * axes.spread(mask, UNIT)).reshape(tensor.shape) for mask in masks]
 
-    def _write(self, cut: Cut) -> tuple[Cut, tuple[Key, Tensor]] | None:
+    def _write(self, cut: GraphCut) -> tuple[GraphCut, tuple[Key, Tensor]] | None:
         if cut.site is None or cut.site.key not in self._sums.effects:
             return None
         key, axes = self._key(cut), self._axes(cut.site.key)
@@ -127,16 +127,16 @@ class EdgeSums:
             return None
         return cut, (heads, written)
 
-    def _back(self, cut: Cut, port: int, gradients: Gradients) -> Arrivals:
+    def _back(self, cut: GraphCut, port: int, gradients: Gradients) -> Arrivals:
         """Take gradients from a cut to those that it reads."""
         if (matrix := cut.matrix) is not None:
             return _by_source([pull(cut.input, cut.reads, times_matrix(g, matrix)) for g in gradients], port)
         return _by_source([pull(cut.before, cut.reads, each) for each in gradients], port)
 
-    def _is_source(self, cut: Cut) -> bool:
+    def _is_source(self, cut: GraphCut) -> bool:
         return cut in self._writes or self._key(cut) is not None
 
-    def _follow(self, arrived: Arrivals, head: bool, stops: Callable[[Cut], bool]) -> Iterator[Arrivals]:
+    def _follow(self, arrived: Arrivals, head: bool, stops: Callable[[GraphCut], bool]) -> Iterator[Arrivals]:
         """Take gradients on from cut to cut. After each, give those that have come to one that ``stops`` them."""
         waiting: Arrivals = {}
         while True:
@@ -161,7 +161,7 @@ class EdgeSums:
                 source, effects = self._met(cut, gradients, stacks)
                 self._note((source, reader, (port or QUERY) * head), rows, effects)
 
-    def _add_heads(self, cut: Cut, key: Key, gradient: Tensor, rows: slice) -> bool:
+    def _add_heads(self, cut: GraphCut, key: Key, gradient: Tensor, rows: slice) -> bool:
         """Try the quick way: heads with their own slices of the projections go back through attention together."""
         axes, heads = self._axes(key), self._nodes[key][rows]
         if len(heads) <= 2:
@@ -186,7 +186,7 @@ class EdgeSums:
             self._send(_by_source(pulled, port), key, rows)
         return True
 
-    def _met(self, cut: Cut, gradients: Gradients, stacks: dict[object, Tensor]) -> tuple[Key, Tensor]:
+    def _met(self, cut: GraphCut, gradients: Gradients, stacks: dict[object, Tensor]) -> tuple[Key, Tensor]:
         """A source's layer, and the effects [sample, reader, source]."""
         assert cut.site is not None
         axes = self._axes(cut.site.key)
@@ -214,7 +214,7 @@ class EdgeSums:
             )
         self._blocks[link][:, rows] += effects
 
-    def _add_channels(self, cut: Cut, key: Key, gradient: Tensor) -> bool:
+    def _add_channels(self, cut: GraphCut, key: Key, gradient: Tensor) -> bool:
         """Try the quick way to a layer's edges."""
         sources = {each: self._key(each) for each in cut.reads}
         channels = all(each and self._kind(each) == "channel" for each in sources.values())
@@ -258,5 +258,5 @@ class EdgeSums:
         return [Edges(every[mask], row[mask], False) for mask, row in zip(masks, effects)]
 
 
-def _by_source(pulled: list[dict[Cut, Tensor]], port: int) -> Arrivals:
+def _by_source(pulled: list[dict[GraphCut, Tensor]], port: int) -> Arrivals:
     return {(source, port): [each[source] for each in pulled] for source in pulled[0]}

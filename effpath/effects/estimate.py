@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import NonFiniteError
 from effpath.core.inputs import copied
-from effpath.effects.circuit import Circuit, Edges, Settings
+from effpath.effects.circuit import Circuit, CircuitSettings, Edges
 from effpath.effects.cuts import Cutter
 from effpath.effects.edges import EdgeSums
 from effpath.effects.nodes import Wiring
@@ -22,9 +22,9 @@ from effpath.effects.passes import Layout, Pass, parameter_names
 from effpath.effects.sites import Key, Site
 from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
 from effpath.effects.sums import Sums
-from effpath.effects.taps import Tapper
 from effpath.effects.units import Units
-from effpath.kernels.select import Array
+from effpath.effects.watching import GradientWatcher
+from effpath.kernels.jit import Array
 from effpath.walk.aim import Aim, aim
 from effpath.walk.keys import input_keys
 from effpath.walk.request import Request
@@ -63,9 +63,9 @@ class Estimate:
         rows_for: Callable[[Layout], Request],
         stand_ins: StandIns,
         chosen: dict[Key, str] | None,
-        tapper: Callable[..., Tapper] = Tapper,
+        watcher: Callable[..., GradientWatcher] = GradientWatcher,
     ) -> None:
-        self._model, self._stand_ins, self._chosen, self._tapper = model, stand_ins, chosen, tapper
+        self._model, self._stand_ins, self._chosen, self._watcher = model, stand_ins, chosen, watcher
         self.parameters = parameter_names(model)
         self.first = self._run(inputs, request, None)
         self.layout = self.first.layout
@@ -82,7 +82,7 @@ class Estimate:
         )
         # cuDNN's recurrent layers have no gradient in eval mode.
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
-            return Pass(self._model, inputs, self._tapper(self.parameters, self._chosen, blend), request)
+            return Pass(self._model, inputs, self._watcher(self.parameters, self._chosen, blend), request)
 
     def _aimed(self, run: Pass, request: Request) -> tuple[Tensor, Aim]:
         with torch.enable_grad():
@@ -154,7 +154,9 @@ class Estimate:
             )
         return self.wiring.units(reached, self.parameters)
 
-    def circuits(self, sums: Sums, settings: Settings, edges: Sequence[Edges] | None = None) -> list[Circuit]:
+    def circuits(
+        self, sums: Sums, settings: CircuitSettings, edges: Sequence[Edges] | None = None
+    ) -> list[Circuit]:
         samples = self.layout.samples
         return sums.circuits(
             self.units(sums),
@@ -165,15 +167,15 @@ class Estimate:
             edges=[None] * samples if edges is None else edges,
         )
 
-    def unit_effects(self, settings: Settings, by_position: Any) -> list[Circuit]:
+    def unit_effects(self, settings: CircuitSettings, by_position: Any) -> list[Circuit]:
         sums, keep = self.sums(by_position, settings.steps), settings.steps > 1
         for run, logits, seeds in self.points(settings.steps):
-            assert isinstance(run.finder, Tapper)
+            assert isinstance(run.finder, GradientWatcher)
             run.finder.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, keep))
         return self.circuits(sums, settings)
 
     def with_edges(
-        self, settings: Settings, by_position: Any, wanted: Array | None, if_few: bool
+        self, settings: CircuitSettings, by_position: Any, wanted: Array | None, if_few: bool
     ) -> list[Circuit]:
         """The circuits with the edges among the ``wanted`` nodes [sample, node], by default all."""
         sums, edges = self.sums(by_position, settings.steps), None

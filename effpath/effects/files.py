@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from effpath.effects.circuit import PORTS, Circuit, Edges, Reference, Settings
+from effpath.effects.circuit import PORTS, Circuit, CircuitSettings, Edges, Reference
 from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.effects.units import NODE_KINDS, UnitLayer, Units
 from effpath.store.files import FilePath, json_array, writing
@@ -135,7 +135,7 @@ def _read_part(source: _Source, group: str, references: list[Reference]) -> list
     require(all(len(column) == len(rows) for column in facts.values()), "a column lacks some circuits")
     plain = meta["settings"]
     settings = replace(
-        Settings(**plain),
+        CircuitSettings(**plain),
         class_names=plain["class_names"] and tuple(plain["class_names"]),
         reference=None if plain["reference"] is None else references[plain["reference"]],
     )

@@ -16,20 +16,20 @@ from effpath.capture.running import ModelInputs
 from effpath.core.class_indices import whole_numbers
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import model_fingerprint
-from effpath.effects.batches import Part, batches_of, is_loader, parts_of
-from effpath.effects.circuit import Circuit, Settings
+from effpath.effects.batches import BatchPart, batches_of, is_loader, parts_of
+from effpath.effects.circuit import Circuit, CircuitSettings
 from effpath.effects.cuts import Cutter
 from effpath.effects.estimate import Estimate
 from effpath.effects.passes import Layout, chosen_sites
 from effpath.effects.sets import Circuits
 from effpath.effects.stand_ins import StandIns, paired, reference_of
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.recording.choice import Selectors
 from effpath.walk.request import Request
 
 
 @dataclass(frozen=True)
-class Job:
+class CircuitJob:
     """Which circuits are wanted."""
 
     request: Request
@@ -49,7 +49,7 @@ class Job:
         if baseline is not None and is_loader(baseline) != loader:
             raise TypeError("x and baseline= must both be batches, or both be loaders that run in step.")
         means = reference_of(model, reference, self.layers, self.request)
-        settings = Settings(
+        settings = CircuitSettings(
             type(model).__name__,
             means.fingerprint if means else model_fingerprint(model),
             0,
@@ -98,7 +98,7 @@ class Job:
         inputs: ModelInputs,
         baseline: ModelInputs | None,
         labels: Any,
-        settings: Settings,
+        settings: CircuitSettings,
         first: int,
     ) -> list[Circuit]:
         found: list[Circuit] = []
@@ -108,7 +108,7 @@ class Job:
             )
             stand_ins = StandIns.of(model, part.baseline, settings.reference, chosen, self.request)
 
-            def ask(layout: Layout, low: int = len(found), part: Part = part) -> Request:
+            def ask(layout: Layout, low: int = len(found), part: BatchPart = part) -> Request:
                 part.check(layout)
                 mine = labels[low : low + layout.samples] if self.to_labels and labels is not None else None
                 return self.aimed_at(mine, first + low, layout.samples)
@@ -118,7 +118,7 @@ class Job:
             )
         return found
 
-    def _estimated(self, estimate: Callable[..., Estimate], settings: Settings) -> list[Circuit]:
+    def _estimated(self, estimate: Callable[..., Estimate], settings: CircuitSettings) -> list[Circuit]:
         edges = self.edges
         if edges is False or (edges is None and self.layers is not None):
             return estimate().unit_effects(settings, self.by_position)

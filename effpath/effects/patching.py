@@ -22,8 +22,8 @@ from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.sets import ClassCircuits
 from effpath.effects.sites import Key, Site, SiteFinder
 from effpath.effects.stand_ins import StandIns, check_one_kind, paired, reference_of
-from effpath.effects.taps import is_in_place
 from effpath.effects.units import Units
+from effpath.effects.watching import is_in_place
 from effpath.walk.request import Request
 
 Chosen = Circuit | Mapping[str, Any]
@@ -76,7 +76,7 @@ def own_reference(circuit: Circuit, baseline: Any, reference: Any) -> Any:
     return circuit.settings.reference
 
 
-class _Editor(SiteFinder):
+class _Patcher(SiteFinder):
     def __init__(self, edits: Mapping[Key, Edit]) -> None:
         super().__init__({}, dict.fromkeys(edits, ""))
         self._edits = edits
@@ -161,7 +161,7 @@ class Patcher:
         by_key: dict[Key, Edit] = {}
         for site, edit in edits.items():
             by_key[site.key] = _checked(edit, site, by_key.get(site.key))
-        run = Pass(self.model, self.inputs, _Editor(by_key), self.request)
+        run = Pass(self.model, self.inputs, _Patcher(by_key), self.request)
         now = {site.key: site for site in run.sites}
         for site in edits:
             owners = self.layout.axes(site).owners

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.structure import tensors
-from effpath.effects.circuit import Circuit, Reference, Settings
+from effpath.effects.circuit import Circuit, CircuitSettings, Reference
 from effpath.effects.estimate import one_question
-from effpath.effects.job import Job
+from effpath.effects.job import CircuitJob
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout
 from effpath.effects.sets import Circuits
@@ -39,7 +39,7 @@ class _Recorded(NamedTuple):
     mask: Any
 
 
-def from_recording(run: Run, job: Job, baseline: Any, reference: Any) -> Iterator[Circuit]:
+def from_recording(run: Run, job: CircuitJob, baseline: Any, reference: Any) -> Iterator[Circuit]:
     if job.steps > 1 or job.edges:
         raise NotRecordedError(
             "steps= and edges= take more passes, so they need the model and not a recording."
@@ -66,7 +66,7 @@ def from_recording(run: Run, job: Job, baseline: Any, reference: Any) -> Iterato
     job.request.check_samples(first)
 
 
-def _batches(run: Run, job: Job) -> Iterator[_Recorded]:
+def _batches(run: Run, job: CircuitJob) -> Iterator[_Recorded]:
     for batch, tracer, output in run.traced_batches():
         trace, request = tracer.trace, job.request
         if trace.complete_from:
@@ -102,7 +102,7 @@ def _named(name: str, value: Value, tracer: Any) -> Site:
     return replace(site, given_name=name)
 
 
-def _circuits(recorded: _Recorded, job: Job, stand_ins: StandIns, model: str, first: int) -> Circuits:
+def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: str, first: int) -> Circuits:
     batch, layout, sites, mask = recorded
     annotations = batch.annotations
     labels = annotations.get("labels")
@@ -122,7 +122,7 @@ def _circuits(recorded: _Recorded, job: Job, stand_ins: StandIns, model: str, fi
     if not sums.effects:
         raise NotRecordedError("The recording has no weighted layer with a gradient before the scores.")
     sums.divide(scale)
-    settings = Settings(
+    settings = CircuitSettings(
         model,
         str(batch.fingerprint),
         max(layout.outputs, 2),

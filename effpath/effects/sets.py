@@ -12,9 +12,9 @@ import numpy as np
 
 from effpath.core.errors import MismatchError
 from effpath.effects.averaging import means
-from effpath.effects.circuit import ESTIMATE, Circuit, Reference, Settings
+from effpath.effects.circuit import ESTIMATE, Circuit, CircuitSettings, Reference
 from effpath.effects.units import Units
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.batch import checked_annotations
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class _Several:
         return len(self.members)
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> CircuitSettings:
         if not self.members:
             raise ValueError("There are no circuits in this set.")
         return self.members[0].settings

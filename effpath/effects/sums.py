@@ -12,12 +12,12 @@ from torch import Tensor
 
 from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
-from effpath.effects.circuit import Circuit, Settings
+from effpath.effects.circuit import Circuit, CircuitSettings
 from effpath.effects.passes import Layout
 from effpath.effects.sites import Key, Site
 from effpath.effects.stand_ins import StandIns
 from effpath.effects.units import Units
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.trace.indexing import working
 from effpath.walk.aim import Aim
 
@@ -65,7 +65,7 @@ class Sums:
         return [site for key, site in self.sites.items() if key in self.effects]
 
     def circuits(
-        self, units: Units, settings: Settings, aimed: Aim, **columns: Sequence[Any]
+        self, units: Units, settings: CircuitSettings, aimed: Aim, **columns: Sequence[Any]
     ) -> list[Circuit]:
         rows = np.zeros((self.layout.samples, units.starts[-1]), aimed.score.cpu().numpy().dtype)
         maps: list[dict[str, list[Array]]] = [defaultdict(list) for _ in rows]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from effpath.core.errors import MismatchError, unknown_layer
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 
 NODE_KINDS = ("channel", "head", "mlp", "embedding")
 SCORE = "score"

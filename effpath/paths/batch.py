@@ -105,7 +105,7 @@ def objects(items: Any) -> Array:
     return np.fromiter(items, object, len(items))
 
 
-class Samples(NamedTuple):
+class SampleFacts(NamedTuple):
     """What is known of each sample beside its path."""
 
     target: Array
@@ -128,11 +128,11 @@ class Samples(NamedTuple):
     """The sample's place in the input. A sample has several paths if it has several labels or positions."""
 
     @staticmethod
-    def new(target: Array, predicted: Array, logit: Array, key: Array, **known: Array) -> Samples:
+    def new(target: Array, predicted: Array, logit: Array, key: Array, **known: Array) -> SampleFacts:
         """Samples with the ``known`` columns, and the others at their defaults."""
         number = known.get("number", np.arange(len(target)))
         nothing, none = np.full(len(target), None), np.full(len(target), -1)
-        defaults = Samples(
+        defaults = SampleFacts(
             target,
             predicted,
             logit,
@@ -257,7 +257,7 @@ class PathBatch:
 
     layers: Layers
     found: tuple[LayerPaths, ...]
-    samples: Samples
+    samples: SampleFacts
     origin: Origin
 
     def __len__(self) -> int:
@@ -295,13 +295,13 @@ class PathBatch:
         if len(parts) == 1:
             return parts[0]
         found = tuple(map(LayerPaths.joined, zip(*(part.found for part in parts))))
-        samples = Samples(*map(np.concatenate, zip(*(part.samples for part in parts))))
+        samples = SampleFacts(*map(np.concatenate, zip(*(part.samples for part in parts))))
         return replace(parts[0], found=found, samples=samples)
 
     def take(self, rows: Array) -> PathBatch:
         if np.array_equal(rows, np.arange(len(self))):
             return self
-        samples = Samples(*(column[rows] for column in self.samples))
+        samples = SampleFacts(*(column[rows] for column in self.samples))
         return replace(self, found=tuple(each.take(rows) for each in self.found), samples=samples)
 
     def numbered_from(self, first: int) -> PathBatch:

@@ -14,7 +14,7 @@ import numpy as np
 from effpath.core.errors import NotRecordedError
 from effpath.core.fingerprints import content_digest
 from effpath.core.selection import Selection
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths import similarity
 from effpath.paths.base import Path
 from effpath.paths.class_files import StoredCounts, save_counts

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from effpath.core.errors import unknown_layer
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.batch import PathBatch, objects
 from effpath.paths.pictures import packed, pictures_of, unpacked
-from effpath.paths.places import UnitLayer, unit_layers
+from effpath.paths.places import PathUnitLayer, unit_layers
 from effpath.paths.sample import SamplePath, SamplePaths
 
 DEFAULT_EXAMPLES = 8
@@ -48,7 +48,7 @@ class Example:
         return self.picture[top:bottom, left:right]
 
 
-class Source(NamedTuple):
+class ExampleSample(NamedTuple):
     """What is kept of a sample that is some unit's example."""
 
     id: int | str | None
@@ -102,7 +102,7 @@ class Examples:
         self.units: dict[str, int] = {}
         """How many channels or heads each layer has."""
         self.rows: dict[str, Rows] = {}
-        self.sources: dict[int, Source] = {}
+        self.sources: dict[int, ExampleSample] = {}
 
     @staticmethod
     def from_paths(paths: SamplePath | Iterable[SamplePath], *, most: int = DEFAULT_EXAMPLES) -> Examples:
@@ -176,7 +176,7 @@ class Examples:
         rows = rows.where(np.sort(first))  # a sample counts once, however many paths it has
         self.rows[layer] = rows.where(rows.rank < self.most)
 
-    def _settle(self, fetch: Callable[[int], Source]) -> None:
+    def _settle(self, fetch: Callable[[int], ExampleSample]) -> None:
         """Hold a source for each example and no other, within ``MOST_BYTES``."""
         every = [_NO_ROWS, *self.rows.values()]
         keys, sample = np.unique(np.concatenate([rows.key for rows in every]), return_inverse=True)
@@ -215,11 +215,11 @@ class Examples:
         for key, (name, label, tokens), low, high in zip(
             keys.tolist(), meta["samples"], ends[:-1], ends[1:], strict=True
         ):
-            found.sources[key] = Source(name, label, pictures[low:high].tobytes(), tokens)
+            found.sources[key] = ExampleSample(name, label, pictures[low:high].tobytes(), tokens)
         return found
 
 
-def _peaks(batch: PathBatch, layer: UnitLayer, floors: Array, aspect: float) -> Rows:
+def _peaks(batch: PathBatch, layer: PathUnitLayer, floors: Array, aspect: float) -> Rows:
     """Where each unit fired most in each path, if that reaches the unit's floor."""
     row, unit, place, strength = layer.firing(batch.found, floors)
     strength, cell = strength.astype(np.float32, copy=False), row * layer.units + unit
@@ -240,10 +240,10 @@ def _peaks(batch: PathBatch, layer: UnitLayer, floors: Array, aspect: float) -> 
     return Rows(*(column.astype(dtype, copy=False) for column, dtype in zip(columns, _DTYPES)))
 
 
-def _source(batch: PathBatch, row: int) -> Source:
+def _source(batch: PathBatch, row: int) -> ExampleSample:
     path = SamplePath(batch, row)
     picture = b"" if path.thumbnail is None or not path.thumbnail.size else packed(path.thumbnail)
-    return Source(
+    return ExampleSample(
         path.id if isinstance(path.id, str | None) else int(path.id), path.label, picture, path.tokens
     )
 

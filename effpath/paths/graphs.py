@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import networkx as nx
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.base import Path
 from effpath.paths.classes import ClassPath
 from effpath.paths.layers import Layer

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 
 SIDE = 256
 """The longest side of a packed picture."""

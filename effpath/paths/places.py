@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.batch import LayerPaths
 from effpath.paths.layers import Layer, LayerOutput, Layers
 
@@ -29,7 +29,7 @@ class UnitId(NamedTuple):
     number: int
 
 
-class UnitLayer(NamedTuple):
+class PathUnitLayer(NamedTuple):
     """A weighted layer, whose units are channels, or an attention step, whose units are heads."""
 
     layer: Layer
@@ -100,7 +100,7 @@ class UnitLayer(NamedTuple):
         return np.where((place >= skipped)[:, None], np.hstack([corner, corner + side]), whole)
 
 
-def unit_layers(layers: Layers) -> dict[str, UnitLayer]:
+def unit_layers(layers: Layers) -> dict[str, PathUnitLayer]:
     """The layers that have units, by name and in forward order."""
     readers: dict[str, list[int]] = defaultdict(list)
     variance: dict[str, float] = {}
@@ -116,10 +116,10 @@ def unit_layers(layers: Layers) -> dict[str, UnitLayer]:
             after = [layers[each] for each in readers[layer.name]]
             scaled = len(after) == 1 and after[0].kind == "affine" and after[0].output.size == port.size
             valued_at = readers[layer.name][0] if scaled else number
-            found[layer.name] = UnitLayer(layer, "channel", port.channels, _grid(port), valued_at, reach)
+            found[layer.name] = PathUnitLayer(layer, "channel", port.channels, _grid(port), valued_at, reach)
         elif _has_heads(layer):
             tokens = layer.sources[0].shape[-2]
-            found[layer.name] = UnitLayer(layer, "head", port.shape[0], (tokens,), number, reach)
+            found[layer.name] = PathUnitLayer(layer, "head", port.shape[0], (tokens,), number, reach)
     return found
 
 

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from effpath.kernels.select import Array
-from effpath.paths.batch import LayerPaths, Origin, PathBatch, Samples, objects
+from effpath.kernels.jit import Array
+from effpath.paths.batch import LayerPaths, Origin, PathBatch, SampleFacts, objects
 from effpath.paths.layers import Layers
 from effpath.paths.sample import SamplePaths
 from effpath.store.files import FilePath, json_array, writing
@@ -75,7 +75,7 @@ def decode_batch(reader: Arrays, group: str) -> PathBatch:
     )
     lists = decode_annotations(reader, group)
     present = (*_COLUMNS, *(name for name in _LATER_COLUMNS if reader.has(f"{group}/sample_{name}")))
-    samples = Samples.new(
+    samples = SampleFacts.new(
         **{name: reader.array(f"{group}/sample_{name}") for name in present},
         id=objects(lists["ids"]),
         thumbnail=objects(lists["thumbnails"]),

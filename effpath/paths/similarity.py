@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths import keys
 from effpath.paths.batch import PathBatch
 from effpath.paths.counts import Counts, Group

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from effpath.core.errors import UnsupportedError
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths import keys
-from effpath.paths.batch import LayerPaths, PathBatch, Samples
+from effpath.paths.batch import LayerPaths, PathBatch, SampleFacts
 from effpath.paths.layers import Layers
 
 LAYER_SHIFT = 50
@@ -121,7 +121,7 @@ class Sum:
         return tally
 
 
-def member_keys(samples: Samples) -> Array:
+def member_keys(samples: SampleFacts) -> Array:
     """A key for each pair of an input and what its path explains: class, other class and position."""
     explained = (samples.target, samples.against + 1, samples.position + 1)
     odd = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9)

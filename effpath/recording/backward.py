@@ -79,7 +79,7 @@ class AwaitedCall(NamedTuple):
 
 
 @dataclass
-class _Pass:
+class _BackwardPass:
     waiting: list[AwaitedCall]
     gradients: dict[str, Tensor] = field(default_factory=dict)
     touched: set[str] = field(default_factory=set)
@@ -98,7 +98,7 @@ class BatchGradients:
         """In the order in which they began."""
         self.stored = False
         """Whether the forward pass became a batch. One that failed leaves its number to the next."""
-        self._passes: dict[int, _Pass] = {}
+        self._passes: dict[int, _BackwardPass] = {}
         self._numbers: dict[str, int] | None = None
 
     def receiver(self, call: str, field: str, which: int) -> Receiver:
@@ -117,7 +117,7 @@ class BatchGradients:
         if listener is None or not self.stored or not listener.is_open():
             return False
         if backward not in self._passes:
-            self._passes[backward] = _Pass(list(self.calls))
+            self._passes[backward] = _BackwardPass(list(self.calls))
             after_backward(partial(self._end, listener, backward))
         self._pass_calls(listener, backward, node, ended=False)
         return True

@@ -61,7 +61,7 @@ class Settings:
 
 
 @dataclass
-class _Pass:
+class _ForwardPass:
     """The latest forward pass."""
 
     number: int
@@ -82,7 +82,7 @@ class Recorder(Observer):
         self._model, self._run, self._store, self._settings = model, run, run._store, settings
         self._requests, self._cautions = Requests(settings.request, settings.ranked), Cautions()
         self._parameters, self._heap = ParameterGradients(), Heap()
-        self._pass: _Pass | None = None
+        self._pass: _ForwardPass | None = None
         self._live_batches: dict[str | None, int] = {}
         self._stored_paths: dict[str, PathBatch] = {}
         """The paths of the model's latest batch by their group, for ``annotate`` to label."""
@@ -119,7 +119,7 @@ class Recorder(Observer):
         self._run._live.pop(self._live_batches.pop(part, -1), None)
         keeps_trace, walks = part is None and settings.choice.everything, part is None and settings.paths
         gradients = BatchGradients(self, number, self._parameters)
-        self._pass = _Pass(
+        self._pass = _ForwardPass(
             number,
             call.name,
             part,
@@ -143,7 +143,7 @@ class Recorder(Observer):
                 current.walk.cancel()
 
     @property
-    def _current(self) -> _Pass:
+    def _current(self) -> _ForwardPass:
         assert self._pass is not None
         return self._pass
 

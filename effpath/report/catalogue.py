@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.counts import Group
 from effpath.paths.places import UnitId
 from effpath.report.findings import Findings
 from effpath.report.stories import Story, ranked
-from effpath.report.units import Units
+from effpath.report.units import ShownUnits
 
 MOST_UNITS = 5000
 _MOST_CLASSES = 10
 _MOST_WORDS = 150_000
 
 
-def catalogue(findings: Findings, units: Units, stories: Mapping[str, Story], room: int) -> dict[str, Any]:
+def catalogue(
+    findings: Findings, units: ShownUnits, stories: Mapping[str, Story], room: int
+) -> dict[str, Any]:
     """Every unit that the page mentions, and as many of each layer's most used as ``MOST_UNITS`` allows.
 
     It takes ``room`` bytes at most, with the pictures that it adds to the album.
@@ -101,7 +103,7 @@ class _ByClass:
 class _Sources:
     """The samples that are examples, numbered as they are first needed."""
 
-    def __init__(self, units: Units) -> None:
+    def __init__(self, units: ShownUnits) -> None:
         self._units, self.numbers = units, dict[int, int]()
 
     def examples(self, unit: UnitId) -> list[list[float]]:

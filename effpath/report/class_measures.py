@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import gammaln
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.counts import Counts, Group
 from effpath.paths.layers import Unit
 from effpath.paths.similarity import shared_units

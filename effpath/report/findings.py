@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.counts import Group
 from effpath.paths.layers import Unit, compared
 from effpath.paths.sample import SamplePath, SamplePaths

@@ -12,7 +12,7 @@ from effpath.paths.places import UnitId
 from effpath.report.drawing import Drawing, Edge, drawn, strongest
 from effpath.report.pictures import Picture
 from effpath.report.unit_flows import UnitFlows
-from effpath.report.units import Glimpse, Units
+from effpath.report.units import Glimpse, ShownUnits
 from effpath.report.wording import number, percent, signed
 
 SIZES: tuple[int, ...] = (10, 20, 40)
@@ -31,7 +31,7 @@ class Node(NamedTuple):
 def path_graphs(
     flows: UnitFlows,
     ranked: Sequence[UnitId],
-    units: Units,
+    units: ShownUnits,
     picture: Picture | None,
     target: str,
     key: int,
@@ -66,7 +66,9 @@ def _flow(source: int, reader: int, share: float) -> Edge:
     return Edge(source, reader, max(float(share), 0), f"{percent(max(share, 0))} of the path")
 
 
-def circuit_graphs(circuit: Circuit, units: Units, target: str, sizes: Sequence[int]) -> dict[int, Drawing]:
+def circuit_graphs(
+    circuit: Circuit, units: ShownUnits, target: str, sizes: Sequence[int]
+) -> dict[int, Drawing]:
     """For each size, the nodes of largest effect and the strongest of the edges that were measured among them."""
     graphs = {}
     for size in _needed(sizes, len(circuit.node_numbers())):
@@ -106,7 +108,7 @@ def _needed(sizes: Sequence[int], available: int) -> list[int]:
     return [size for size, before in zip(sizes, (0, *sizes)) if before < available]
 
 
-def _node(unit: UnitId, value: str, units: Units, key: int) -> Node:
+def _node(unit: UnitId, value: str, units: ShownUnits, key: int) -> Node:
     name = units.name(unit)
     return Node(name.unit, _tail(name.layer), value, unit, next(iter(units.glimpses(unit, 1, key)), None))
 

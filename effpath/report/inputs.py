@@ -15,7 +15,7 @@ from effpath.analysis.faithfulness_curves import Faithfulness
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.effects.sets import Circuits, ClassCircuits
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.loading import load
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.report.figures.matrix import Clustering, class_matrix, colour_range, value_range
 from effpath.report.figures.style import Figure
 from effpath.report.findings import Findings

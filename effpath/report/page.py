@@ -29,7 +29,7 @@ from effpath.report.pictures import Album
 from effpath.report.rendering import as_json, template
 from effpath.report.sample_measures import MEASURES
 from effpath.report.stories import DECISIVE, GLIMPSES, Story, circuit_story, path_story
-from effpath.report.units import Units
+from effpath.report.units import ShownUnits
 from effpath.report.wording import counted
 
 MOST_BYTES = 14_000_000
@@ -141,15 +141,17 @@ def _add_set_plots(plots: _Plots, findings: Findings) -> None:
         plots.add("suspicion", "", sets.suspicion(findings.suspicion, names, findings.detector.threshold))
 
 
-def _units(findings: Findings, album: Album, room: float, examples: bool) -> Units:
+def _units(findings: Findings, album: Album, room: float, examples: bool) -> ShownUnits:
     paths = findings.sets[0].paths if findings.sets else None
     circuits = [*findings.circuits.values(), *(findings.extras.class_circuits or {}).values()]
     kinds = {name: layer.kind for name, layer in unit_layers(findings.header.layers).items()}
-    return Units(kinds, circuits[:1], album, findings.classes, paths, findings.given_name, room, examples)
+    return ShownUnits(
+        kinds, circuits[:1], album, findings.classes, paths, findings.given_name, room, examples
+    )
 
 
 def _tell(
-    findings: Findings, units: Units, wanted: dict[tuple[int, int], str], room: int
+    findings: Findings, units: ShownUnits, wanted: dict[tuple[int, int], str], room: int
 ) -> dict[str, _Told]:
     """As many stories as there is room for."""
     told: dict[str, _Told] = {}
@@ -171,7 +173,7 @@ def _tell(
     return told
 
 
-def _class_stories(findings: Findings, units: Units) -> list[tuple[str, Story]]:
+def _class_stories(findings: Findings, units: ShownUnits) -> list[tuple[str, Story]]:
     circuits: Mapping[Any, Circuit] = findings.extras.class_circuits or {}
     largest = sorted(circuits, key=lambda group: -circuits[group].samples)[:MOST_CLASS_CIRCUITS]
     return [
@@ -181,7 +183,7 @@ def _class_stories(findings: Findings, units: Units) -> list[tuple[str, Story]]:
     ]
 
 
-def _differences(findings: Findings, units: Units) -> list[dict[str, Any]]:
+def _differences(findings: Findings, units: ShownUnits) -> list[dict[str, Any]]:
     if findings.extras.differences is None:
         return []
     rows = findings.extras.differences.head(MOST_DIFFERENCES).to_dict("records")
@@ -205,7 +207,7 @@ def _saturation(findings: Findings, unit: Unit) -> dict[str, Any]:
 
 
 def _left_off_page(
-    findings: Findings, told: dict[str, _Told], units: Units, units_left_out: int
+    findings: Findings, told: dict[str, _Told], units: ShownUnits, units_left_out: int
 ) -> list[str]:
     notes, classes = [], len(findings.groups)
     if classes > MOST_EXACT:

@@ -14,7 +14,7 @@ import xxhash
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.pictures import SMALL, packed
 from effpath.report.figures.style import AGAINST, FOR
 

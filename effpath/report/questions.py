@@ -16,7 +16,7 @@ NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
 
 @dataclass(frozen=True)
-class Question:
+class QuestionWording:
     target: str
     title: str
     """As in "Why bee rather than ant?"."""
@@ -28,18 +28,18 @@ class Question:
     caution: str | None = None
 
     @staticmethod
-    def of_circuit(circuit: Circuit) -> Question:
+    def of_circuit(circuit: Circuit) -> QuestionWording:
         circuit = _plainly_named(circuit)
         target = "the score" if circuit.target is None else circuit.settings.class_name(circuit.target)
         mean = "" if circuit.samples == 1 else f", as the mean of {circuit.samples:,} samples"
         title = f"What decides {circuit.explains}?"
-        return Question(
+        return QuestionWording(
             target, title, f"The score is {number(circuit.score)}{mean}.", f"for {target}", "against"
         )
 
 
 @dataclass(frozen=True)
-class Estimate:
+class EffectWording:
     """What a circuit's effects are of."""
 
     score: str
@@ -49,9 +49,11 @@ class Estimate:
     """Whether they rest on one gradient of a transformer, which is flat where the model is sure."""
 
     @staticmethod
-    def of(circuit: Circuit) -> Estimate:
+    def of(circuit: Circuit) -> EffectWording:
         settings, heads = circuit.settings, any(layer.kind == "head" for layer in circuit.units)
-        return Estimate(_plainly_named(circuit).explains, settings.stand_in, heads and settings.steps == 1)
+        return EffectWording(
+            _plainly_named(circuit).explains, settings.stand_in, heads and settings.steps == 1
+        )
 
 
 def _plainly_named(circuit: Circuit) -> Circuit:
@@ -63,7 +65,7 @@ def _plainly_named(circuit: Circuit) -> Circuit:
     return replace(circuit, settings=replace(settings, class_names=names))
 
 
-def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Question:
+def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> QuestionWording:
     origin, against, score = path.batch.origin, path.against, path.score
     noun = "neuron" if origin.start is not None else NOUNS.get(origin.task, "class")
     quantity = origin.task == "regression" or origin.start is not None
@@ -99,7 +101,7 @@ def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Qu
             caution += (
                 ' That is because the logit is negative. For the evidence in favour, use against="rest".'
             )
-    return Question(target, title, answer, *sides, caution or None)
+    return QuestionWording(target, title, answer, *sides, caution or None)
 
 
 def _place(path: SamplePath) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths import similarity
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Group
@@ -20,7 +20,7 @@ MOST_EDGES = 500
 EDGES_PER_ROW = 30
 
 
-class Edges(NamedTuple):
+class RouteEdges(NamedTuple):
     """Parallel arrays. A node is a channel of a row."""
 
     source_row: Array
@@ -32,15 +32,15 @@ class Edges(NamedTuple):
     support: Array
     """The share of the class's other samples that have the edge. NaN where the class path cannot say."""
 
-    def where(self, index: Array) -> Edges:
-        return Edges(*(column[index] for column in self))
+    def where(self, index: Array) -> RouteEdges:
+        return RouteEdges(*(column[index] for column in self))
 
 
 @dataclass(frozen=True, eq=False)
 class Routes:
     rows: list[Layer]
     """The layers on the path that start it or mix channels. One that hands channels on joins its source."""
-    edges: Edges
+    edges: RouteEdges
     drawn: Array
     """The indices of the edges to draw."""
 
@@ -71,23 +71,23 @@ def routes(paths: Sequence[SamplePath], classes: ClassPaths) -> list[Routes]:
             part.append(each.where(each.source_row >= 0))
         row_of[layer.name] = len(rows)
         rows.append(layer)
-    whole = [Edges(*map(np.concatenate, zip(*part))) for part in parts]
+    whole = [RouteEdges(*map(np.concatenate, zip(*part))) for part in parts]
     return [
         Routes(rows, each, _strongest(each, min(MOST_EDGES, EDGES_PER_ROW * len(rows)))) for each in whole
     ]
 
 
-def _channel_edges(path: SamplePath, classes: ClassPaths) -> Iterator[Edges]:
+def _channel_edges(path: SamplePath, classes: ClassPaths) -> Iterator[RouteEdges]:
     """Each layer's edges, before there are rows: ``source_row`` is the operand, and ``target_row`` 0."""
     flows, of_class = neuron_flows(path), _ClassEdges(path, classes)
     for number, layer in enumerate(path.layer_table):
         keys, flow = _edge_flows(path, number, flows[layer.name])
         target, joined = np.divmod(keys, max(layer.source_channels, 1))
         operand, source = layer.by_operand(joined, channels=True)
-        yield Edges(operand, source, np.zeros_like(keys), target, flow, of_class.support(layer, keys))
+        yield RouteEdges(operand, source, np.zeros_like(keys), target, flow, of_class.support(layer, keys))
 
 
-def _hands_on(layer: Layer, edges: Edges) -> bool:
+def _hands_on(layer: Layer, edges: RouteEdges) -> bool:
     single = not layer.weighted and [port.channels for port in layer.sources] == [layer.output.channels]
     return single and np.array_equal(edges.source, edges.target)
 
@@ -128,7 +128,7 @@ class _ClassEdges:
         return (counts - self._own).clip(min=0) / self._others
 
 
-def _strongest(edges: Edges, most: int) -> Array:
+def _strongest(edges: RouteEdges, most: int) -> Array:
     """Take edges by falling flow, and continue each along the strongest edges to both ends of the path."""
     order = np.argsort(-edges.flow, kind="stable")
     sources, targets = (

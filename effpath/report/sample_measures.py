@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit
 from effpath.paths.sample import SamplePaths

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.report import pictures

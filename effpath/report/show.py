@@ -16,7 +16,7 @@ from effpath.report.inputs import check_opposite, identity
 from effpath.report.pictures import Album
 from effpath.report.rendering import template
 from effpath.report.stories import circuit_story, path_story
-from effpath.report.units import Units
+from effpath.report.units import ShownUnits
 from effpath.report.wording import without_synonyms
 from effpath.store.files import Drafts, FilePath, IfExists
 
@@ -68,7 +68,7 @@ def show(
     own_names = found.settings.class_names if isinstance(found, Circuit) else found.batch.origin.class_names
     names = without_synonyms((classes and classes.header.origin.class_names) or own_names or ())
     layers = {} if isinstance(found, Circuit) else unit_layers(found.layer_table)
-    known = Units(
+    known = ShownUnits(
         {name: layer.kind for name, layer in layers.items()},
         [each for each in (found, circuit) if isinstance(each, Circuit)],
         Album(),

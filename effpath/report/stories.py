@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from effpath.effects.circuit import Circuit
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.flow import Flow
-from effpath.paths.places import UnitId, UnitLayer
+from effpath.paths.places import PathUnitLayer, UnitId
 from effpath.paths.sample import SamplePath
 from effpath.report import pictures
 from effpath.report.drawing import Drawing
 from effpath.report.graphs import SIZES, circuit_graphs, path_graphs
 from effpath.report.pictures import Map, Picture
-from effpath.report.questions import Estimate, Question, question_of
+from effpath.report.questions import EffectWording, QuestionWording, question_of
 from effpath.report.unit_flows import UnitFlows
-from effpath.report.units import Glimpse, UnitName, Units
+from effpath.report.units import Glimpse, ShownUnits, UnitName
 from effpath.trace.graph import ENDS
 
 DECISIVE = 10
@@ -58,12 +58,12 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Story:
-    question: Question
+    question: QuestionWording
     picture: Picture | None
     text: str | None
-    maps: list[tuple[Question, Map | None]]
+    maps: list[tuple[QuestionWording, Map | None]]
     """The path's own, and then the runner-up's."""
-    estimate: Estimate | None
+    estimate: EffectWording | None
     """What the units' effects are of. None if they are ranked by the path."""
     decisive: list[Decisive]
     graphs: dict[int, Drawing]
@@ -74,7 +74,7 @@ class Story:
 
 def path_story(
     path: SamplePath,
-    units: Units,
+    units: ShownUnits,
     circuit: Circuit | None,
     opposite: SamplePath | None,
     runner_up: SamplePath | None = None,
@@ -112,7 +112,7 @@ def path_story(
         picture=picture,
         text=pictures.text(path.tokens),
         maps=maps,
-        estimate=None if circuit is None else Estimate.of(circuit),
+        estimate=None if circuit is None else EffectWording.of(circuit),
         decisive=decisive,
         graphs=graphs,
         graph_of_circuit=of_circuit,
@@ -121,15 +121,15 @@ def path_story(
     )
 
 
-def circuit_story(circuit: Circuit, units: Units, sizes: Sequence[int]) -> Story:
+def circuit_story(circuit: Circuit, units: ShownUnits, sizes: Sequence[int]) -> Story:
     """For a circuit with no path beside it, such as that of a class."""
-    values, question = _effects(circuit), Question.of_circuit(circuit)
+    values, question = _effects(circuit), QuestionWording.of_circuit(circuit)
     chosen = _deciding(values)
     where = {unit: _by_position(unit, circuit, None, None) for unit in chosen}
     decisive = _described(chosen, values, where, units, circuit.key, circuit.target)
     graphs = {} if circuit.edges is None else circuit_graphs(circuit, units, question.target, sizes)
     return Story(
-        question, None, None, [], Estimate.of(circuit), decisive, graphs, True, _heads(values, units)
+        question, None, None, [], EffectWording.of(circuit), decisive, graphs, True, _heads(values, units)
     )
 
 
@@ -146,7 +146,7 @@ def _effects(circuit: Circuit) -> dict[str, Array]:
     return {name: circuit.effects(name) for name in circuit.layers}
 
 
-def _makes_scores(layer: UnitLayer, path: SamplePath) -> bool:
+def _makes_scores(layer: PathUnitLayer, path: SamplePath) -> bool:
     """All of a path passes through its target's own channel, which says nothing."""
     last = path.layer_table.weighted[-1:] == (layer.layer.name,)
     return last and layer.units == (1 if path.batch.single_logit else path.batch.origin.classes)
@@ -165,7 +165,7 @@ def _described(
     chosen: list[UnitId],
     values: Mapping[str, Array],
     where: Mapping[UnitId, Map | None],
-    units: Units,
+    units: ShownUnits,
     key: int,
     target: Any,
 ) -> list[Decisive]:
@@ -215,7 +215,7 @@ def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -
     }
 
 
-def _placed(values: Array, layer: UnitLayer, path: SamplePath) -> Array | None:
+def _placed(values: Array, layer: PathUnitLayer, path: SamplePath) -> Array | None:
     """Values over a layer's grid, as values over the sample's tokens or picture."""
     if path.tokens is not None:
         return values if layer.grid == (len(path.tokens),) else None
@@ -242,7 +242,7 @@ def _grid(columns: list[str], rows: list[Array]) -> Grid | None:
     return Grid(columns, [row.tolist() for row in rows], largest) if largest else None
 
 
-def _heads(values: Mapping[str, Array], units: Units) -> Grid | None:
+def _heads(values: Mapping[str, Array], units: ShownUnits) -> Grid | None:
     if not set(units.heads) <= set(values):
         return None
     rows = [values[name] for name in units.heads]

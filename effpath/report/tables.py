@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import MEASURES
 

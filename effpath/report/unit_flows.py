@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.flow import Flow
 from effpath.paths.layers import Layer
 from effpath.paths.places import UnitId, unit_layers

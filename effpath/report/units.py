@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from effpath.effects.circuit import Circuit
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Group
 from effpath.paths.examples import Examples
@@ -47,7 +47,7 @@ class UnitName:
     """As "channel 7", or "head 5.3" for head 3 of attention step 5."""
 
 
-class Units:
+class ShownUnits:
     """The units of the paths' layers, whose ``kinds`` are given, and of some circuits.
 
     The examples' pictures go into ``album``, and may take ``room`` bytes there.

@@ -33,7 +33,7 @@ def unpack(stored: bytes, values: np.ndarray) -> np.ndarray:
     stream = isal_zlib.decompressobj()
     try:
         content = stream.decompress(stored, values.nbytes + 1)
-    except igzip_lib.IsalError as error:
+    except igzip_lib.IsalError as error:  # type: ignore[misc]  # its stub is no exception
         raise DamageError(f"a chunk cannot be decompressed ({error})") from error
     require(len(content) == values.nbytes and stream.eof, "a chunk has the wrong length")
     planes = values.reshape(-1, 1).view(np.uint8).T

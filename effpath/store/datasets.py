@@ -29,7 +29,7 @@ class Dataset:
             if layout == h5d.VIRTUAL or settings.get_external_count() or set(filters) - _BUILT_IN_FILTERS:
                 raise RefusedError(f"{name} needs another file or a plug-in, which effpath refuses")
             stored = min(found.get_storage_size(), file.id.get_filesize())
-            self._chunk = settings.get_chunk() if layout == h5d.CHUNKED else ()
+            self._chunk: tuple[int, ...] = settings.get_chunk() if layout == h5d.CHUNKED else ()
             self._nbytes = math.prod(self._shape) * self._dtype.itemsize
             declared = max(self._nbytes, math.prod(self._chunk or (0,)) - (1 << 24))
             fits = declared <= stored * (_BEST_DEFLATE_RATIO if filters else 1)

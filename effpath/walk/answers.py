@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from effpath.paths.batch import Origin, PathBatch, Samples
+from effpath.paths.batch import Origin, PathBatch, SampleFacts
 from effpath.walk.aim import aim
 from effpath.walk.collect import Collector
 from effpath.walk.plan import Plan
@@ -85,5 +85,5 @@ class _Answer:
         self._columns = {name: each.cpu().numpy() for name, each in columns.items()}
 
     def finish(self, origin: Origin, keys: np.ndarray) -> PathBatch:
-        samples = Samples.new(key=keys, **self._columns)
+        samples = SampleFacts.new(key=keys, **self._columns)
         return PathBatch(self._plan.layers, self.collector.finish(), samples, origin).take(self._wanted)

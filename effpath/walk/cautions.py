@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from effpath.paths.batch import PathBatch, Samples
+from effpath.paths.batch import PathBatch, SampleFacts
 
 
 class Cautions:
@@ -15,7 +15,7 @@ class Cautions:
 
     def note(self, batch: PathBatch, kept: np.ndarray | slice = slice(None)) -> None:
         """Look at the paths of a batch, or at those in the mask ``kept``."""
-        origin, samples = batch.origin, Samples(*(column[kept] for column in batch.samples))
+        origin, samples = batch.origin, SampleFacts(*(column[kept] for column in batch.samples))
         self._paths += len(samples.target)
         self._void += int((samples.against == samples.target).sum())
         if origin.direction is None and origin.start is None:

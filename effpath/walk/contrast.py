@@ -112,7 +112,7 @@ class Contrast:
             return None
         entry, element, seed = self._seeded[step]
         critical = neurons[step]
-        added = _AddedRows(*vars(critical).values(), entry // self._width, element, seed)
+        added = _AddedRows(**vars(critical), row=entry // self._width, element=element, seed=seed)
         try:
             links = RULES[step.kind](step, added)
         except _SourcesDiffer:

@@ -29,7 +29,7 @@ class Logits(NamedTuple):
     """A row of logits for each sample."""
 
     value: Value
-    index: Tensor
+    places: Tensor
     """[sample, class]: where each lies in ``value``."""
     values: Tensor
     scores: Tensor | None

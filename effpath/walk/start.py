@@ -43,6 +43,6 @@ class Start:
             direction[
                 aim.score < 0
             ] = -1  # as in the paper, a logit is explained in the direction of its sign
-        columns = (logits.index.gather(1, aim.columns), aim.weights, direction)
+        columns = (logits.places.gather(1, aim.columns), aim.weights, direction)
         rows = wanted & (aim.weights[:, 0] != 0)
         return Start(logits.value, *(columns if rows.all() else (each[rows] for each in columns)))

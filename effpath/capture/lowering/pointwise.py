@@ -216,7 +216,8 @@ def rms_norm(
 def spread(op: Op, x: Tensor, *args: Any, **__: Any) -> None:
     """A statistic that is pooled as a feature, or that a hand-written norm divides by."""
     centred = "norm" not in op.name
-    order, dims, *_ = (2, *args, None) if centred else (*args, None, None)  # a norm's order comes first
+    given: list[Any] = [2, *args] if centred else list(args)  # a norm's order comes first
+    order, dims, *_ = *given, None, None
     axes = reduced_axes(x, op.output, dims)
     if order is not None and not 0 < order < math.inf:
         op.emit_unsupported(op.output, f" of order {order}", axes=[axes], spread=True)

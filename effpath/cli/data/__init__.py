@@ -7,7 +7,7 @@ from typing import Any
 
 from effpath.cli.data.arrays import is_array_file, read_arrays
 from effpath.cli.data.images import read_folder
-from effpath.cli.data.samples import Batch, Sample, Samples
+from effpath.cli.data.samples import LoadedBatch, Sample, Samples
 from effpath.cli.data.source import Source
 from effpath.cli.data.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_table
 from effpath.cli.data.targets import read_targets
@@ -46,14 +46,14 @@ class Data:
     def _with_rows(self, rows: list[int]) -> "Data":
         return replace(self, samples=replace(self.samples, rows=rows))
 
-    def shown(self, batch: Batch) -> dict[str, Any]:
+    def shown(self, batch: LoadedBatch) -> dict[str, Any]:
         """What a report shows of each sample."""
         assert batch.x is not None
         preprocessing = self.samples.preprocessing
         thumbnails, tokens = preprocessing.thumbnails(batch.x), preprocessing.tokens(batch.x)
         return {"ids": batch.ids, "thumbnails": thumbnails, "tokens": tokens}
 
-    def annotations(self, batch: Batch, *, shown: bool = True) -> dict[str, Any]:
+    def annotations(self, batch: LoadedBatch, *, shown: bool = True) -> dict[str, Any]:
         about = self.shown(batch) if shown else {"ids": batch.ids}
         return about | {"labels": batch.labels, "class_names": self.class_names}
 

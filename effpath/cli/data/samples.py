@@ -29,7 +29,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Batch:
+class LoadedBatch:
     #: None if no sample of the batch could be read.
     x: Preprocessed | None
     labels: torch.Tensor | None
@@ -83,22 +83,22 @@ class Samples(Dataset[Sample]):
         chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
         return replace(self, rows=[self.rows[index] for index in chosen.tolist()])
 
-    def whole(self) -> Batch:
+    def whole(self) -> LoadedBatch:
         """All as one batch."""
         return self.collate(self.__getitems__(range(len(self))))
 
-    def name_skipped(self, batch: Batch) -> None:
+    def name_skipped(self, batch: LoadedBatch) -> None:
         for sample in batch.skipped:
             if sample.id not in self.named:
                 self.named.add(sample.id)
                 warn(f"leaving out {sample.id}: {sample.problem}.")
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
+    def collate(self, samples: Sequence[Sample]) -> LoadedBatch:
         good = [sample for sample in samples if sample.x is not None]
         if self.preprocessing.tokenizer is None:
             for sample in good:
                 _check_same_shape(good[0], sample)
-        return Batch(
+        return LoadedBatch(
             x=self.preprocessing.stack([sample.x for sample in good]) if good else None,
             labels=_stacked([sample.label for sample in good if sample.label is not None]),
             ids=[sample.id for sample in good],

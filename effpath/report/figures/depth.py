@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from plotly.colors import qualitative
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.report.class_measures import ClassMeasures
 from effpath.report.figures import style
 from effpath.report.figures.style import (

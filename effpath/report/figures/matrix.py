@@ -7,7 +7,7 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.report.class_measures import ClassMeasures
 from effpath.report.figures.style import GREY, SCALE, Figure, figure, labels, layer_axis, layer_labels
 

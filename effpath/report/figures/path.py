@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.report.figures import style
 from effpath.report.figures.style import BLUE, GREY, INK, PALE_BLUE, RED, Figure, compact, faint, figure
-from effpath.report.routes import Edges, Routes
+from effpath.report.routes import RouteEdges, Routes
 
 _WIDTHS = ((0.0, 0.8), (0.02, 1.8), (0.08, 3.6))  # the least flow for each line width
 
@@ -73,7 +73,7 @@ def _broken(ends: Array) -> Array:
     return compact(np.vstack([ends, np.full(ends.shape[1], np.nan)]).T.ravel())
 
 
-def _edge_hovers(edges: Edges, x: Array, rows: Array) -> dict[str, Any]:
+def _edge_hovers(edges: RouteEdges, x: Array, rows: Array) -> dict[str, Any]:
     support = (
         "<br>%{customdata[3]:.0%} of the class's samples have it" if np.isfinite(edges.support).any() else ""
     )

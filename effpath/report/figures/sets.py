@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from effpath.analysis.detector import Detector
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 from effpath.paths.layers import Unit
 from effpath.report.figures import style
 from effpath.report.figures.style import GREY, INK, SET_COLOURS, Figure, compact, faint, figure, plain, titled

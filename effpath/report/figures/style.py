@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from effpath.kernels.select import Array
+from effpath.kernels.jit import Array
 
 Figure = dict[str, Any]
 """A plotly figure as plain data. The page has dozens, and ``go.Figure`` takes longer to check one than to draw it."""

@@ -1,4 +1,4 @@
-"""Taps: a node in autograd's graph at each site, which passes values on untouched and sees their gradient."""
+"""Watching gradients: a node in autograd's graph at each site passes values on untouched, and sees their gradient."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _WIDE = 16
 """A layer with this many outputs for each input is taken for a vocabulary."""
 
 
-class _Tap(torch.autograd.Function):
-    """All taps depend on one anchor, whose gradient visits them all, even in a frozen model, and no weight."""
+class _Watch(torch.autograd.Function):
+    """All depend on one anchor, whose gradient visits them all, even in a frozen model, and no weight."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, anchor: Tensor, in_place: bool, receive: Any) -> Tensor:
@@ -36,20 +36,20 @@ class _Tap(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def tapped(
+def watched(
     tensor: Tensor, anchor: Tensor, in_place: bool, receive: Callable[[Tensor], None] | None = None
 ) -> Tensor:
-    """``tensor`` behind a tap, with no copy. After an in-place op the model may go on with the tensor itself."""
+    """``tensor`` behind such a node, with no copy. After an in-place op the model may go on with the tensor itself."""
     with torch.autograd._unsafe_preserve_version_counter(tensor):  # the op before may have saved its output
-        return _Tap.apply(tensor, anchor, in_place, receive)
+        return _Watch.apply(tensor, anchor, in_place, receive)
 
 
 def is_in_place(tensor: Tensor, call: Call) -> bool:
     return any(tensor is each for each in tensors((call.args, call.kwargs)))
 
 
-class Tapper(SiteFinder):
-    """Taps every site. Without ``blend``, it keeps their values. With it, it blends each embedding's instead."""
+class GradientWatcher(SiteFinder):
+    """Watches every site. Without ``blend``, it keeps their values. With it, it blends each embedding's instead."""
 
     def __init__(
         self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None
@@ -68,7 +68,7 @@ class Tapper(SiteFinder):
         source, matrix = self.weighted_input(site, call), matrix_of(site.value.step)
         if source is not None and matrix is not None and len(matrix) > _WIDE * matrix.shape[1]:
             tensor = FewRows.apply(source, tensor.detach(), matrix)
-        return self.tap(site, tensor, call)
+        return self.watch(site, tensor, call)
 
     def weighted_input(self, site: Site, call: Call) -> Tensor | None:
         """The input of a call that is one weighted step and nothing else, if a gradient passes through it."""
@@ -77,9 +77,9 @@ class Tapper(SiteFinder):
         plain = step.weighted and len(operands) == 1 and value(operands[0]) is step.inputs[0]
         return operands[0] if plain and operands[0].requires_grad else None
 
-    def tap(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+    def watch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         receivers = self._receivers  # a node must not keep the finder, which keeps the graph
-        return tapped(tensor, self.anchor, is_in_place(tensor, call), lambda g: receivers[0](site, g))
+        return watched(tensor, self.anchor, is_in_place(tensor, call), lambda g: receivers[0](site, g))
 
     def backward(self, logits: Tensor, seeds: Tensor, receive: Callable[[Site, Tensor], None]) -> None:
         """Hand each site's gradient to ``receive``, last first. A site that has none is passed over."""
