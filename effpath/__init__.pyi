@@ -8,6 +8,7 @@ from .analysis.faithfulness import faithfulness as faithfulness
 from .analysis.importance import importance as importance
 from .analysis.outliers import clusters as clusters
 from .analysis.outliers import outliers as outliers
+from .analysis.repair import choose_repair as choose_repair
 from .analysis.support import unsupported_ops as unsupported_ops
 from .analysis.switching import switch_off as switch_off
 from .core.errors import EffpathError as EffpathError

@@ -3,53 +3,30 @@
     python -m experiments.backdoor_hunt [--network ResNet-20 --cifar FOLDER --weights FILE]
 
 For each trigger and share of poison, a backdoor is planted, and the images that bear its label are ranked. The
-first are the suspects. The channels that set them apart from clean images are then held at their means.
+first are the suspects, in which one would see the trigger. Some of the channels that set triggered images apart from
+clean ones are then held at their means.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.metrics import f1_score, roc_auc_score
-from torch import Tensor, nn
+from torch import Tensor
 
 import effpath
 from experiments import backdoors
 from experiments.backdoors import Backdoor
 from experiments.results import Results
 
-SUSPECTS, CANDIDATES, SPLITS = 20, 40, 10
-BUDGET = 0.015
-"""The clean accuracy that a repair may cost."""
-CURED = -5.0
-"""The suspects' mean log odds of their label, at which no more channels are needed."""
-
-
-class Trial(NamedTuple):
-    """What a network makes of the suspects' label, and of clean images."""
-
-    odds: float
-    loss: float
-    accuracy: float
-
-    @staticmethod
-    def of(model: nn.Module, suspects: Tensor, label: int, x: Tensor, y: Tensor) -> "Trial":
-        theirs, clean = backdoors.logits(model, suspects), backdoors.logits(model, x)
-        odds = theirs[:, label] - theirs.index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1)
-        right = clean.argmax(1) == y
-        return Trial(odds.mean().item(), F.cross_entropy(clean, y).item(), right.float().mean().item())
-
-    def worth(self, start: "Trial") -> float:
-        """What the suspects' label lost, for the clean loss that it cost."""
-        return (start.odds - self.odds) / (max(self.loss - start.loss, 0) + 0.002)
+SUSPECTS, CANDIDATES, SPLITS = 20, 60, 10
 
 
 def baselines(backdoor: Backdoor, head: str) -> dict[str, np.ndarray]:
@@ -79,36 +56,24 @@ def halves(found: effpath.SamplePaths | effpath.Circuits) -> str:
     return f"{sum((table['p'] < 0.05).sum() for table in tables)} of {sum(map(len, tables)):,}"
 
 
-def repairs(
-    backdoor: Backdoor, suspects: Tensor, circuits: effpath.Circuits, x: Tensor, y: Tensor
-) -> dict[str, str]:
+def repairs(backdoor: Backdoor, x: Tensor, y: Tensor) -> dict[str, str]:
     """Accuracy and the attack's success, with channels chosen in three ways. `x` and `y` are clean."""
-    model, reference = backdoor.model, circuits.reference
-    clean = effpath.circuits(model, x, target=y, reference=reference, edges=False, batch_size=64)
-    table = effpath.differences(circuits, clean)
-    named = table.query("difference > 0 and p < 0.05").head(CANDIDATES).index
+    model, target = backdoor.model, backdoor.target
+    marked = backdoors.triggered(x[y != target][:100], backdoor.trigger)
+    clean = effpath.circuits(model, x, target=y, reference=x, edges=False, batch_size=64)
+    means = {"reference": clean.reference}
+    table = effpath.differences(effpath.circuits(model, marked, target=target, edges=False, **means), clean)
+    named = table.query("difference > 0 and p < 0.05").head(CANDIDATES)
+    chosen = effpath.choose_repair(model, marked[:50], x[:200], named, target=target, **means)
 
-    def without(rows: Sequence[int]) -> nn.Module:
-        return effpath.switch_off(model, x[:2], table.loc[rows], reference=reference)
+    def outcome(rows: pd.DataFrame) -> str:
+        return "{:.1%} / {:.1%}".format(*backdoor.outcome(effpath.switch_off(model, x[:2], rows, **means)))
 
-    def tried(rows: Sequence[int]) -> Trial:
-        return Trial.of(without(rows), suspects, backdoor.target, x, y)
-
-    def outcome(rows: Sequence[int]) -> str:
-        return "{:.1%} / {:.1%}".format(*backdoor.outcome(without(rows)))
-
-    chosen, now = [], (start := tried([]))
-    for row in sorted(named, key=lambda row: -tried([row]).worth(start)):
-        after = tried([*chosen, row])
-        if after.odds < now.odds and after.accuracy >= start.accuracy - BUDGET:
-            chosen, now = [*chosen, row], after
-        if now.odds < CURED:
-            break
     return {
-        "The first 5": outcome(named[:5]),
-        "Tried channels": str(len(chosen)),
-        "Tried": outcome(chosen),
-        "As many at random": outcome(table.sample(len(chosen), random_state=0).index),
+        "The first 5": outcome(named.head(5)),
+        "Channels chosen": str(len(chosen)),
+        "Chosen": outcome(chosen),
+        "As many at random": outcome(table.sample(len(chosen), random_state=0)),
     }
 
 
@@ -133,7 +98,7 @@ def hunt(subject: backdoors.Subject, backdoor: Backdoor, trusted: int) -> dict[s
             "Planted": "{:.1%} / {:.1%}".format(*backdoor.outcome(model)),
             "Poison among the suspects": f"{poisoned[suspects].sum()} of {len(suspects)}",
         }
-        | repairs(backdoor, images[suspects], found["Circuits"][suspects], x, y),
+        | repairs(backdoor, x, y),
         "AUC for poisoned images": {"Poison": f"{poisoned.sum()} of {len(poisoned):,}"}
         | {name: f"{roc_auc_score(poisoned, each):.3f}" for name, each in ranks.items()},
         "F1 of the smaller of two clusters": {

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
+from effpath.analysis.repair import choose_repair
 from effpath.analysis.switching import switch_off
 from effpath.cli.data import Data
+from effpath.cli.data.labels import find_class
 from effpath.cli.data.numbers import read_numbers
 from effpath.cli.data.rows import read_csv
 from effpath.cli.effects import Effects
@@ -22,6 +25,8 @@ from effpath.paths.batch import STANDING_ALONE
 
 #: A layer's name, and the index of a channel or head in it.
 Unit = tuple[str, int]
+#: How many samples each trial of ``--undo`` runs on.
+_ATTACKED, _CLEAN = 50, 200
 
 
 def listed_units(file: Path) -> list[Unit]:
@@ -41,6 +46,29 @@ def listed_units(file: Path) -> list[Unit]:
             )
         units += [(layer, int(values[unit]))] * (values[difference] > 0)
     return units
+
+
+def undoing(
+    job: Job, clean: Data, attacked: Data, target: str, units: Iterable[Unit], reference: Data | None
+) -> list[Unit]:
+    """The few of ``units`` without which ``attacked`` loses the class ``target``."""
+    if job.classifier.task != "classification":
+        raise InputError("--undo needs a model that gives each sample one class.")
+    batches = [
+        each.drawn(count).samples.whole().x for each, count in ((attacked, _ATTACKED), (clean, _CLEAN))
+    ]
+    if any(x is None for x in batches):
+        raise InputError("None of the drawn samples could be read.")
+    attacked_x, clean_x = map(job.classifier.place, batches)
+    chosen = choose_repair(
+        job.classifier.module,
+        attacked_x,
+        clean_x,
+        pd.DataFrame(dict.fromkeys(units).keys(), columns=["layer", "unit"]),
+        target=find_class(target, clean.class_names),
+        reference=Effects(job, job.request(clean), reference).means(),
+    )
+    return list(zip(chosen["layer"], chosen["unit"].tolist()))
 
 
 def switched_off(job: Job, data: Data, units: Iterable[Unit], reference: Data | None) -> nn.Module:

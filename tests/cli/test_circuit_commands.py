@@ -6,6 +6,7 @@ from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -142,6 +143,19 @@ def test_repair_takes_the_units_that_the_first_group_uses_more(task):
     clean, noisy = (torch.func.functional_call(model, expected, each).argmax(1) for each in (x, noise()))
     assert (figures["accuracy_before"], figures["accuracy_after"]) == (0.9, (clean == y).numpy().mean())
     assert figures["other_predictions_changed"] == (noisy != model(noise()).argmax(1)).numpy().mean()
+
+
+@pytest.mark.filterwarnings("ignore:.*still get the target")
+def test_repair_can_choose_the_units_that_undo_a_class(task):
+    model, x, y, _ = task
+    np.save("marked.npy", np.load("data.npz")["x"][y == 0][:20])
+    Path("d.csv").write_text("layer,unit\n" + "".join(f"0,{unit}\n" for unit in range(4)))
+    figures = run(f"repair {DATA} --units d.csv --other marked.npy --undo 0 -o new.pt")
+    units = pd.DataFrame({"layer": "0", "unit": range(4)})
+    expected = effpath.choose_repair(model, x[y == 0][:20], x, units, target=0)["unit"].tolist()
+    assert 0 < len(expected) < 4 and figures["switched_off"] == [f"0:{unit}" for unit in expected]
+    torch.testing.assert_close(torch.load("new.pt"), switched_off(model, expected))
+    assert "needs --other" in refusal(f"repair {DATA} --units d.csv --undo 0 -o other.pt")
 
 
 def test_prune_drops_what_the_kept_classes_need_least(task):

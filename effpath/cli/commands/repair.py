@@ -30,6 +30,11 @@ def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> lis
     help="Hold units at their means over these samples, not at zero.",
 )
 @click.option("--other", type=options.FILE_OR_FOLDER, help="More samples to measure on, such as marked ones.")
+@click.option(
+    "--undo",
+    metavar="CLASS",
+    help="Try the units, and take only the few without which --other no longer gets this class.",
+)
 @options.model_and_data
 @options.as_json
 def repair(
@@ -41,6 +46,7 @@ def repair(
     named: list[tuple[str, int]],
     reference: Path | None,
     other: Path | None,
+    undo: str | None,
     as_json: bool,
     **job_options: Any,
 ) -> None:
@@ -49,7 +55,7 @@ def repair(
     \b
     Example:
       effpath repair --model net.py:build --weights net.pt --data clean.npz \\
-        --units units.csv --top 5 --other marked.npz --out repaired.pt
+        --units units.csv --top 60 --other marked.npz --undo 7 --out repaired.pt
     """
     from effpath.cli import switching
     from effpath.cli.job import Job
@@ -61,9 +67,13 @@ def repair(
     units = [*(switching.listed_units(listed)[:top] if listed else ()), *named]
     if not units or (top and not listed):
         raise InputError("Name the units to switch off, with --units and --top, or with --off.")
+    if undo is not None and not other:
+        raise InputError("--undo needs --other: samples that bear the trigger.")
     job = Job(**job_options)
     samples, others = job.data(data), other and job.data(other)
     means = job.data(reference, labelled=False) if reference else None
+    if undo is not None and others:
+        units = switching.undoing(job, samples, others, undo, units, means)
     edited = switching.switched_off(job, samples, units, means)
     figures = {"switched_off": [f"{layer}:{index}" for layer, index in units]}
     figures |= switching.outcome(job, edited, samples)
