@@ -86,9 +86,7 @@ def hunt(subject: backdoors.Subject, backdoor: Backdoor, trusted: int) -> dict[s
         "Paths": effpath.extract(model, images, **asked),
         "Circuits": effpath.circuits(model, images, reference=x, edges=False, **asked),
     }
-    ranks = {name: effpath.outliers(each) for name, each in found.items()}
-    ranks["The larger of the two"] = np.maximum(ranks["Paths"], ranks["Circuits"])
-    ranks |= baselines(backdoor, subject.head)
+    ranks = {name: effpath.outliers(each) for name, each in found.items()} | baselines(backdoor, subject.head)
     suspects = np.argsort(-ranks["Circuits"])[:SUSPECTS]
     clustered = {name: effpath.clusters(each) == 1 for name, each in found.items()}
     clustered["Activation clustering"] = ranks["Activation clustering"] > 0

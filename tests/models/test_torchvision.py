@@ -47,7 +47,7 @@ def inputs_from_hooks(model, x):
     with ExitStack() as hooks, torch.no_grad():
         for name, module in model.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
-                keep = partial(lambda name, _, args: seen[name].append(args[0].chunk(2)[1].clone()), name)
+                keep = partial(lambda name, _, args: seen[name].append(args[0].chunk(2)[-1].clone()), name)
                 hooks.enter_context(module.register_forward_pre_hook(keep))
         model(x)
     return {name: calls[0] for name, calls in seen.items() if len(calls) == 1}

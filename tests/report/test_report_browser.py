@@ -184,7 +184,7 @@ def test_every_figure_is_saved_with_its_title_and_legend(visit, report):
             figure.locator(".save").click()
         root = ElementTree.parse(download.value.path()).getroot()
         text = saved[figure.get_attribute("data-name")] = " ".join(" ".join(root.itertext()).split())
-        expected = figure.locator("figcaption b, .choices, .legend, .legendtext").all_text_contents()
+        expected = figure.locator("figcaption b, .choices, .legend:not(g), .legendtext").all_text_contents()
         assert [word for word in " ".join(expected).split() if word.strip(".") not in text] == []
         pictures = {f"#{image.get('id')}" for image in root.iter(f"{SVG}image")}
         assert {use.get("href") for use in root.iter(f"{SVG}use")} <= pictures
