@@ -77,7 +77,9 @@ def repairs(backdoor: Backdoor, x: Tensor, y: Tensor) -> dict[str, str]:
     }
 
 
-def hunt(subject: backdoors.Subject, backdoor: Backdoor, trusted: int) -> dict[str, dict[str, str]]:
+def hunt(
+    subject: backdoors.Subject, backdoor: Backdoor, trusted: int, repair: bool
+) -> dict[str, dict[str, str]]:
     """One row of each table."""
     model, images, poisoned = backdoor.model, backdoor.images, backdoor.poisoned.numpy()
     asked = {"target": backdoor.target, "against": "rest", "batch_size": 64}
@@ -96,7 +98,7 @@ def hunt(subject: backdoors.Subject, backdoor: Backdoor, trusted: int) -> dict[s
             "Planted": "{:.1%} / {:.1%}".format(*backdoor.outcome(model)),
             "Poison among the suspects": f"{poisoned[suspects].sum()} of {len(suspects)}",
         }
-        | repairs(backdoor, x, y),
+        | (repairs(backdoor, x, y) if repair else {}),
         "AUC for poisoned images": {"Poison": f"{poisoned.sum()} of {len(poisoned):,}"}
         | {name: f"{roc_auc_score(poisoned, each):.3f}" for name, each in ranks.items()},
         "F1 of the smaller of two clusters": {
@@ -119,6 +121,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="rank only every n-th image of the class")
     parser.add_argument("--trusted", type=int, default=1000, help="clean images for the means and the repair")
     parser.add_argument("--test", type=int, default=4000, help="test images; half as many get the trigger")
+    parser.add_argument("--repair", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     subject, tables = backdoors.subject_of(options), defaultdict(dict)
     test = tuple(each[: options.test] for each in subject.test)
@@ -129,7 +132,7 @@ def main() -> None:
             slice(None, None, options.every),
         )
         planted = replace(planted, images=planted.images[rows], poisoned=planted.poisoned[rows])
-        for title, row in hunt(subject, planted, options.trusted).items():
+        for title, row in hunt(subject, planted, options.trusted, options.repair).items():
             tables[title][f"{trigger}, {share:.0%}"] = row
         results = Results(options.out, f"backdoor-hunt-{subject.name}-{options.target}")
         for title, so_far in tables.items():

@@ -24,6 +24,8 @@ CORE = 0.7
 """The share of a class, its most typical samples, that each sample is compared with."""
 ROUNDS = 4
 COMPONENTS = 15
+CLUSTERED = 50
+"""From this many samples on, the search for a class's core begins at the larger of two clusters."""
 
 
 def outliers(
@@ -45,12 +47,14 @@ def outliers(
     for rows, values in _by_group(found, groups, unit, layers):
         if len(rows) < 2:
             continue
+        # Poisoned samples are so alike that they would seem the most typical of a core that began with them.
+        start = _clustered(values, 2 if len(rows) >= CLUSTERED else 1) == 0
         if sparse.issparse(values):
-            result[rows] = _against_core(_rarity, values)
+            result[rows] = _against_core(_rarity, values, start)
             continue
-        measures = [_against_core(_angle, normalize(values.clip(min=0)))]
+        measures = [_against_core(_angle, normalize(values.clip(min=0)), start)]
         if len(rows) >= 10 and np.ptp(np.abs(values), axis=0).any():
-            measures.append(_against_core(_distance, _sizes(values)))
+            measures.append(_against_core(_distance, _sizes(values), start))
         result[rows] = np.mean(measures, axis=0)
     return result
 
@@ -73,16 +77,23 @@ def clusters(
     found = of_samples(found)
     result = np.zeros(len(found), np.int64)
     for rows, values in _by_group(found, groups, unit, layers):
-        if not values.shape[1] or not (values[1:] != values[:-1]).sum():
-            continue
-        points = normalize(abs(values))
-        if points.shape[1] > COMPONENTS:
-            points = TruncatedSVD(COMPONENTS, random_state=0).fit_transform(points)
-        points = points.toarray() if sparse.issparse(points) else points
-        most = min(count, len(np.unique(points.round(6), axis=0)))
-        labels = KMeans(most, n_init=10, random_state=0).fit_predict(points)
-        result[rows] = np.argsort(-np.bincount(labels), kind="stable").argsort()[labels]
+        result[rows] = _clustered(values, count)
     return result
+
+
+def _clustered(values: Any, count: int) -> Array:
+    """Each row's cluster, numbered by size. The order of the rows plays no part."""
+    if count == 1 or not values.shape[1] or not (values[1:] != values[:-1]).sum():
+        return np.zeros(values.shape[0], np.int64)
+    points = normalize(abs(values))
+    order = np.argsort(points @ np.random.default_rng(0).random(points.shape[1]))
+    points = points[order]
+    if points.shape[1] > COMPONENTS:
+        points = TruncatedSVD(COMPONENTS, random_state=0).fit_transform(points)
+    points = points.toarray() if sparse.issparse(points) else points
+    most = min(count, len(np.unique(points.round(6), axis=0)))
+    labels = KMeans(most, n_init=10, random_state=0).fit_predict(points)
+    return np.argsort(-np.bincount(labels), kind="stable").argsort()[labels][order.argsort()]
 
 
 def _by_group(found: Any, groups: Any, unit: Kind | None, layers: Any) -> Iterator[tuple[Array, Any]]:
@@ -96,9 +107,8 @@ def _by_group(found: Any, groups: Any, unit: Kind | None, layers: Any) -> Iterat
         yield rows, mine[:, np.flatnonzero(mine.sum(0))] if paths else mine
 
 
-def _against_core(measure: Callable[[Any, Array], Array], values: Any) -> Array:
+def _against_core(measure: Callable[[Any, Array], Array], values: Any, core: Array) -> Array:
     """A measure of oddness, taken against ever more typical samples, so that many odd ones cannot hide each other."""
-    core = np.ones(values.shape[0], bool)
     for _ in range(ROUNDS):
         oddness = measure(values, core).round(9)
         core = oddness <= np.sort(oddness)[math.ceil(CORE * len(core)) - 1]

@@ -41,6 +41,20 @@ def test_the_samples_of_the_other_route_stand_out(explain, share):
     assert np.median(found) == pytest.approx(0, abs=0.3) and found[odd].min() > 3
 
 
+def test_a_tight_minority_does_not_pass_for_the_core(model):
+    """The usual samples each use a few of 12 inputs. The odd ones are near copies, and share two with them."""
+    random = torch.Generator().manual_seed(0)
+    x, odd = torch.zeros(200, 16), np.arange(200) < 50
+    x[:, :12] = torch.rand(200, 12, generator=random) ** 4
+    x[:50] = x[:50] / 20 + torch.eye(16)[[0, 1, 14, 15]].sum(0)
+    found, order = (
+        effpath.circuits(model, x, target=0, edges=False),
+        np.random.default_rng(0).permutation(200),
+    )
+    assert roc_auc_score(odd, effpath.outliers(found)) > 0.9
+    np.testing.assert_allclose(effpath.outliers(found)[order], effpath.outliers(found[order]), atol=1e-3)
+
+
 def test_a_sample_is_compared_with_its_own_group_alone_in_any_order(explain):
     (x, _), targets = samples(60, 0.1), np.arange(60) % 2
     found = explain(x, targets)
