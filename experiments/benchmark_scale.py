@@ -101,7 +101,7 @@ def measure(
     folder: Path, samples: int, classes: int, units: tuple[str, ...], scratch: Path
 ) -> dict[Any, float]:
     torch.manual_seed(0)
-    warnings.filterwarnings("ignore", ".*the data has no sample of class")
+    warnings.filterwarnings("ignore", ".*(the data has no sample of class|start at a negative logit)")
     model, loader = AlwaysRight(classes).eval(), DataLoader(Crops(folder, samples, classes), 8)
     effpath.profile(model, itertools.islice(loader, 3), progress=False)  # loads the kernels
     before, timed, taken = forward_seconds(model, loader), Timed(loader), []
