@@ -54,16 +54,13 @@ def undoing(
     """The few of ``units`` without which ``attacked`` loses the class ``target``."""
     if job.classifier.task != "classification":
         raise InputError("--undo needs a model that gives each sample one class.")
-    batches = [
-        each.drawn(count).samples.whole().x for each, count in ((attacked, _ATTACKED), (clean, _CLEAN))
-    ]
-    if any(x is None for x in batches):
+    attacked_x, clean_x = attacked.drawn(_ATTACKED).samples.whole().x, clean.drawn(_CLEAN).samples.whole().x
+    if attacked_x is None or clean_x is None:
         raise InputError("None of the drawn samples could be read.")
-    attacked_x, clean_x = map(job.classifier.place, batches)
     chosen = choose_repair(
         job.classifier.module,
-        attacked_x,
-        clean_x,
+        job.classifier.place(attacked_x),
+        job.classifier.place(clean_x),
         pd.DataFrame(dict.fromkeys(units).keys(), columns=["layer", "unit"]),
         target=find_class(target, clean.class_names),
         reference=Effects(job, job.request(clean), reference).means(),
