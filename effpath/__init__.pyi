@@ -28,7 +28,7 @@ from .effects.sets import Circuits as Circuits
 from .effects.sets import ClassCircuits as ClassCircuits
 from .extraction.extract import extract as extract
 from .loading import load as load
-from .paths.classes import ClassPath as ClassPath
+from .paths.class_path import ClassPath as ClassPath
 from .paths.classes import ClassPaths as ClassPaths
 from .paths.sample import SamplePath as SamplePath
 from .paths.sample import SamplePaths as SamplePaths

@@ -4,17 +4,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from effpath.analysis.detector_files import load_detector
+from effpath.analysis.detector import load_detector
 from effpath.core.errors import FileFormatError
-from effpath.effects.files import load_circuits
+from effpath.effects.sets import load_circuits
 from effpath.paths.class_files import StoredCounts
 from effpath.paths.classes import ClassPaths
-from effpath.paths.sample_files import load_paths
+from effpath.paths.sample import SamplePaths
+from effpath.paths.sample_files import load_batches
 from effpath.recording.run import load_run
 from effpath.store.reading import Reader
 
 _LOADERS: dict[str, Callable[[Reader], Any]] = {
-    "sample_paths": load_paths,
+    "sample_paths": lambda reader: SamplePaths(load_batches(reader)),
     "class_paths": lambda reader: ClassPaths(StoredCounts(reader)),
     "recording": load_run,
     "circuits": load_circuits,

@@ -28,8 +28,8 @@ from torchvision.transforms import RandomResizedCrop
 
 import effpath
 from effpath.paths.class_files import save_counts
-from effpath.paths.counts import Counts, Group, stored_units
-from effpath.paths.tally import Sum, Tally
+from effpath.paths.counts import Counts, Group
+from effpath.paths.tally import Sum, Tally, stored_units
 from experiments import measuring, photos
 from experiments.results import Results
 

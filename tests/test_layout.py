@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -55,6 +56,20 @@ def test_no_import_leads_upward():
 )
 def test_the_check_sees_an_import_inside_a_function(line):
     assert list(upward("paths", imported(ast.walk(ast.parse(f"def later():\n    {line}")))))
+
+
+def test_no_files_import_each_other_in_a_circle():
+    files = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in SOURCES
+    }
+    graph = nx.DiGraph(
+        (module, name if name in files else name.rpartition(".")[0])
+        for module, file in files.items()
+        for name in imported(nodes(file))
+    )
+    assert graph.has_edge("effpath.paths.base", "effpath.paths.graphs")  # imported inside a function
+    assert [circle for circle in nx.strongly_connected_components(graph) if len(circle) > 1] == []
 
 
 def private_names(file):

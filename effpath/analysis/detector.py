@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
 from effpath.analysis.detector_features import Features
+from effpath.analysis.detector_files import OPTIONS, StoredDetector, read_detector, write_detector
 from effpath.analysis.detector_inputs import input_batches, is_stored, path_batches
 from effpath.analysis.detector_reference import MARGINS, CleanReference
 from effpath.analysis.detector_scorers import Forest, Gaussian, Linear, Scaling, Scorer
@@ -22,10 +23,9 @@ from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.paths.classes import ClassPaths
+from effpath.store.files import IfExists
+from effpath.store.reading import Reader, require
 from effpath.walk.request import Request
-
-if TYPE_CHECKING:
-    from effpath.store.files import IfExists
 
 _CHOICES = {
     "measure": ("counts", "overlap"),
@@ -191,9 +191,11 @@ class Detector:
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the fitted detector, its class paths and its reference to HDF5. The model and ``scores`` stay out."""
-        from effpath.analysis.detector_files import save_detector
-
-        save_detector(self, file, if_exists)
+        options = {name: getattr(self, name) for name in OPTIONS}
+        stored = StoredDetector(
+            options, self.feature_names, self.classes, self.reference, *self.fitted_parts(), self.threshold
+        )
+        write_detector(stored, file, if_exists)
 
     def close(self) -> None:
         """Close the file that the class paths are read from, if there is one."""
@@ -362,3 +364,15 @@ def _check_classes(classes: ClassPaths, unit: str) -> None:
         raise ValueError(
             "A detector compares linear layers and convolutions, and these paths pass through none."
         )
+
+
+def load_detector(reader: Reader) -> Detector:
+    stored = read_detector(reader)
+    detector = Detector(None, stored.classes, **stored.options)
+    detector.reference, detector.threshold = stored.reference, stored.threshold
+    require(stored.feature_names == detector.feature_names, "its features do not match its options")
+    detector._fitted, width = (stored.scaling, stored.scorer), len(detector._evidence_layers)
+    require(
+        all(each.accepts(width) for each in detector._fitted), "its fitted arrays do not match its features"
+    )
+    return detector

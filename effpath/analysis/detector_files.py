@@ -1,10 +1,10 @@
 """Files of detectors: the options, the fitted arrays, the class paths and any reference."""
 
 from dataclasses import fields
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from effpath.analysis.detector import Detector
 from effpath.analysis.detector_neighbours import Neighbours
 from effpath.analysis.detector_reference import CleanReference
 from effpath.analysis.detector_scorers import Forest, Gaussian, Linear, Scaling, Scorer
@@ -15,20 +15,31 @@ from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
 from effpath.store.writer import Writer
 
-_OPTIONS = ("measure", "unit", "classifier", "runner_up", "seed", "shared")
+OPTIONS = ("measure", "unit", "classifier", "runner_up", "seed", "shared")
 _SCORERS: dict[str, type[Scorer]] = {"linear": Linear, "forest": Forest, "gaussian": Gaussian}
 
 
-def save_detector(detector: Detector, file: FilePath, if_exists: str) -> None:
-    scaling, scorer = detector.fitted_parts()
+class StoredDetector(NamedTuple):
+    """What a detector's file holds."""
+
+    options: dict[str, Any]
+    feature_names: list[str]
+    classes: ClassPaths
+    reference: CleanReference | None
+    scaling: Scaling
+    scorer: Scorer
+    threshold: float | None
+
+
+def write_detector(detector: StoredDetector, file: FilePath, if_exists: str) -> None:
     meta = {
-        "options": {name: getattr(detector, name) for name in _OPTIONS},
-        "scorer": type(scorer).__name__.lower(),
+        "options": detector.options,
+        "scorer": type(detector.scorer).__name__.lower(),
         "threshold": None if detector.threshold is None else float(detector.threshold),
     }
     with writing(file, "detector", if_exists) as out:
         out["meta"], out["feature_names"] = json_array(meta), json_array(detector.feature_names)
-        for group, part in {"scaling": scaling, "scorer": scorer}.items():
+        for group, part in {"scaling": detector.scaling, "scorer": detector.scorer}.items():
             for name, array in vars(part).items():
                 out[f"{group}/{name}"] = array
         write_counts(out.create_group("classes"), detector.classes.counts)
@@ -81,16 +92,15 @@ def _arrays(reader: Reader, group: str, kind: type) -> list:
     return found
 
 
-def load_detector(reader: Reader) -> Detector:
+def read_detector(reader: Reader) -> StoredDetector:
     meta = reader.json("meta")
-    detector = Detector(None, ClassPaths(StoredCounts(reader, "classes")), **meta["options"])
-    if reader.has("reference"):
-        detector.reference = _read_reference(reader)
-    require(reader.json("feature_names") == detector.feature_names, "its features do not match its options")
     kind = _SCORERS[meta["scorer"]]
-    scaling, scorer = Scaling(*_arrays(reader, "scaling", Scaling)), kind(*_arrays(reader, "scorer", kind))
-    width = len(detector._evidence_layers)
-    require(scaling.accepts(width) and scorer.accepts(width), "its fitted arrays do not match its features")
-    detector._fitted = scaling, scorer
-    detector.threshold = None if meta["threshold"] is None else float(meta["threshold"])
-    return detector
+    return StoredDetector(
+        meta["options"],
+        reader.json("feature_names"),
+        ClassPaths(StoredCounts(reader, "classes")),
+        _read_reference(reader) if reader.has("reference") else None,
+        Scaling(*_arrays(reader, "scaling", Scaling)),
+        kind(*_arrays(reader, "scorer", kind)),
+        None if meta["threshold"] is None else float(meta["threshold"]),
+    )

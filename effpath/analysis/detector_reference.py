@@ -17,8 +17,8 @@ from effpath.analysis.detector_values import Values, small_parts
 from effpath.capture.inputs import ModelInputs
 from effpath.core.class_indices import class_indices, whole_numbers
 from effpath.core.errors import MismatchError
-from effpath.effects.circuit import Reference
 from effpath.effects.circuits import circuits
+from effpath.effects.measured import Reference
 from effpath.effects.sets import Circuits
 from effpath.effects.stand_ins import reference_of
 from effpath.profiling.labels import labelled

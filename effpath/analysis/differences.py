@@ -13,7 +13,7 @@ from scipy import stats
 from effpath.analysis.usage import CircuitUsage, ClassPathUsage, Kind, UnitsOf, check_same_units, usage
 from effpath.core.errors import MismatchError
 from effpath.kernels.jit import Array
-from effpath.paths.classes import ClassPath
+from effpath.paths.class_path import ClassPath
 
 
 def differences(

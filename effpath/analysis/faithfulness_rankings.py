@@ -19,7 +19,8 @@ from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.extraction.extract import extract
 from effpath.kernels.jit import Array
 from effpath.paths.base import Path
-from effpath.paths.classes import ClassPath, ClassPaths
+from effpath.paths.class_path import ClassPath
+from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.walk.request import Request
 

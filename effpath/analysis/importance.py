@@ -11,7 +11,8 @@ import pandas as pd
 from effpath.analysis.usage import CircuitUsage, ClassPathUsage, of_samples, usage
 from effpath.effects.circuit import Circuit
 from effpath.effects.sets import Circuits, ClassCircuits
-from effpath.paths.classes import ClassPath, ClassPaths
+from effpath.paths.class_path import ClassPath
+from effpath.paths.classes import ClassPaths
 
 
 def importance(

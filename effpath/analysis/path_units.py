@@ -10,8 +10,8 @@ from effpath.core.errors import MismatchError
 from effpath.effects.patching import Patcher
 from effpath.kernels.jit import Array
 from effpath.paths.base import Path
-from effpath.paths.classes import ClassPath
-from effpath.paths.flow import neuron_flows
+from effpath.paths.class_path import ClassPath
+from effpath.paths.flow import Flow
 from effpath.paths.layers import Layer, Layers
 from effpath.paths.sample import SamplePath
 
@@ -56,7 +56,7 @@ def strengths(
 
     For a sample's path that is the ``flow`` from its start, and for a class path the count.
     """
-    flows = neuron_flows(path) if flow and isinstance(path, SamplePath) else {}
+    flows = Flow(path.batch, path.row).arriving() if flow and isinstance(path, SamplePath) else {}
     if not path.layer_table.numbers.keys() & names:
         raise MismatchError(f"The path has none of the model's layers, such as {names[0]!r}.")
     found = {}

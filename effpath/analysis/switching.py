@@ -16,7 +16,8 @@ from effpath.capture.lowering.sums import stored_order
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import UnsupportedError, unknown_layer
 from effpath.core.structure import tensors
-from effpath.effects.circuit import Circuit, Reference
+from effpath.effects.circuit import Circuit
+from effpath.effects.measured import Reference
 from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.patching import as_mask
 from effpath.effects.sites import Site, SiteFinder

@@ -16,7 +16,8 @@ from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.kernels.jit import Array
 from effpath.paths import keys
 from effpath.paths.batch import PathBatch
-from effpath.paths.classes import ClassPath, ClassPaths
+from effpath.paths.class_path import ClassPath
+from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Layers, compared
 from effpath.paths.places import unit_layers
 from effpath.paths.sample import SamplePath, SamplePaths

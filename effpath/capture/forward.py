@@ -166,7 +166,7 @@ class ForwardPass(TorchFunctionMode):
             self.tracer.convolution_start = self._named
         if USER_RULES and (key := rule_key(module)):
             with quiet():
-                call.user_rule = UserCall(self.tracer, key, call)
+                call.user_rule = UserCall(self.tracer, key, call.name, module, call.args, call.kwargs)
         return call
 
     def leave_module(self, output: Any) -> Any:
@@ -207,7 +207,7 @@ class ForwardPass(TorchFunctionMode):
         call.first_step = self._named
         if name in USER_RULES:
             with quiet():
-                call.user_rule = UserCall(self.tracer, name, call)
+                call.user_rule = UserCall(self.tracer, name, call.name, None, call.args, call.kwargs)
         call.output = self._run(func, name, call.args, call.kwargs, True)
         with quiet():
             made_neurons = self._name_steps(call, name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -14,9 +14,6 @@ from effpath.capture.tracer import Tracer
 from effpath.core.errors import UnsupportedError
 from effpath.core.structure import map_tensors, tensors
 from effpath.trace import Step
-
-if TYPE_CHECKING:
-    from effpath.capture.forward import Call
 
 USER_RULES: dict[str, Callable[..., Any]] = {}
 """What ``register_rule`` was given, by the name of an op or a module class."""
@@ -30,20 +27,20 @@ def rule_key(module: nn.Module) -> str | None:
 class UserCall:
     """What a user's rule will need, taken before the call can change it."""
 
-    def __init__(self, tracer: Tracer, key: str, call: Call) -> None:
-        self._tracer, self._key, self._name = tracer, key, call.name
-        self._inputs = [
-            (v, tracer.memory.hold(t)) for t in tensors((call.args, call.kwargs)) if (v := tracer.value(t))
-        ]
-        given: dict[Any, Any] = dict(enumerate(call.args)) | call.kwargs
-        if call.module is not None:
-            attributes = vars(call.module).items()
+    def __init__(
+        self, tracer: Tracer, key: str, name: str, module: nn.Module | None, args: Any, kwargs: Any
+    ) -> None:
+        self._tracer, self._key, self._name = tracer, key, name
+        self._inputs = [(v, tracer.memory.hold(t)) for t in tensors((args, kwargs)) if (v := tracer.value(t))]
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        if module is not None:
+            attributes = vars(module).items()
             given |= {
                 k: v
                 for k, v in attributes
                 if k[0] != "_" and not isinstance(v, nn.Module) and not callable(v)
             }
-            given |= dict(itertools.chain(call.module.named_parameters(), call.module.named_buffers()))
+            given |= dict(itertools.chain(module.named_parameters(), module.named_buffers()))
         constants = {k: v for k, v in given.items() if not any(map(tracer.value, tensors(v)))}
         self._arguments = map_tensors(tracer.memory.hold, constants)
 

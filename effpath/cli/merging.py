@@ -6,8 +6,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from effpath.paths.classes import ClassPaths
-from effpath.paths.counts import Group, Merged, merged_jobs, stored_units
-from effpath.paths.tally import Tally
+from effpath.paths.counts import Group, Merged, merged_jobs
+from effpath.paths.tally import Tally, stored_units
 from effpath.store.files import IfExists
 
 

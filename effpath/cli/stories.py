@@ -15,7 +15,7 @@ from effpath.cli.effects import Effects
 from effpath.cli.job import LABEL, Job
 from effpath.cli.messages import note, warn
 from effpath.core.errors import EffpathError
-from effpath.effects.circuit import Reference
+from effpath.effects.measured import Reference
 from effpath.effects.sets import Circuits
 from effpath.paths.classes import ClassPaths
 from effpath.paths.places import unit_layers

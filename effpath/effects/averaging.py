@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from effpath.core.errors import MismatchError
-from effpath.effects.circuit import Circuit, Edges
+from effpath.effects.circuit import Circuit
+from effpath.effects.measured import Edges
 
 _SHARED_FACTS = ("target", "against", "predicted", "label", "position")
 

@@ -4,110 +4,30 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from effpath.core.errors import NotRecordedError
+from effpath.core.errors import MismatchError, NotRecordedError
+from effpath.effects.files import save_circuits
+from effpath.effects.measured import PORTS, Edges, Measured
 from effpath.effects.units import NODE_KINDS, SCORE, Units
 from effpath.kernels.jit import Array
+from effpath.store.files import IfExists
 
 if TYPE_CHECKING:
     import networkx as nx
 
-    from effpath.store.files import IfExists
-
-PORTS = ("input", "query", "key", "value")
 ESTIMATE = "effects are first-order estimates"
 
 
-@dataclass(frozen=True, eq=False)
-class Reference:
-    """Each unit's mean over some inputs and all positions. Pass it as ``reference=`` to spare that work."""
-
-    means: Mapping[str, Array]
-    """For each layer, [unit, feature]. A channel has one feature."""
-    samples: int
-    fingerprint: str
-
-    def __repr__(self) -> str:
-        return f"<Reference: the means of {len(self.means)} layers over {self.samples:,} samples>"
-
-
-@dataclass(frozen=True)
-class CircuitSettings:
-    """The model and the settings that made some circuits."""
-
-    model: str
-    fingerprint: str
-    classes: int
-    against: int | str | None
-    """The contrast: a class, ``"rest"``, ``"runner-up"``, or ``"chosen"`` for a class given for each sample."""
-    stand_in: str
-    """``"baseline"``, ``"mean"`` or ``"zero"``."""
-    steps: int = 1
-    task: str = "classification"
-    own_layers: bool = False
-    """Whether ``layers=`` chose the units."""
-    class_names: tuple[str, ...] | None = None
-    reference: Reference | None = field(default=None, compare=False, repr=False)
-
-    def class_name(self, index: int) -> str:
-        return self.class_names[index] if self.class_names else str(index)
-
-    def differences(self, other: CircuitSettings) -> list[str]:
-        """What would keep effects of the two from being averaged."""
-        names = {
-            "fingerprint": "model weights",
-            "against": "contrast",
-            "stand_in": "stand-ins",
-            "steps": "steps",
-            "own_layers": "the use of layers=",
-            "task": "task",
-        }
-        pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
-        return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]
-
-
-class Edges(NamedTuple):
-    ends: Array
-    """[edge, 3]: the numbers of the source, the reader and the port. Samples share this array where they can."""
-    effects: Array
-    complete: bool
-    """Whether these are all the edges, and not only those among some nodes."""
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit:
+class Circuit(Measured):
     """What each channel and head does for one score: to first order, what is lost when its stand-in replaces it."""
-
-    units: Units
-    row: Array
-    """The effects of all layers, side by side."""
-    settings: CircuitSettings
-    score: float
-    target: int | None = None
-    """The class explained. In a mean, this and the next fields are ``None`` unless all samples agree."""
-    against: int | None = None
-    """The other class of a contrast between two."""
-    predicted: int | None = None
-    label: int | None = None
-    position: int | None = None
-    """The token whose scores are explained, for a task on tokens."""
-    id: int | str | None = None
-    """The id that the sample was annotated with, or else its place in the input."""
-    key: int = 0
-    """A digest of the sample's input, the same as its path has."""
-    samples: int = 1
-    edges: Edges | None = None
-    by_position: Mapping[str, Array] = field(default_factory=dict)
-    chosen: Array | None = None
-    """The numbers of the nodes that ``top`` kept, strongest first."""
-    chosen_from: str | None = None
-    """The one kind of node that ``top`` chose among, if it was given one."""
 
     @property
     def layers(self) -> list[str]:
@@ -253,9 +173,7 @@ class Circuit:
 
     def similarity(self, other: Circuit, *, layer: str | None = None) -> float:
         """The cosine between the two circuits' effects: in one layer, or over all units. NaN if one has none."""
-        from effpath.effects.sets import Circuits
-
-        return float(Circuits([self]).similarity([other], layer=layer)[0, 0])
+        return float(cosines([self], [other], layer)[0, 0])
 
     def within(self, wider: Units) -> Circuit:
         """The same circuit among more layers, which have no effect."""
@@ -273,9 +191,7 @@ class Circuit:
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the circuit to HDF5. ``effpath.load`` gives it back."""
-        from effpath.effects.files import save_circuits
-
-        save_circuits(self, file, if_exists)
+        save_circuits([self], "one", None, file, if_exists)
 
     def close(self) -> None:
         """Circuits are read whole, so there is nothing to close."""
@@ -298,6 +214,36 @@ class Circuit:
         whose = f"of {self.samples:,} samples" if self.id is None else repr(self.id)
         edges = "" if self.edges is None else f", {len(self._shown_edges()):,} edges"
         return f"<Circuit {whose} for {self.explains}: {len(self.node_numbers()):,} nodes{edges}; {ESTIMATE}>"
+
+
+def checked_circuits(circuits: Iterable[Circuit]) -> tuple[Circuit, ...]:
+    circuits = tuple(circuits)
+    if wrong := [each for each in circuits if not isinstance(each, Circuit)]:
+        raise TypeError(f"Expected circuits, not {type(wrong[0]).__name__}.")
+    return circuits
+
+
+def units_of(circuits: Sequence[Circuit]) -> Units:
+    tables = {id(each.units): each.units for each in circuits}
+    return reduce(Units.joined, tables.values()) if tables else Units(())
+
+
+def stacked(circuits: Sequence[Circuit], units: Units, columns: Any) -> Array:
+    """Some columns of the effects among ``units``, with a row for each circuit."""
+    rows = [each.within(units).row[columns] for each in circuits]
+    return np.stack(rows) if rows else np.empty((0, 0), np.float32)
+
+
+def cosines(circuits: Sequence[Circuit], others: Iterable[Circuit], layer: str | None) -> Array:
+    others = checked_circuits(others)
+    mine, theirs = units_of(circuits), units_of(others)
+    if not mine.numbers.keys() & theirs.numbers.keys():
+        raise MismatchError("The circuits share no layer, so they cannot be compared.")
+    units = mine.joined(theirs)
+    columns = units.columns if layer is None else units.span(layer)
+    first, second = (stacked(each, units, columns).astype(np.float64) for each in (circuits, others))
+    lengths = np.outer(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
+    return (first @ second.T / np.where(lengths, lengths, np.nan)).clip(-1, 1)
 
 
 _NO_EDGES = (

@@ -15,8 +15,8 @@ from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.names import op_name
 from effpath.core.errors import UnsupportedError
 from effpath.core.structure import map_tensors, tensors
-from effpath.effects.circuit import PORTS
 from effpath.effects.matrices import matrix_of
+from effpath.effects.measured import PORTS
 from effpath.effects.sites import Key, Site
 from effpath.effects.watching import Blend, GradientWatcher, is_in_place, watched
 from effpath.trace import Step

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from effpath.effects.axes import SAMPLE, UNIT, Axes
 from effpath.effects.channel_edges import channel_edges, is_plain
-from effpath.effects.circuit import Edges
 from effpath.effects.cuts import QUERY, Cutter, GraphCut, pull, pusher
 from effpath.effects.matrices import each_times_matrix, times_matrix
+from effpath.effects.measured import Edges
 from effpath.effects.sites import Key
 from effpath.effects.sums import Sums
 from effpath.effects.units import Units

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import NonFiniteError
 from effpath.core.inputs import copied
-from effpath.effects.circuit import Circuit, CircuitSettings, Edges
+from effpath.effects.circuit import Circuit
 from effpath.effects.cuts import Cutter
 from effpath.effects.edges import EdgeSums
+from effpath.effects.measured import CircuitSettings, Edges
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout, Pass, parameter_names
 from effpath.effects.sites import Key, Site

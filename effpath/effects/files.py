@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from effpath.effects.circuit import PORTS, Circuit, CircuitSettings, Edges, Reference
-from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.effects.measured import PORTS, CircuitSettings, Edges, Measured, Reference
 from effpath.effects.units import NODE_KINDS, UnitLayer, Units
 from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
 from effpath.store.writer import Writer
 
-Result = Circuit | Circuits | ClassCircuits
 _FACTS = (
     "score",
     "target",
@@ -31,31 +29,20 @@ _FACTS = (
 )
 
 
-class _Source(Protocol):
-    def has(self, name: str) -> bool: ...
-    def array(self, name: str) -> np.ndarray: ...
-    def json(self, name: str) -> Any: ...
-
-
-def save_circuits(result: Result, file: FilePath, if_exists: str) -> None:
-    with writing(file, "circuits", if_exists) as out:
-        write_circuits(out, result)
-
-
-def write_circuits(out: Writer, result: Result) -> None:
-    """Write circuits into a group. Neighbours that share their layers, settings and shapes make one part."""
-    members = [result] if isinstance(result, Circuit) else result.members
+def save_circuits(
+    members: Sequence[Measured], holds: str, groups: list[Any] | None, file: FilePath, if_exists: str
+) -> None:
+    """``holds`` is ``"one"``, ``"samples"`` or ``"groups"``. Neighbours that share their traits make one part."""
     parts = [list(part) for _, part in itertools.groupby(members, _traits)]
     references = list({id(r): r for part in parts if (r := part[0].settings.reference)}.values())
-    holds = {Circuit: "one", Circuits: "samples", ClassCircuits: "groups"}[type(result)]
-    groups = list(result) if isinstance(result, ClassCircuits) else None
-    out["meta"] = json_array(
-        {"holds": holds, "groups": groups, "parts": len(parts), "references": len(references)}
-    )
-    for number, reference in enumerate(references):
-        write_reference(out.create_group(f"references/{number}"), reference)
-    for number, part in enumerate(parts):
-        _write_part(out.create_group(f"parts/{number}"), part, references)
+    with writing(file, "circuits", if_exists) as out:
+        out["meta"] = json_array(
+            {"holds": holds, "groups": groups, "parts": len(parts), "references": len(references)}
+        )
+        for number, reference in enumerate(references):
+            write_reference(out.create_group(f"references/{number}"), reference)
+        for number, part in enumerate(parts):
+            _write_part(out.create_group(f"parts/{number}"), part, references)
 
 
 def write_reference(out: Writer, reference: Reference) -> None:
@@ -66,13 +53,13 @@ def write_reference(out: Writer, reference: Reference) -> None:
     out["means"] = np.concatenate([each.reshape(-1) for each in reference.means.values()])
 
 
-def _traits(circuit: Circuit) -> tuple[Any, ...]:
+def _traits(circuit: Measured) -> tuple[Any, ...]:
     shapes = {name: each.shape for name, each in circuit.by_position.items()}
     edges = circuit.edges and circuit.edges.complete
     return circuit.units, circuit.settings, id(circuit.settings.reference), shapes, edges
 
 
-def _write_part(out: Writer, part: Sequence[Circuit], references: list[Reference]) -> None:
+def _write_part(out: Writer, part: Sequence[Measured], references: list[Reference]) -> None:
     first = part[0]
     reference = first.settings.reference
     facts = {name: [getattr(each, name) for each in part] for name in _FACTS}
@@ -97,25 +84,15 @@ def _write_part(out: Writer, part: Sequence[Circuit], references: list[Reference
         out["edges/effects"] = np.concatenate([each.effects for each in edges])
 
 
-def load_circuits(reader: Reader) -> Result:
-    with reader.checking():
-        result = read_circuits(reader)
-    reader.close()
-    return result
+def read_circuits(source: Reader) -> tuple[list[Measured], str, Any]:
+    """The members, ``holds`` and ``groups`` that ``save_circuits`` was given."""
+    meta = source.json("meta")
+    references = [read_reference(source, f"references/{n}/") for n in range(meta["references"])]
+    members = [each for n in range(meta["parts"]) for each in _read_part(source, f"parts/{n}/", references)]
+    return members, meta["holds"], meta["groups"]
 
 
-def read_circuits(source: _Source, group: str = "") -> Result:
-    """What ``write_circuits`` wrote into ``group``, whose name ends in a slash."""
-    meta = source.json(f"{group}meta")
-    references = [read_reference(source, f"{group}references/{n}/") for n in range(meta["references"])]
-    members = [c for n in range(meta["parts"]) for c in _read_part(source, f"{group}parts/{n}/", references)]
-    if meta["holds"] == "samples":
-        return Circuits(members)
-    require(len(members) == (1 if meta["holds"] == "one" else len(meta["groups"])), "circuits are missing")
-    return members[0] if meta["holds"] == "one" else ClassCircuits(dict(zip(meta["groups"], members)))
-
-
-def read_reference(source: _Source, group: str) -> Reference:
+def read_reference(source: Reader, group: str) -> Reference:
     meta, flat = source.json(f"{group}meta"), source.array(f"{group}means")
     ends = np.cumsum([0, *(units * features for units, features in meta["shapes"].values())])
     require(flat.shape == (ends[-1],), "the reference's means do not fit its layers")
@@ -125,7 +102,7 @@ def read_reference(source: _Source, group: str) -> Reference:
     )
 
 
-def _read_part(source: _Source, group: str, references: list[Reference]) -> list[Circuit]:
+def _read_part(source: Reader, group: str, references: list[Reference]) -> list[Measured]:
     meta, rows = source.json(f"{group}meta"), source.array(f"{group}effects")
     units, facts = Units(tuple(UnitLayer(**each) for each in meta["layers"])), meta["circuits"]
     require(
@@ -150,7 +127,7 @@ def _read_part(source: _Source, group: str, references: list[Reference]) -> list
         "a chosen node is unknown",
     )
     return [
-        Circuit(
+        Measured(
             units,
             row,
             settings,
@@ -163,7 +140,7 @@ def _read_part(source: _Source, group: str, references: list[Reference]) -> list
     ]
 
 
-def _read_edges(source: _Source, group: str, units: Units, complete: bool) -> list[Edges]:
+def _read_edges(source: Reader, group: str, units: Units, complete: bool) -> list[Edges]:
     ends, spans, effects = (source.array(f"{group}edges/{name}") for name in ("ends", "spans", "effects"))
     limits = (units.node_starts[-1], units.node_starts[-1] + 1, len(PORTS))
     require(ends.shape[1:] == (3,) and ((ends >= 0) & (ends < limits)).all(), "an edge joins unknown nodes")

@@ -17,9 +17,10 @@ from effpath.core.class_indices import whole_numbers
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.effects.batches import BatchPart, batches_of, is_loader, parts_of
-from effpath.effects.circuit import Circuit, CircuitSettings
+from effpath.effects.circuit import Circuit
 from effpath.effects.cuts import Cutter
 from effpath.effects.estimate import Estimate
+from effpath.effects.measured import CircuitSettings
 from effpath.effects.passes import Layout, chosen_sites
 from effpath.effects.sets import Circuits
 from effpath.effects.stand_ins import StandIns, paired, reference_of

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.structure import tensors
-from effpath.effects.circuit import Circuit, CircuitSettings, Reference
+from effpath.effects.circuit import Circuit
 from effpath.effects.estimate import one_question
 from effpath.effects.job import CircuitJob
+from effpath.effects.measured import CircuitSettings, Reference
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout
 from effpath.effects.sets import Circuits

@@ -5,20 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, overload
+from functools import cached_property
+from typing import Any, overload
 
 import numpy as np
 
-from effpath.core.errors import MismatchError
 from effpath.effects.averaging import means
-from effpath.effects.circuit import ESTIMATE, Circuit, CircuitSettings, Reference
+from effpath.effects.circuit import ESTIMATE, Circuit, checked_circuits, cosines, stacked, units_of
+from effpath.effects.files import read_circuits, save_circuits
+from effpath.effects.measured import CircuitSettings, Reference
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
 from effpath.paths.batch import checked_annotations
-
-if TYPE_CHECKING:
-    from effpath.store.files import IfExists
+from effpath.store.files import IfExists
+from effpath.store.reading import Reader, require
 
 CLASS_FIELDS = ("label", "target", "predicted")
 
@@ -27,9 +27,7 @@ class _Several:
     """What the two kinds of set share. Arrays have a row for each circuit."""
 
     def __init__(self, members: Iterable[Circuit]) -> None:
-        self.members = tuple(members)
-        if wrong := [each for each in self.members if not isinstance(each, Circuit)]:
-            raise TypeError(f"Expected circuits, not {type(wrong[0]).__name__}.")
+        self.members = checked_circuits(members)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -43,8 +41,7 @@ class _Several:
     @cached_property
     def units(self) -> Units:
         """The layers of all circuits. ``units.layers``, ``.indices`` and ``.kinds`` name the columns of ``array``."""
-        tables = {id(each.units): each.units for each in self.members}
-        return reduce(Units.joined, tables.values()) if tables else Units(())
+        return units_of(self.members)
 
     @property
     def layers(self) -> list[str]:
@@ -66,34 +63,24 @@ class _Several:
     @property
     def array(self) -> Array:
         """The effects, [circuit, unit]."""
-        return self._stacked(self.units, self.units.columns)
+        return stacked(self.members, self.units, self.units.columns)
 
     def effects(self, layer: str) -> Array:
         """One layer's effects, [circuit, unit]."""
-        return self._stacked(self.units, self.units.span(layer))
+        return stacked(self.members, self.units, self.units.span(layer))
 
     def heads(self) -> Array:
         """The heads' effects, [circuit, attention step, head]."""
         return np.stack([each.within(self.units).heads() for each in self.members])
-
-    def _stacked(self, units: Units, columns: Any) -> Array:
-        rows = [each.within(units).row[columns] for each in self.members]
-        return np.stack(rows) if rows else np.empty((0, 0), np.float32)
 
     def similarity(self, other: Any = None, *, layer: str | None = None) -> Array:
         """The cosines [circuit, circuit of ``other``] between effects: in one layer, or over all units.
 
         ``other`` is one circuit, several, or by default these same ones. A circuit with no effect gives NaN.
         """
-        if not isinstance(other := self if other is None else other, _Several):
-            other = Circuits([other] if isinstance(other, Circuit) else other)
-        if not self.units.numbers.keys() & other.units.numbers.keys():
-            raise MismatchError("The circuits share no layer, so they cannot be compared.")
-        units = self.units.joined(other.units)
-        columns = units.columns if layer is None else units.span(layer)
-        first, second = (each._stacked(units, columns).astype(np.float64) for each in (self, other))
-        lengths = np.outer(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
-        return (first @ second.T / np.where(lengths, lengths, np.nan)).clip(-1, 1)
+        if isinstance(other := self if other is None else other, _Several):
+            other = other.members
+        return cosines(self.members, [other] if isinstance(other, Circuit) else other, layer)
 
     def _table(self, of: Any, names: dict[str, Any]) -> dict[str, Array]:
         tables = [each.table(of) for each in self.members]
@@ -103,9 +90,8 @@ class _Several:
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the circuits to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
-        from effpath.effects.files import save_circuits
-
-        save_circuits(self, file, if_exists)  # type: ignore[arg-type]
+        groups = list(self) if isinstance(self, Mapping) else None
+        save_circuits(self.members, "samples" if groups is None else "groups", groups, file, if_exists)
 
     def close(self) -> None:
         """Circuits are read whole, so there is nothing to close."""
@@ -263,3 +249,13 @@ class ClassCircuits(_Several, Mapping[Any, Circuit]):
 
     def __repr__(self) -> str:
         return f"<ClassCircuits: {len(self):,} groups of {self.samples.sum():,} samples; {ESTIMATE}>"
+
+
+def load_circuits(reader: Reader) -> Circuit | Circuits | ClassCircuits:
+    found, holds, groups = read_circuits(reader)
+    reader.close()
+    members = [Circuit(**vars(each)) for each in found]
+    if holds == "samples":
+        return Circuits(members)
+    require(len(members) == (1 if holds == "one" else len(groups)), "circuits are missing")
+    return members[0] if holds == "one" else ClassCircuits(dict(zip(groups, members)))

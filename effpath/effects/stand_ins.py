@@ -19,7 +19,8 @@ from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import all_tensors, described_inputs
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.batches import batches_of
-from effpath.effects.circuit import Circuit, Reference
+from effpath.effects.circuit import Circuit
+from effpath.effects.measured import Reference
 from effpath.effects.passes import Layout, Pass, chosen_sites, parameter_names
 from effpath.effects.sets import Circuits, ClassCircuits
 from effpath.effects.sites import Key, Site, SiteFinder

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from effpath.core.errors import NonFiniteError, UnsupportedError, unknown_layer
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
-from effpath.effects.circuit import Circuit, CircuitSettings
+from effpath.effects.circuit import Circuit
+from effpath.effects.measured import CircuitSettings
 from effpath.effects.passes import Layout
 from effpath.effects.sites import Key, Site
 from effpath.effects.stand_ins import StandIns

@@ -11,14 +11,11 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from effpath.kernels.jit import Array
-from effpath.paths.layers import Layers, Unit, checked_unit, compared
+from effpath.paths.layers import Layers, Level, Unit, checked_unit, compared
 
 if TYPE_CHECKING:
     import networkx as nx
     from scipy import sparse
-
-    from effpath.paths.classes import ClassPath
-    from effpath.paths.graphs import Level
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +43,8 @@ class Path(ABC):
     """A set of units in each layer of a model. Indices are flat, row-major, and within one sample."""
 
     layer_table: Layers
+    connected = True
+    """Whether each unit leads to a logit. Those of an intersection or a difference need not."""
 
     @abstractmethod
     def _keys(self, unit: str, layer: int) -> Array:
@@ -58,10 +57,6 @@ class Path(ABC):
     @abstractmethod
     def _nodes(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
         """The indices of one layer's graph nodes, and their attributes."""
-
-    @abstractmethod
-    def _counted(self) -> ClassPath:
-        """This path as a class path."""
 
     @property
     def layers(self) -> list[str]:
@@ -133,20 +128,6 @@ class Path(ABC):
             shared = len(np.intersect1d(mine, theirs, assume_unique=True))
             both, either = both + shared, either + len(mine) + len(theirs) - shared
         return both / either if either else math.nan
-
-    def union(self, other: Path) -> ClassPath:
-        """The units of either path, with their counts added. Also ``a | b``."""
-        return self._counted()._combined(other._counted(), "union")
-
-    def intersection(self, other: Path) -> ClassPath:
-        """The units of both paths, each with its smaller count. Also ``a & b``."""
-        return self._counted()._combined(other._counted(), "intersection")
-
-    def difference(self, other: Path) -> ClassPath:
-        """The units of this path that the other lacks. Also ``a - b``."""
-        return self._counted()._combined(other._counted(), "difference")
-
-    __or__, __and__, __sub__ = union, intersection, difference
 
     def to_networkx(
         self,

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from effpath.paths.batch import Origin
-from effpath.paths.counts import Counts, Group, Header, checked_units, stored_units
+from effpath.paths.counts import Counts, Group, Header, checked_units
 from effpath.paths.examples import Examples
 from effpath.paths.layers import Layers
-from effpath.paths.tally import EMPTY, LAYER_SHIFT, Tally
+from effpath.paths.tally import EMPTY, LAYER_SHIFT, Tally, stored_units
 from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
 from effpath.store.writer import Writer

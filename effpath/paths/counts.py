@@ -17,19 +17,14 @@ from effpath.core.errors import MismatchError
 from effpath.core.threads import in_threads
 from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.examples import Examples
-from effpath.paths.layers import EDGE_UNITS, POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
-from effpath.paths.tally import EMPTY, LAYER_SHIFT, MEMBERS, Sum, Tally, tally_batch
+from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
+from effpath.paths.tally import EMPTY, LAYER_SHIFT, MEMBERS, Sum, Tally, stored_units, tally_batch
 
 Group = int | str
 Grouping = Literal["classes", "like classes", "numbers"]
 """What whole numbers among the groups are: the model's classes, the caller's numbers where they were the paths'
 labels or classes, or other numbers, such as folds."""
 _WORTH_THREADS = 200_000
-
-
-def stored_units(units: Sequence[str]) -> tuple[str, ...]:
-    """The units that a caller asked for, and those that effpath keeps beside them."""
-    return (*units, *(EDGE_UNITS if "channel" in units else ()), MEMBERS)
 
 
 def checked_units(units: str | Iterable[str]) -> tuple[Unit, ...]:

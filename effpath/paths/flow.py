@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from effpath.kernels.jit import Array
+from effpath.paths.batch import PathBatch
 from effpath.paths.layers import Layer
-from effpath.paths.sample import SamplePath
 from effpath.trace.graph import ENDS, MOVES
 
 _ONE_TERM = MOVES | {"max_pool", "affine", "activation"}
@@ -52,9 +52,9 @@ class _Places:
 class Flow:
     """Each neuron divides what it gets among its synapses, by their absolute contributions."""
 
-    def __init__(self, path: SamplePath) -> None:
-        self.path, self.layers = path, path.layer_table
-        self.found = {layer.name: path.found_in(i) for i, layer in enumerate(self.layers)}
+    def __init__(self, batch: PathBatch, row: int) -> None:
+        self.batch, self.row, self.layers = batch, row, batch.layers
+        self.found = {layer.name: found.row(row) for layer, found in zip(self.layers, batch.found)}
         places = _Places(max(layer.output.size for layer in self.layers))
         self.links = {layer.name: list(self._links(layer, places)) for layer in self.layers}
 
@@ -93,7 +93,7 @@ class Flow:
         For signs, two amounts flow. One is the evidence. The other counts positive where a higher neuron would
         raise the score, and turns each term of a sum into evidence for or against.
         """
-        path, arrived = self.path, {name: np.zeros(len(each.neuron)) for name, each in self.found.items()}
+        arrived = {name: np.zeros(len(each.neuron)) for name, each in self.found.items()}
 
         def hand_back(layer: Layer, amounts: Array) -> Iterator[tuple[str, Array]]:
             arrived[layer.name] += amounts[0]
@@ -105,7 +105,8 @@ class Flow:
                     moving[1] *= _slope(layer.kind, link.term, self.found[link.source].activation[link.place])
                 yield link.source, np.stack([link.added_up(each) for each in moving])
 
-        start = [path.direction, -1 if path.batch.single_logit and path.target == 0 else 1] if signed else [1]
+        falling = self.batch.single_logit and self.batch.samples.target[self.row] == 0
+        start = [int(self.batch.directions[self.row]), -1 if falling else 1] if signed else [1]
         self.sweep(np.outer(start, np.ones(len(arrived[self.layers[-1].name]))), hand_back)
         return arrived
 
@@ -121,15 +122,9 @@ class Flow:
             ends = (
                 alike if ends[0] in alike else ends[:1]
             )  # a token has a word, a position and a type embedding
-        return np.sum([_over_positions(self.path, layer, flows[layer.name]) for layer in ends], axis=0)
-
-
-def input_map(path: SamplePath, name: str | None, signed: bool) -> Array:
-    return Flow(path).input_map(name, signed)
-
-
-def neuron_flows(path: SamplePath, signed: bool = False) -> dict[str, Array]:
-    return Flow(path).arriving(signed)
+        return np.sum(
+            [_over_positions(end, self.found[end.name].neuron, flows[end.name]) for end in ends], axis=0
+        )
 
 
 def _sign(values: Array) -> Array:
@@ -143,10 +138,10 @@ def _slope(kind: str, term: Array, source: Array) -> Array:
     return np.where((source < 0) & ((term == -source) | np.isclose(term, source**2, 1e-6, 0)), -1, 1)
 
 
-def _over_positions(path: SamplePath, layer: Layer, flow: Array) -> Array:
+def _over_positions(layer: Layer, neurons: Array, flow: Array) -> Array:
     port = layer.output
     dense = np.zeros(port.size)
-    dense[path.neurons(layer.name)] = flow
+    dense[neurons] = flow
     dense = dense.reshape(port.shape)
     axis = port.channel_axis
     return dense.sum(axis) if axis is not None and (dense.ndim > 1 or layer.kind == "embedding") else dense

@@ -1,18 +1,25 @@
 """Paths as networkx graphs. Attributes are plain numbers and strings, so GraphML and GEXF can hold them."""
 
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Protocol
 
 import networkx as nx
 import numpy as np
 
 from effpath.kernels.jit import Array
-from effpath.paths.base import Path
-from effpath.paths.classes import ClassPath
-from effpath.paths.layers import Layer
+from effpath.paths.layers import Layer, Layers, Level
 
-Level = Literal["neuron", "channel", "layer"]
 _COARSER = {"neuron": 'level="channel"', "channel": 'level="layer"', "layer": "a larger max_edges="}
+
+
+class Drawable(Protocol):
+    """What a graph needs of a path."""
+
+    layer_table: Layers
+    connected: bool
+
+    def _edges(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]: ...
+    def _nodes(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]: ...
 
 
 class _Edges(NamedTuple):
@@ -25,7 +32,7 @@ class _Edges(NamedTuple):
     attributes: dict[str, Array]
 
 
-def build(path: Path, level: Level, threshold: float, max_edges: int) -> nx.DiGraph:
+def build(path: Drawable, level: Level, threshold: float, max_edges: int) -> nx.DiGraph:
     if level not in _COARSER:
         raise ValueError(f'level must be "neuron", "channel" or "layer", not {level!r}.')
     nodes, edges = _reaching_logit(path, level, threshold, max_edges)
@@ -46,16 +53,16 @@ def build(path: Path, level: Level, threshold: float, max_edges: int) -> nx.DiGr
 
 
 def _reaching_logit(
-    path: Path, level: Level, threshold: float, limit: int
+    path: Drawable, level: Level, threshold: float, limit: int
 ) -> tuple[dict[str, Array], list[_Edges]]:
     """From the logit back, the nodes and edges that are strong enough and lead to it.
 
     An intersection or a difference has gaps, so all its edges that are strong enough are kept.
     """
-    layers, connected = path.layer_table, not isinstance(path, ClassPath) or path.connected
+    layers = path.layer_table
     last, none = len(layers) - 1, np.empty(0, np.int64)
     into = cache(lambda number: _strong_edges(path, level, number, threshold))
-    if connected:
+    if path.connected:
         unexplored = {last: np.union1d(path._nodes(level, last)[0], _strong_edges(path, level, last, 0)[0])}
     else:
         unexplored = {number: np.unique(into(number)[0]) for number in range(len(layers))}
@@ -85,7 +92,7 @@ def _reaching_logit(
 
 
 def _strong_edges(
-    path: Path, level: Level, number: int, threshold: float
+    path: Drawable, level: Level, number: int, threshold: float
 ) -> tuple[Array, Array, Array, dict[str, Array]]:
     """The targets, operands, sources and attributes of the edges into a layer that reach the threshold."""
     keys, attributes = path._edges(level, number)
@@ -108,7 +115,7 @@ def _ids(level: Level, layer: str, index: Array) -> list[str]:
     return [layer if level == "layer" else f"{layer}:{i}" for i in index.tolist()]
 
 
-def _attributes(path: Path, level: Level, number: int, index: Array) -> list[dict[str, object]]:
+def _attributes(path: Drawable, level: Level, number: int, index: Array) -> list[dict[str, object]]:
     layer = path.layer_table[number]
     port = layer.output
     common: dict[str, object] = {"layer": layer.name, "kind": layer.kind, "depth": number}

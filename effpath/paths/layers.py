@@ -18,6 +18,9 @@ Unit = Literal["synapse", "weight", "neuron", "channel"]
 UNITS: tuple[Unit, ...] = ("synapse", "weight", "neuron", "channel")
 POSITIONAL = frozenset({"synapse", "neuron"})
 EDGE_UNITS = ("channel_edge", "layer_edge")
+Level = Literal["neuron", "channel", "layer"]
+EDGE_UNIT = {"neuron": "synapse", "channel": "channel_edge", "layer": "layer_edge"}
+"""The unit that a graph's edges are, at each level."""
 """Kept beside the channels, for the graphs of class paths."""
 
 

@@ -6,25 +6,24 @@ import bisect
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import numpy as np
 
 from effpath.core.selection import Selection
 from effpath.kernels.jit import Array
-from effpath.paths.base import Path
 from effpath.paths.batch import LayerPaths, PathBatch, checked_annotations
+from effpath.paths.class_path import ClassPath, Combinable
+from effpath.paths.flow import Flow
+from effpath.paths.layers import EDGE_UNIT, UNITS, Level
+from effpath.paths.sample_files import save_batches
+from effpath.paths.tally import Tally, tally_batch
+from effpath.store.files import IfExists
 
-if TYPE_CHECKING:
-    from effpath.paths.classes import ClassPath
-    from effpath.paths.graphs import Level
-    from effpath.store.files import IfExists
-
-EDGE_UNIT = {"neuron": "synapse", "channel": "channel_edge", "layer": "layer_edge"}
 _NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
 
-class SamplePath(Path):
+class SamplePath(Combinable):
     """The neurons, synapses and weights that carry one score of one sample."""
 
     def __init__(self, batch: PathBatch, row: int) -> None:
@@ -120,9 +119,7 @@ class SamplePath(Path):
 
         With ``signed``, what speaks for the target is positive, and what speaks against it negative.
         """
-        from effpath.paths.flow import input_map
-
-        return input_map(self, layer, signed)
+        return Flow(self.batch, self.row).input_map(layer, signed)
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the path to HDF5. ``effpath.load`` gives a sequence of one."""
@@ -155,9 +152,12 @@ class SamplePath(Path):
         }
 
     def _counted(self) -> ClassPath:
-        from effpath.paths.classes import ClassPaths
+        alone = self.batch.take(np.array([self.row]))
 
-        return ClassPaths.from_paths([self], [f"sample {self.id}"])[f"sample {self.id}"]
+        def read(unit: str) -> Tally:
+            return next(tally_batch(alone, unit, np.zeros(1, np.int64), 1))
+
+        return ClassPath(f"sample {self.id}", 1, self.layer_table, UNITS, read)
 
     def _facts(self) -> tuple[Any, ...]:
         explained = self.target, self.against, self.position
@@ -293,9 +293,7 @@ class SamplePaths(Sequence[SamplePath]):
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the paths to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
-        from effpath.paths.sample_files import save_paths
-
-        save_paths([self], file, if_exists)
+        save_batches(self.batches, file, if_exists)
 
     def close(self) -> None:
         """Sample paths are read whole, so there is nothing to close."""

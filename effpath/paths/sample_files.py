@@ -8,7 +8,6 @@ import numpy as np
 from effpath.kernels.jit import Array
 from effpath.paths.batch import LayerPaths, Origin, PathBatch, SampleFacts, objects
 from effpath.paths.layers import Layers
-from effpath.paths.sample import SamplePaths
 from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
 
@@ -114,12 +113,12 @@ def decode_batch(reader: Arrays, group: str) -> PathBatch:
     return PathBatch(layers, tuple(found), samples, origin)
 
 
-def save_paths(parts: Iterable[SamplePaths], file: FilePath, if_exists: str) -> None:
+def save_batches(parts: Iterable[PathBatch], file: FilePath, if_exists: str) -> None:
     """Write paths as they come, so that a long run need not hold them."""
     with writing(file, "sample_paths", if_exists) as out:
         stored_as: dict[bytes, str] = {}
         batches = 0
-        for batch in (batch for part in parts for batch in part.batches):
+        for batch in parts:
             for key, array in encode_batch(batch).items():
                 name = f"batches/{batches}/{key}"
                 if key in ("layers", "origin") and stored_as.setdefault(array.item(), name) != name:
@@ -130,7 +129,7 @@ def save_paths(parts: Iterable[SamplePaths], file: FilePath, if_exists: str) -> 
         out["meta"] = json_array({"batches": batches})
 
 
-def load_paths(reader: Reader) -> SamplePaths:
-    paths = SamplePaths(decode_batch(reader, f"batches/{i}") for i in range(reader.json("meta")["batches"]))
+def load_batches(reader: Reader) -> list[PathBatch]:
+    batches = [decode_batch(reader, f"batches/{i}") for i in range(reader.json("meta")["batches"])]
     reader.close()
-    return paths
+    return batches

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from effpath.core.errors import UnsupportedError
 from effpath.kernels.jit import Array
 from effpath.paths import keys
 from effpath.paths.batch import LayerPaths, PathBatch, SampleFacts
-from effpath.paths.layers import Layers
+from effpath.paths.layers import EDGE_UNITS, Layers
 
 LAYER_SHIFT = 50
 """A key is ``layer number << LAYER_SHIFT | key within the layer``, so one rising array serves all layers."""
@@ -66,6 +66,11 @@ class Tally(NamedTuple):
 
 
 EMPTY = Tally(np.empty(0, np.int64), np.empty(0, np.int32))
+
+
+def stored_units(units: Sequence[str]) -> tuple[str, ...]:
+    """The units that a caller asked for, and those that effpath keeps beside them."""
+    return (*units, *(EDGE_UNITS if "channel" in units else ()), MEMBERS)
 
 
 def local(tally: Tally) -> Array:

@@ -21,9 +21,9 @@ from typing import Any
 
 from effpath.core.errors import FileFormatError
 from effpath.paths.class_files import StoredCounts, save_counts
-from effpath.paths.counts import Counter, Counts, Group, Merged, stored_units
+from effpath.paths.counts import Counter, Counts, Group, Merged
 from effpath.paths.examples import Examples
-from effpath.paths.tally import Tally
+from effpath.paths.tally import Tally, stored_units
 from effpath.store.disk import make_folder
 from effpath.store.reading import Reader
 

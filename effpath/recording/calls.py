@@ -6,7 +6,7 @@ import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,13 +14,10 @@ from torch import Tensor
 from effpath.core import structure
 from effpath.core.errors import NotRecordedError
 from effpath.recording import quantised
+from effpath.recording.contents import Contents, StoredBatch
 from effpath.recording.manifest import tensor_name
 from effpath.recording.reading import Index, StoredField, joined
 from effpath.trace.codec import dtype_named
-
-if TYPE_CHECKING:
-    from effpath.recording.batch import Batch
-    from effpath.recording.run import Run
 
 
 class RecordedCall:
@@ -31,11 +28,15 @@ class RecordedCall:
     """
 
     def __init__(
-        self, run: Run, name: str, batch: Batch | None = None, arriving: Mapping[str, Tensor] | None = None
+        self,
+        contents: Contents,
+        name: str,
+        batch: StoredBatch | None = None,
+        arriving: Mapping[str, Tensor] | None = None,
     ) -> None:
         """Without a ``batch`` it spans the run. ``arriving`` holds the gradients of a running ``backward()``."""
-        self._run, self.name, self._batch, self._arriving = run, name, batch, arriving
-        self._store = run._store
+        self._contents, self.name, self._batch, self._arriving = contents, name, batch, arriving
+        self._store = contents.store
         self._chosen: int | Sequence[int] | None = None
 
     def __getitem__(self, samples: int | slice | Sequence[int]) -> RecordedCall:
@@ -78,7 +79,7 @@ class RecordedCall:
         """Autograd's total for each of the module's own parameters, over the backward passes of these batches."""
         if self._chosen is not None:
             raise NotRecordedError("Autograd gives parameter gradients for whole batches, not for samples.")
-        numbers = [self._batch.number] if self._batch else self._run._index.having(self.name)
+        numbers = [self._batch.number] if self._batch else self._contents.index.having(self.name)
         batches = [batch for batch in self._batches(numbers) if self.name in batch]
         totals: dict[str, Tensor] = {}
         counted = set()
@@ -96,7 +97,7 @@ class RecordedCall:
             )
         return totals
 
-    def _parameter_gradients(self, batch: Batch) -> dict[str, Tensor]:
+    def _parameter_gradients(self, batch: StoredBatch) -> dict[str, Tensor]:
         found = {}
         for name, (dtype, trained) in batch._entry(self.name)["parameters"].items():
             if (gradient := self._gradient(batch, "grad_parameters", name, dtype, ())) is not None:
@@ -109,8 +110,8 @@ class RecordedCall:
     @property
     def live_output(self) -> Any:
         """The latest batch's output, still attached to the graph, so that a loss on it trains the model."""
-        latest = self._batch or self._run.batches[self._numbers()[-1]]
-        live = self._run._live.get(latest.number, {}).get(self.name)
+        latest = self._batch_at(self._numbers()[-1])
+        live = self._contents.live.get(latest.number, {}).get(self.name)
         if live is None or self._chosen is not None:
             raise NotRecordedError(
                 f"The live output of {self.name!r} lasts while its batch is the latest, in the process that "
@@ -120,21 +121,24 @@ class RecordedCall:
         return self._assembled("output", latest._entry(self.name)["output"], found)
 
     def _numbers(self) -> Sequence[int]:
-        return [self._batch.number] if self._batch else self._run._index.spanned_by(self.name)
+        return [self._batch.number] if self._batch else self._contents.index.spanned_by(self.name)
 
-    def _batches(self, numbers: Sequence[int]) -> list[Batch]:
-        return [self._batch or self._run.batches[number] for number in numbers]
+    def _batches(self, numbers: Sequence[int]) -> list[StoredBatch]:
+        return list(map(self._batch_at, numbers))
 
-    def _first_batch(self) -> Batch:
+    def _batch_at(self, number: int) -> StoredBatch:
+        return self._batch or StoredBatch(self._contents, int(number))
+
+    def _first_batch(self) -> StoredBatch:
         """The first of these batches that has the call."""
         if self._chosen is not None:
             return self._pieces()[0][0]
-        return self._batch or next(b for n in self._numbers() if self.name in (b := self._run.batches[n]))
+        return self._batch or next(b for n in self._numbers() if self.name in (b := self._batch_at(n)))
 
     def _sizes(self) -> list[int]:
-        return [self._batch.samples] if self._batch else self._run._index.sizes(self._numbers())
+        return [self._batch.samples] if self._batch else self._contents.index.sizes(self._numbers())
 
-    def _pieces(self) -> list[tuple[Batch, range | None]]:
+    def _pieces(self) -> list[tuple[StoredBatch, range | None]]:
         """The batches to read, each with a run of its samples or ``None`` for all."""
         numbers = self._numbers()
         if self._chosen is None:
@@ -164,7 +168,7 @@ class RecordedCall:
             side, *joined(fields, f"{field} of {self.name!r}", isinstance(self._chosen, int))
         )
 
-    def _tensor(self, batch: Batch, field: str, i: int, index: Index) -> Any:
+    def _tensor(self, batch: StoredBatch, field: str, i: int, index: Index) -> Any:
         described = batch._entry(self.name)[f"{field.removeprefix('grad_')}s"][i]
         dtype = described["dtype"]
         if field.startswith("grad_"):
@@ -177,18 +181,18 @@ class RecordedCall:
         with self._store.checking():
             return self._store.tensor(name, dtype_named(dtype), index)
 
-    def _row_samples(self, batch: Batch, side: str, i: int) -> np.ndarray | None:
+    def _row_samples(self, batch: StoredBatch, side: str, i: int) -> np.ndarray | None:
         name = f"{batch._group}/forward/{tensor_name(self.name, f'{side}_samples', i)}"
         return self._store.array(name) if self._store.has(name) else None
 
-    def _has_gradient(self, batch: Batch, field: str, candidates: Any) -> bool:
+    def _has_gradient(self, batch: StoredBatch, field: str, candidates: Any) -> bool:
         names = (tensor_name(self.name, field, which) for which in candidates)
         if self._arriving is not None:
             return any(name in self._arriving for name in names)
         return any(self._store.has(f"{batch._group}/gradients/{name}") for name in names)
 
     def _gradient(
-        self, batch: Batch, field: str, which: int | str, dtype: str, index: Index
+        self, batch: StoredBatch, field: str, which: int | str, dtype: str, index: Index
     ) -> Tensor | None:
         name = tensor_name(self.name, field, which)
         if not self._has_gradient(batch, field, [which]):
@@ -198,8 +202,8 @@ class RecordedCall:
         with self._store.checking():
             return self._store.tensor(f"{batch._group}/gradients/{name}", dtype_named(dtype), index)
 
-    def _missing(self, batch: Batch, field: str, reason: str | None) -> NotRecordedError:
-        if self._arriving is None and not self._run.provenance["gradients"]:
+    def _missing(self, batch: StoredBatch, field: str, reason: str | None) -> NotRecordedError:
+        if self._arriving is None and not self._contents.provenance["gradients"]:
             reason = "the run was recorded without gradients=True"
         reason = reason or batch._entry(self.name)["no_grad_output"]
         reason = reason or "no backward() inside the block passed through it"
@@ -207,7 +211,7 @@ class RecordedCall:
 
     def _assembled(self, side: str, plain: Any, found: list[Any]) -> Any:
         """Put tensors into the call's structure: the very classes where this process has met them."""
-        known, template = self._run._templates.get((self.name, side), (None, None))
+        known, template = self._contents.templates.get((self.name, side), (None, None))
         if template is None or known != plain:
             return structure.from_json(plain, found.__getitem__)
         remaining = iter(found)

@@ -23,6 +23,7 @@ from effpath.core.selection import Selection
 from effpath.recording.array_stores import ArrayStore, FileStore, MemoryStore
 from effpath.recording.calls import RecordedCall
 from effpath.recording.choice import Choice, Selectors
+from effpath.recording.contents import Contents
 from effpath.recording.recorder import Recorder, Settings
 from effpath.recording.run import Run
 from effpath.store.files import IfExists, json_array
@@ -93,10 +94,10 @@ def record(
     }
     with _new_store(file, if_exists, compression) as store:
         store.put("meta", {"provenance": json_array(provenance)})
-        run = Run(store)
-        recorder = Recorder(model, run, settings)
+        contents = Contents(store)
+        recorder = Recorder(model, contents, settings)
         with observing(model, recorder, parts=True), recorder.running():
-            yield run
+            yield Run(contents)
     recorder.warn(stacklevel=4)
 
 

@@ -23,14 +23,14 @@ from effpath.core.inputs import input_tensors
 from effpath.paths.batch import PathBatch, checked_annotations
 from effpath.paths.sample_files import encode_annotations, encode_batch, encode_samples
 from effpath.recording.backward import BatchGradients, ParameterGradients, PassNumbers
-from effpath.recording.batch import paths_group
+from effpath.recording.batch import Batch, paths_group
 from effpath.recording.calls import RecordedCall
 from effpath.recording.choice import Choice
+from effpath.recording.contents import Contents
 from effpath.recording.hooked_walk import HookedWalk, Requests
 from effpath.recording.manifest import ForwardGroup, SeenCall
 from effpath.recording.open_batch import OpenBatch
 from effpath.recording.ownership import Ownership
-from effpath.recording.run import Run
 from effpath.store.files import json_array
 from effpath.trace import Trace, Value
 from effpath.trace.samples import SampleLayout
@@ -78,8 +78,8 @@ class _ForwardPass:
 
 
 class Recorder(Observer):
-    def __init__(self, model: nn.Module, run: Run, settings: Settings) -> None:
-        self._model, self._run, self._store, self._settings = model, run, run._store, settings
+    def __init__(self, model: nn.Module, contents: Contents, settings: Settings) -> None:
+        self._model, self._contents, self._store, self._settings = model, contents, contents.store, settings
         self._requests, self._cautions = Requests(settings.request, settings.ranked), Cautions()
         self._parameters, self._heap = ParameterGradients(), Heap()
         self._pass: _ForwardPass | None = None
@@ -90,12 +90,12 @@ class Recorder(Observer):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._run._recorder = self
+        self._contents.recorder = self
         try:
             yield
             self.finish_walk()
         finally:
-            self._run._recorder = None
+            self._contents.recorder = None
             self._close_pass()
             self._parameters.close()
 
@@ -114,9 +114,9 @@ class Recorder(Observer):
         self.finish_walk()
         self._close_pass()
         self._parameters.forget()
-        settings, number = self._settings, len(self._run.batches)
+        settings, number = self._settings, self._contents.index.count
         part = None if _stands_for(call.module, self._model) else call.name
-        self._run._live.pop(self._live_batches.pop(part, -1), None)
+        self._contents.live.pop(self._live_batches.pop(part, -1), None)
         keeps_trace, walks = part is None and settings.choice.everything, part is None and settings.paths
         gradients = BatchGradients(self, number, self._parameters)
         self._pass = _ForwardPass(
@@ -204,9 +204,9 @@ class Recorder(Observer):
         group.add_calls(calls, Ownership(layout), current.part)
         items = group.items | {"fingerprint": json_array(current.fingerprint), "sample_keys": keys}
         self._store.put(f"batches/{current.number}/forward", items, group.recurring, current.part or "")
-        self._run._index.count += 1
+        self._contents.index.count += 1
         current.gradients.stored = True
-        self._run._live[current.number], self._live_batches[current.part] = live, current.number
+        self._contents.live[current.number], self._live_batches[current.part] = live, current.number
         self._keep_templates(calls)
         if current.part is None:
             self._stored_paths = {}
@@ -233,7 +233,7 @@ class Recorder(Observer):
         for name, seen in calls.items():
             for side, snapshot in seen.sides().items():
                 if not isinstance(snapshot.template, Tensor):
-                    self._run._templates[name, side] = snapshot.plain, snapshot.template
+                    self._contents.templates[name, side] = snapshot.plain, snapshot.template
 
     # Paths
 
@@ -255,7 +255,8 @@ class Recorder(Observer):
             ) from None
         answers = Answers(plan, request, mask)
         self._classes = answers.classes
-        walk.begin(answers, tracer.trace, self._run.model, str(self._current.fingerprint), keys)
+        model = self._contents.provenance["model"]
+        walk.begin(answers, tracer.trace, model, str(self._current.fingerprint), keys)
 
     def finish_walk(self, batch: int | None = None) -> None:
         """Finish the latest batch's walk and store its paths, unless that is done or ``batch`` is another."""
@@ -267,7 +268,7 @@ class Recorder(Observer):
             for rank, pieces in enumerate(current.walk.finish())
             for piece, paths in enumerate(pieces)
         }
-        annotations = self._run.batches[current.number].annotations if found else {}
+        annotations = Batch(self._contents, current.number).annotations if found else {}
         for group, paths in reversed(found.items()):  # the first group says that all are there
             self._store.put(group, encode_batch(paths.annotated_by_sample(annotations)))
             self._cautions.note(paths)
@@ -275,13 +276,13 @@ class Recorder(Observer):
 
     def annotate(self, given: dict[str, Any], class_names: Sequence[str] | None) -> None:
         names = checked_annotations(0, self._classes, class_names=class_names).get("class_names")
-        if names and names != self._run.class_names:
+        if names and names != self._contents.class_names:
             self._store.put("meta", {"class_names": json_array(names)})
         if not given:
             return
-        if not self._run.batches:
+        if not self._contents.index.count:
             raise NotRecordedError("There is no batch to annotate yet: call the model first.")
-        batch = self._run.batches[self._run._index.main()[-1]]
+        batch = Batch(self._contents, self._contents.index.main()[-1])
         merged = batch.annotations | checked_annotations(batch.samples, self._classes, **given)
         for group, paths in self._stored_paths.items():
             self._store.put(group, encode_samples(paths.annotated_by_sample(merged)))
@@ -291,11 +292,13 @@ class Recorder(Observer):
     # The backward pass
 
     def is_open(self) -> bool:
-        return self._run._recorder is self
+        return self._contents.recorder is self
 
     def call_passed(self, batch: int, call: str, gradients: dict[str, Tensor]) -> None:
         if self._settings.on_backward:
-            self._settings.on_backward(RecordedCall(self._run, call, self._run.batches[batch], gradients))
+            self._settings.on_backward(
+                RecordedCall(self._contents, call, Batch(self._contents, batch), gradients)
+            )
 
     def backward_ended(self, batch: int, gradients: dict[str, Tensor], numbers: PassNumbers) -> None:
         if self._settings.gradients and gradients:

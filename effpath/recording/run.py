@@ -3,60 +3,54 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from effpath.capture.gradients import LiveTensor
 from effpath.capture.tracer import Tracer
 from effpath.core.class_indices import IGNORED
-from effpath.core.errors import NotRecordedError, UnknownLayerError, unknown_layer
+from effpath.core.errors import NotRecordedError
 from effpath.paths.sample import SamplePaths
-from effpath.recording.array_stores import ArrayStore, FileStore
-from effpath.recording.batch import Batch, Batches, BatchIndex, first_call
+from effpath.recording.array_stores import FileStore
+from effpath.recording.batch import Batch, Batches
 from effpath.recording.calls import RecordedCall
+from effpath.recording.contents import Contents, first_call
 from effpath.recording.replay import replay
 from effpath.store.files import IfExists
 from effpath.store.journal import rebuild
 from effpath.store.reading import Reader
 
-if TYPE_CHECKING:
-    from effpath.recording.recorder import Recorder
-
 
 class Run:
     """What ``record`` yields and ``load`` gives back. ``run[name]`` is one layer call, over all batches."""
 
-    def __init__(self, store: ArrayStore, batches: int = 0) -> None:
-        self._store, self._index = store, BatchIndex(store, batches)
-        self._recorder: Recorder | None = None
-        self._live: dict[int, dict[str, list[LiveTensor]]] = {}
-        self._templates: dict[tuple[str, str], tuple[Any, Any]] = {}
-        self.provenance: dict[str, Any] = store.json("meta/provenance")
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self.provenance: dict[str, Any] = contents.provenance
         """Versions, the model's name and fingerprint, and the recording's settings."""
         self.model: str = self.provenance["model"]
 
     @property
     def batches(self) -> Sequence[Batch]:
-        return Batches(self)
+        return Batches(self._contents)
 
     def _main_batches(self) -> Iterator[Batch]:
-        return (Batch(self, number) for number in self._index.main())
+        return (Batch(self._contents, number) for number in self._contents.index.main())
 
     @property
     def names(self) -> list[str]:
         """The recorded calls, in the order in which they began."""
-        return list(self._index.names())
+        return list(self._contents.index.names())
 
     @property
     def samples(self) -> int:
-        return sum(self._index.sizes(self._index.main()))
+        return sum(self._contents.index.sizes(self._contents.index.main()))
 
     def __contains__(self, name: str) -> bool:
-        return first_call(name) in self._index.names()
+        return first_call(name) in self._contents.index.names()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -66,34 +60,24 @@ class Run:
             raise NotRecordedError(
                 "The recording has no batches: the model has not been called in the block."
             )
-        if name not in self.batches[-1] and not self._index.spanned_by(first_call(name)):
-            raise self._unknown(name, self.names)
-        return RecordedCall(self, first_call(name))
-
-    def _unknown(self, name: Any, known: Iterable[str]) -> UnknownLayerError:
-        error = unknown_layer(name, known)
-        if self.provenance["layers"] is not None:
-            error.args = (f"{error} Only layers={self.provenance['layers']} were recorded.",)
-        return error
+        if name not in self.batches[-1] and not self._contents.index.spanned_by(first_call(name)):
+            raise self._contents.unknown(name, self.names)
+        return RecordedCall(self._contents, first_call(name))
 
     @property
     def paths(self) -> Any:
         """The ``SamplePaths`` that the backward hooks selected, or with several ranks a tuple of them."""
 
         def of_rank(rank: int) -> SamplePaths:
-            firsts = accumulate(self._index.sizes(self._index.main()), initial=0)
+            firsts = accumulate(self._contents.index.sizes(self._contents.index.main()), initial=0)
             batches = zip(self._main_batches(), firsts)
             return SamplePaths([each for batch, first in batches for each in batch._paths(rank, first)])
 
-        return self._by_rank(of_rank)
-
-    def _by_rank(self, of_rank: Callable[[int], SamplePaths]) -> SamplePaths | tuple[SamplePaths, ...]:
-        ranks = self.provenance.get("rank")
-        return tuple(map(of_rank, range(len(ranks)))) if isinstance(ranks, list) else of_rank(0)
+        return self._contents.by_rank(of_rank)
 
     @property
     def class_names(self) -> list[str] | None:
-        return self._store.json("meta/class_names") if self._store.has("meta/class_names") else None
+        return self._contents.class_names
 
     def _annotated(self, name: str) -> list[Any]:
         return [
@@ -125,10 +109,10 @@ class Run:
         class_names: Sequence[str] | None = None,
     ) -> None:
         """Give each sample of the latest batch a label, an id, a uint8 image or a list of tokens."""
-        if not self._recorder:
+        if not self._contents.recorder:
             raise NotRecordedError("A run can only be annotated inside its effpath.record block.")
         given = {"labels": labels, "ids": ids, "thumbnails": thumbnails, "tokens": tokens}
-        self._recorder.annotate({k: v for k, v in given.items() if v is not None}, class_names)
+        self._contents.recorder.annotate({k: v for k, v in given.items() if v is not None}, class_names)
 
     def explaining(
         self, *, target: Any = None, against: Any = None, positions: Any = None
@@ -137,10 +121,10 @@ class Run:
 
         The arguments are those of ``extract``, and take the place of what ``record`` was given.
         """
-        if not self._recorder:
+        if not self._contents.recorder:
             raise NotRecordedError("run.explaining only works inside the run's effpath.record block.")
         given = {"target": target, "against": against, "positions": positions}
-        return self._recorder.explaining({k: v for k, v in given.items() if v is not None})
+        return self._contents.recorder.explaining({k: v for k, v in given.items() if v is not None})
 
     def traced_batches(self) -> Iterator[tuple[Batch, Tracer, Any]]:
         """Each call of the model with its trace and its output, as if it had just run."""
@@ -155,23 +139,22 @@ class Run:
                     f"This recording holds only layers={self.provenance['layers']}. It lacks the op graph, the "
                     "weights and the other layers' tensors, which paths need: record again without layers=."
                 )
-            with self._store.checking():
-                tracer, output = replay(self._store, f"{batch._group}/forward", batch._manifest["trace"])
+            with self._contents.store.checking():
+                tracer, output = replay(
+                    self._contents.store, f"{batch._group}/forward", batch._manifest["trace"]
+                )
             yield batch, tracer, output
 
     def close(self) -> None:
         """Close the file, and let go of the latest batch's autograd graph."""
-        self._store.close()
-        self._live.clear()
+        self._contents.store.close()
+        self._contents.live.clear()
 
     def __enter__(self) -> Run:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recorder": None, "_live": {}, "_templates": {}}
 
     def __repr__(self) -> str:
         count = len(self.batches)
@@ -185,7 +168,7 @@ class Run:
 
 
 def load_run(reader: Reader) -> Run:
-    return Run(FileStore(reader), reader.count("batches"))
+    return Run(Contents(FileStore(reader), reader.count("batches")))
 
 
 def recover(

@@ -12,7 +12,7 @@ from effpath.kernels.jit import Array
 from effpath.paths import similarity
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Group
-from effpath.paths.flow import neuron_flows
+from effpath.paths.flow import Flow
 from effpath.paths.layers import Layer
 from effpath.paths.sample import SamplePath
 
@@ -79,7 +79,7 @@ def routes(paths: Sequence[SamplePath], classes: ClassPaths) -> list[Routes]:
 
 def _channel_edges(path: SamplePath, classes: ClassPaths) -> Iterator[RouteEdges]:
     """Each layer's edges, before there are rows: ``source_row`` is the operand, and ``target_row`` 0."""
-    flows, of_class = neuron_flows(path), _ClassEdges(path, classes)
+    flows, of_class = Flow(path.batch, path.row).arriving(), _ClassEdges(path, classes)
     for number, layer in enumerate(path.layer_table):
         keys, flow = _edge_flows(path, number, flows[layer.name])
         target, joined = np.divmod(keys, max(layer.source_channels, 1))

@@ -106,7 +106,8 @@ def path_story(
     if (
         runner_up is not None and path.batch.origin.classes > 2
     ):  # of two, it is the same question turned around
-        maps.append((question_of(runner_up, units.class_name), _signed_map(Flow(runner_up), None)))
+        second = _signed_map(Flow(runner_up.batch, runner_up.row), None)
+        maps.append((question_of(runner_up, units.class_name), second))
     return Story(
         question=question,
         picture=picture,
@@ -185,18 +186,18 @@ def _described(
 
 def _signed_map(flow: Flow, opposite: Flow | None) -> Map | None:
     """A path holds one side of the evidence, and its opposite the other. Each counts by its part of the score."""
-    path = flow.path
+    path = SamplePath(flow.batch, flow.row)
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
     evidence = flow.input_map(None, signed=True)
-    if opposite is not None and (own := _chosen_terms(path)):
-        evidence = evidence + opposite.input_map(None, signed=True) * _chosen_terms(opposite.path) / own
+    if opposite is not None and (own := _chosen_terms(flow)):
+        evidence = evidence + opposite.input_map(None, signed=True) * _chosen_terms(opposite) / own
     return pictures.signed_map(evidence, path.thumbnail, path.tokens)
 
 
-def _chosen_terms(path: SamplePath) -> float:
+def _chosen_terms(flow: Flow) -> float:
     """The size of the terms that a path took from its last weighted layer."""
-    return float(np.abs(path.found_in(path.layer_table.index(path.weighted_layers[-1])).contribution).sum())
+    return float(np.abs(flow.found[flow.layers.weighted[-1]].contribution).sum())
 
 
 def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -> dict[UnitId, Map | None]:

@@ -20,7 +20,7 @@ from effpath.trace.graph import ENDS
 
 class UnitFlows(Flow):
     def __init__(self, path: SamplePath) -> None:
-        super().__init__(path)
+        super().__init__(path.batch, path.row)
         self.units = unit_layers(self.layers)
 
     @cached_property

@@ -45,8 +45,9 @@ def extract(
     from effpath.cli.accuracy import Accuracy
     from effpath.cli.job import Job
     from effpath.cli.messages import InputError
+    from effpath.paths.batch import PathBatch
     from effpath.paths.sample import SamplePaths
-    from effpath.paths.sample_files import save_paths
+    from effpath.paths.sample_files import save_batches
     from effpath.store.files import checked_destination
     from effpath.walk.cautions import Cautions
 
@@ -61,18 +62,18 @@ def extract(
     sizes: list[int] = []
     explained: set[int] = set()
 
-    def parts() -> Iterator[SamplePaths]:
+    def batches() -> Iterator[PathBatch]:
         for found in job.paths(samples, request):
             accuracy.add_paths(found[0])
             explained.update(found[0].column("number").tolist())
             sizes.extend(path.size() for paths in found for path in paths)
             for batch in (batch for paths in found for batch in paths.batches):
                 cautions.note(batch)
-            yield from found
+                yield batch
         if not sizes:
             raise InputError("No sample has a label that is predicted, so there is no path. Give --target.")
 
-    save_paths(parts(), out, if_exists)
+    save_batches(batches(), out, if_exists)
     cautions.warn()
     figures = {"samples": len(explained), "accuracy": accuracy.checked(), "paths": len(sizes)}
     show(figures | {"mean_synapses": sum(sizes) / len(sizes), "file": out}, as_json)

@@ -9,7 +9,8 @@ import plotly.graph_objects as go
 
 from effpath.analysis.detector import Detector
 from effpath.core.errors import unknown_layer
-from effpath.paths.classes import ClassPaths, check_kept
+from effpath.paths.class_path import check_kept
+from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit, checked_unit
 from effpath.report.figures import depth, sets
 from effpath.report.figures.matrix import Clustering, class_matrix
