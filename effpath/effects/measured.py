@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from effpath.core.errors import differing_fields
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
 
@@ -56,8 +57,7 @@ class CircuitSettings:
             "own_layers": "the use of layers=",
             "task": "task",
         }
-        pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
-        return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]
+        return differing_fields(self, other, names)
 
 
 class Edges(NamedTuple):

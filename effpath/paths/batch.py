@@ -12,6 +12,7 @@ from torch import Tensor
 
 from effpath.core import selection
 from effpath.core.class_indices import by_position, class_indices, whole_numbers
+from effpath.core.errors import differing_fields
 from effpath.core.selection import Selection
 from effpath.kernels.jit import Array
 from effpath.paths import keys
@@ -239,8 +240,7 @@ class Origin:
             "against": "contrast",
             "task": "task",
         }
-        pairs = {label: (getattr(self, name), getattr(other, name)) for name, label in names.items()}
-        return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]
+        return differing_fields(self, other, names)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"select": self.select.to_json(), "rank": self.rank and int(self.rank)}
