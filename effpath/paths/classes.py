@@ -20,11 +20,7 @@ from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.class_path import ClassPath, check_kept
 from effpath.paths.counts import Counter, Counts, Group, Grouping, Header, group_keys, merged_jobs
 from effpath.paths.examples import Examples
-from effpath.paths.layers import (
-    UNITS,
-    Unit,
-    checked_unit,
-)
+from effpath.paths.layers import UNITS, Unit, checked_unit
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.paths.tally import Sum

@@ -18,10 +18,10 @@ Unit = Literal["synapse", "weight", "neuron", "channel"]
 UNITS: tuple[Unit, ...] = ("synapse", "weight", "neuron", "channel")
 POSITIONAL = frozenset({"synapse", "neuron"})
 EDGE_UNITS = ("channel_edge", "layer_edge")
+"""Kept beside the channels, for the graphs of class paths."""
 Level = Literal["neuron", "channel", "layer"]
 EDGE_UNIT = {"neuron": "synapse", "channel": "channel_edge", "layer": "layer_edge"}
 """The unit that a graph's edges are, at each level."""
-"""Kept beside the channels, for the graphs of class paths."""
 
 
 def checked_unit(unit: str) -> str:

@@ -94,8 +94,6 @@ class Batches(Sequence[Batch]):
 
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
-        return (
-            Batch(self._contents, chosen)
-            if isinstance(chosen, int)
-            else [Batch(self._contents, i) for i in chosen]
-        )
+        if isinstance(chosen, int):
+            return Batch(self._contents, chosen)
+        return [Batch(self._contents, i) for i in chosen]

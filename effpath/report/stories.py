@@ -102,11 +102,11 @@ def path_story(
             name: each.clip(min=0) * (inner[name] > 0) for name, each in values.items() if name in inner
         }
         graphs = path_graphs(flows, ranked(on_path, max(sizes)), units, picture, question.target, key, sizes)
-    maps = [(question, _signed_map(flows, other_side if path.weighted_layers else None))]
+    maps = [(question, _signed_map(path, flows, other_side if path.weighted_layers else None))]
     if (
         runner_up is not None and path.batch.origin.classes > 2
     ):  # of two, it is the same question turned around
-        second = _signed_map(Flow(runner_up.batch, runner_up.row), None)
+        second = _signed_map(runner_up, Flow(runner_up.batch, runner_up.row), None)
         maps.append((question_of(runner_up, units.class_name), second))
     return Story(
         question=question,
@@ -184,9 +184,8 @@ def _described(
     return found
 
 
-def _signed_map(flow: Flow, opposite: Flow | None) -> Map | None:
+def _signed_map(path: SamplePath, flow: Flow, opposite: Flow | None) -> Map | None:
     """A path holds one side of the evidence, and its opposite the other. Each counts by its part of the score."""
-    path = SamplePath(flow.batch, flow.row)
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
     evidence = flow.input_map(None, signed=True)
