@@ -6,6 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import effpath
+
+pytest.importorskip("captum")
 from experiments import cifar, circuits_cifar, circuits_ioi
 
 pytestmark = pytest.mark.slow

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+pytest.importorskip("cleanlab")
 from experiments import backdoor_hunt, backdoors, labels, pruning
 
 pytestmark = pytest.mark.slow
