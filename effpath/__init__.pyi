@@ -1,16 +1,16 @@
 """The public names. ``__init__.py`` imports each when it is first used."""
 
-from .analysis.ablation import ablate as ablate
 from .analysis.calibration import calibrate as calibrate
-from .analysis.detector import Detector as Detector
-from .analysis.differences import differences as differences
-from .analysis.faithfulness import faithfulness as faithfulness
-from .analysis.importance import importance as importance
-from .analysis.outliers import clusters as clusters
-from .analysis.outliers import outliers as outliers
-from .analysis.repair import choose_repair as choose_repair
+from .analysis.detection.detector import Detector as Detector
+from .analysis.editing.ablation import ablate as ablate
+from .analysis.editing.repair import choose_repair as choose_repair
+from .analysis.editing.switching import switch_off as switch_off
+from .analysis.faithfulness.measure import faithfulness as faithfulness
+from .analysis.groups.differences import differences as differences
+from .analysis.groups.importance import importance as importance
+from .analysis.groups.outliers import clusters as clusters
+from .analysis.groups.outliers import outliers as outliers
 from .analysis.support import unsupported_ops as unsupported_ops
-from .analysis.switching import switch_off as switch_off
 from .core.errors import EffpathError as EffpathError
 from .core.errors import FileFormatError as FileFormatError
 from .core.errors import MismatchError as MismatchError
@@ -22,10 +22,10 @@ from .core.selection import Forward as Forward
 from .core.selection import Hybrid as Hybrid
 from .core.selection import LastLayers as LastLayers
 from .effects.circuit import Circuit as Circuit
+from .effects.circuit_sets import Circuits as Circuits
+from .effects.circuit_sets import ClassCircuits as ClassCircuits
 from .effects.circuits import circuits as circuits
 from .effects.patching import patch as patch
-from .effects.sets import Circuits as Circuits
-from .effects.sets import ClassCircuits as ClassCircuits
 from .extraction.extract import extract as extract
 from .loading import load as load
 from .paths.class_path import ClassPath as ClassPath

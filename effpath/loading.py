@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from effpath.analysis.detector import load_detector
+from effpath.analysis.detection.detector import load_detector
 from effpath.core.errors import FileFormatError
-from effpath.effects.sets import load_circuits
+from effpath.effects.circuit_sets import load_circuits
 from effpath.paths.class_files import StoredCounts
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePaths

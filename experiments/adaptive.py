@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import effpath
-from effpath.analysis.detector_neighbours import MEASURES
+from effpath.analysis.detection.neighbours import MEASURES
 from experiments.attacks import BATCH, Examples, logits
 from experiments.caching import cached
 from experiments.layers import outputs, pooled

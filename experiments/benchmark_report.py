@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 import effpath
-from effpath.cli.data import load_data
-from effpath.cli.models import load_classifier
+from effpath.sources.data import load_data
+from effpath.sources.models import load_classifier
 from experiments import measuring
 from experiments.results import Results
 

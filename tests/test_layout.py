@@ -8,7 +8,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 TOP_TO_BOTTOM = [
-    "__main__", "cli", "report", "loading", "analysis", "effects", "profiling", "extraction", "recording",
+    "__main__", "cli", "explaining", "report", "sources", "loading", "analysis", "profiling", "extraction",
+    "relevance", "effects", "recording",
     "walk", "capture", "paths", "store", "trace", "kernels", "core",
 ]  # fmt: skip
 SOURCES = sorted(set((ROOT / "effpath").rglob("*.py")) - {ROOT / "effpath" / "__init__.py"})

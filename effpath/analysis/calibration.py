@@ -15,7 +15,7 @@ from effpath.capture.running import ModelInputs, evaluating, traced
 from effpath.core.selection import Absolute, Cumulative, Forward, Hybrid, Selection
 from effpath.kernels.terms import Cut
 from effpath.trace import Step
-from effpath.walk.aim import aim
+from effpath.walk.explained_score import explained_score
 from effpath.walk.plan import Plan
 from effpath.walk.request import Request
 from effpath.walk.rules import Critical, Links
@@ -47,7 +47,7 @@ def calibrate(
         plan = request.plan(tracer, output)
         logits = plan.logits()
         every = torch.ones(plan.samples, dtype=torch.bool, device=plan.device)
-        start = Start.of(logits, aim(logits.values, request, logits.scores), request, every)
+        start = Start.of(logits, explained_score(logits.values, request, logits.scores), request, every)
         visits = [each for each in Walk(plan, start).back_to(0) if each.step.weighted]
         choices: dict[str, Selection] = {}
         if variant is Forward:

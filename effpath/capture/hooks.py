@@ -20,7 +20,7 @@ from effpath.capture.names import module_names, unwrap
 from effpath.capture.threads import calling, in_own_work
 from effpath.capture.tracer import Tracer, quiet
 from effpath.core.errors import UnsupportedError
-from effpath.store.shield import uninterrupted
+from effpath.store.deferred_errors import uninterrupted
 
 _hooked: dict[nn.Module, ModelHooks] = {}
 _hooking = threading.RLock()

@@ -11,8 +11,8 @@ import click
 
 from effpath import __version__
 from effpath.cli.commands import COMMANDS
-from effpath.cli.messages import InputError, warn
 from effpath.core.errors import EffpathError
+from effpath.core.messages import InputError, warn
 
 # The library's errors name its keywords. A user of the commands knows them as options.
 _AS_OPTIONS: dict[str, Any] = {

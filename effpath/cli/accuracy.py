@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from effpath.cli.messages import warn
+from effpath.core.messages import warn
 from effpath.paths.batch import STANDING_ALONE
 from effpath.paths.sample import SamplePaths
 

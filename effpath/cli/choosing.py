@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from effpath.cli.data.labels import class_index, find_class
-from effpath.cli.messages import InputError, some
 from effpath.cli.stored import found_like, of_rank, origin_of, ranks_of
+from effpath.core.messages import InputError, some
 from effpath.effects.circuit import Circuit
-from effpath.effects.sets import Circuits
+from effpath.effects.circuit_sets import Circuits
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
+from effpath.sources.data.labels import class_index, find_class
 
 
 def one_class(file: Path, classes: Any, wanted: str | None) -> tuple[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from effpath.cli.messages import InputError
 from effpath.core.errors import unknown_layer
+from effpath.core.messages import InputError
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit
 from effpath.paths.sample import SamplePaths

@@ -11,9 +11,8 @@ import torch
 from tqdm import tqdm
 
 from effpath.cli.accuracy import Accuracy
-from effpath.cli.data import Data
 from effpath.cli.job import Job
-from effpath.cli.messages import InputError, warn
+from effpath.core.messages import InputError, warn
 from effpath.extraction.live import DEFAULT_MEMORY
 from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPaths
@@ -21,10 +20,11 @@ from effpath.paths.counts import checked_units
 from effpath.paths.examples import DEFAULT_EXAMPLES
 from effpath.paths.layers import UNITS, Unit
 from effpath.paths.sample import SamplePaths
+from effpath.profiling.distributed import Processes
 from effpath.profiling.labels import annotated
 from effpath.profiling.parts import Parts
 from effpath.profiling.profile import profile
-from effpath.profiling.team import Team
+from effpath.sources.data import Data
 from effpath.store.files import IfExists
 from effpath.walk.request import Request
 
@@ -108,7 +108,9 @@ def _from_paths(
     if_exists: IfExists = "error",
 ) -> ClassPaths:
     """What ``profile`` would give for the samples of these paths."""
-    parts = Parts(checked_units(units), out, if_exists, Team(shard=False), math.inf, DEFAULT_MEMORY, examples)
+    parts = Parts(
+        checked_units(units), out, if_exists, Processes(shard=False), math.inf, DEFAULT_MEMORY, examples
+    )
     for batch in batches:
         (batch,) = annotated([batch], 0, None, None, {})
         batch = batch.take((batch.samples.label >= 0).nonzero()[0])

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 import effpath
 from effpath.cli import digits, stories
-from effpath.cli.messages import note
 from effpath.cli.writing import write_graph, write_weights
+from effpath.core.messages import note
 from effpath.report.samples import story_rows
 
 _TRAINING_IMAGES, _IMAGES_TO_FIT, _EPSILON = 1200, 250, 0.15

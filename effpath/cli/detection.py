@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 
-from effpath.analysis.detector import Detector
-from effpath.cli.data import Data
+from effpath.analysis.detection.detector import Detector
 from effpath.cli.job import Job
-from effpath.cli.messages import InputError
 from effpath.cli.stored import finest
+from effpath.core.messages import InputError
 from effpath.paths.classes import ClassPaths
+from effpath.sources.data import Data
 
 
 def new_detector(job: Job, classes: ClassPaths, reference: Path | None) -> Detector:

@@ -7,12 +7,12 @@ from typing import Any
 import effpath
 from effpath.capture.running import evaluating
 from effpath.cli.counting import can_count
-from effpath.cli.data import Data
-from effpath.cli.data.samples import LoadedBatch
 from effpath.cli.job import LABEL, Job
-from effpath.cli.messages import InputError
-from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.core.messages import InputError
+from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.stand_ins import reference_of
+from effpath.sources.data import Data
+from effpath.sources.data.samples import LoadedBatch
 from effpath.walk.request import Request
 
 #: How many samples give the means that stand in for the units.

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from effpath.cli.data.labels import class_index
-from effpath.cli.data.rows import read_csv, read_lines
 from effpath.cli.effects import Effects
 from effpath.cli.job import Job
-from effpath.cli.messages import InputError, some
 from effpath.cli.stored import is_stored, kind_of, of_rank, opened, ranks_of
-from effpath.effects.sets import Circuits
+from effpath.core.messages import InputError, some
+from effpath.effects.circuit_sets import Circuits
 from effpath.paths.sample import SamplePaths
+from effpath.sources.data.labels import class_index
+from effpath.sources.data.rows import read_csv, read_lines
 
 Explained = SamplePaths | Circuits
 

@@ -11,18 +11,18 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from effpath.capture.running import ModelInputs, evaluating
-from effpath.cli.data import Data, load_data
-from effpath.cli.data.labels import UnknownLabels, class_index
-from effpath.cli.data.samples import LoadedBatch
-from effpath.cli.messages import InputError, note
-from effpath.cli.models import Classifier, load_classifier
 from effpath.cli.stored import is_stored, of_rank, opened, origin_of
 from effpath.core.class_indices import IGNORED, whole_numbers
+from effpath.core.messages import InputError, note
 from effpath.core.selection import LastLayers, chosen
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import Origin, checked_annotations
 from effpath.paths.sample import SamplePaths
+from effpath.sources.data import Data, load_data
+from effpath.sources.data.labels import UnknownLabels, class_index
+from effpath.sources.data.samples import LoadedBatch
+from effpath.sources.models import Classifier, load_classifier
 from effpath.walk.request import Request
 
 #: As a request's target: each sample's own label.

@@ -7,12 +7,12 @@ from typing import Any
 import effpath
 from effpath.cli import counting, stories
 from effpath.cli.accuracy import Accuracy
-from effpath.cli.data import Data
 from effpath.cli.job import Job
-from effpath.cli.messages import InputError, note
+from effpath.core.messages import InputError, note
 from effpath.paths.classes import ClassPaths
 from effpath.paths.examples import DEFAULT_EXAMPLES
 from effpath.paths.sample import SamplePaths
+from effpath.sources.data import Data
 from effpath.walk.request import Request
 
 _MOST_PATHS, _MOST_BYTES = 5000, 2 * 2**30

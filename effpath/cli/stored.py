@@ -7,7 +7,7 @@ from typing import Any
 import click
 import numpy as np
 
-from effpath.cli.messages import InputError
+from effpath.core.messages import InputError
 from effpath.extraction.extract import extract
 from effpath.loading import load
 from effpath.paths.batch import STANDING_ALONE, Origin

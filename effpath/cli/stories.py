@@ -10,17 +10,17 @@ from typing import Any
 from torch import nn
 
 import effpath
-from effpath.cli.data import Data
 from effpath.cli.effects import Effects
 from effpath.cli.job import LABEL, Job
-from effpath.cli.messages import note, warn
 from effpath.core.errors import EffpathError
-from effpath.effects.measured import Reference
-from effpath.effects.sets import Circuits
+from effpath.core.messages import note, warn
+from effpath.effects.circuit_data import Reference
+from effpath.effects.circuit_sets import Circuits
 from effpath.paths.classes import ClassPaths
-from effpath.paths.places import unit_layers
 from effpath.paths.sample import SamplePaths
+from effpath.paths.unit_layers import unit_layers
 from effpath.report.samples import story_rows
+from effpath.sources.data import Data
 from effpath.walk.request import Request
 
 #: How many samples give the class circuits and the units' means, and how many the faithfulness curves.

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from effpath.analysis.detector import Detector
-from effpath.analysis.faithfulness_curves import Faithfulness
+from effpath.analysis.detection.detector import Detector
+from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.cli.accuracy import Accuracy
 from effpath.cli.stored import class_figures, of_rank, origin_figures, ranks_of, sample_count
 from effpath.effects.circuit import Circuit
-from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
 

@@ -11,17 +11,17 @@ import pandas as pd
 import torch
 from torch import nn
 
-from effpath.analysis.repair import choose_repair
-from effpath.analysis.switching import switch_off
-from effpath.cli.data import Data
-from effpath.cli.data.labels import find_class
-from effpath.cli.data.numbers import read_numbers
-from effpath.cli.data.rows import read_csv
+from effpath.analysis.editing.repair import choose_repair
+from effpath.analysis.editing.switching import switch_off
 from effpath.cli.effects import Effects
 from effpath.cli.job import Job
-from effpath.cli.messages import InputError, some
 from effpath.core.class_indices import by_position
+from effpath.core.messages import InputError, some
 from effpath.paths.batch import STANDING_ALONE
+from effpath.sources.data import Data
+from effpath.sources.data.labels import find_class
+from effpath.sources.data.numbers import read_numbers
+from effpath.sources.data.rows import read_csv
 
 #: A layer's name, and the index of a channel or head in it.
 Unit = tuple[str, int]

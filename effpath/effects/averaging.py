@@ -9,7 +9,7 @@ import numpy as np
 
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
-from effpath.effects.measured import Edges
+from effpath.effects.circuit_data import Edges
 
 _SHARED_FACTS = ("target", "against", "predicted", "label", "position")
 

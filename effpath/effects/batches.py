@@ -14,7 +14,7 @@ from effpath.capture.running import ModelInputs
 from effpath.core.inputs import input_tensors
 from effpath.core.structure import tensors
 from effpath.effects.passes import Layout
-from effpath.extraction.cutting import check_cut
+from effpath.walk.batch_splitting import check_cut
 from effpath.walk.request import Request
 
 

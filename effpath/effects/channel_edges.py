@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from effpath.effects.axes import UNIT, Axes
-from effpath.effects.cuts import GraphCut
+from effpath.effects.graph_cuts import GraphCut
 
 _WEIGHT_GRADIENTS = {3: conv1d_weight, 4: conv2d_weight, 5: conv3d_weight}
 _TOLERANCE = 1e-2

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from effpath.core.errors import MismatchError, NotRecordedError
+from effpath.effects.circuit_data import PORTS, CircuitData, Edges
 from effpath.effects.files import save_circuits
-from effpath.effects.measured import PORTS, Edges, Measured
 from effpath.effects.units import NODE_KINDS, SCORE, Units
 from effpath.kernels.jit import Array
 from effpath.store.files import IfExists
@@ -26,7 +26,7 @@ ESTIMATE = "effects are first-order estimates"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit(Measured):
+class Circuit(CircuitData):
     """What each channel and head does for one score: to first order, what is lost when its stand-in replaces it."""
 
     @property

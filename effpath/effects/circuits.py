@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from effpath.capture.running import evaluating
 from effpath.effects.circuit import Circuit
-from effpath.effects.job import CircuitJob
+from effpath.effects.circuit_sets import CLASS_FIELDS, Circuits, ClassCircuits
+from effpath.effects.live import CircuitJob
 from effpath.effects.recorded import from_recording
-from effpath.effects.sets import CLASS_FIELDS, Circuits, ClassCircuits
 from effpath.effects.stand_ins import check_one_kind
-from effpath.recording.choice import Selectors
+from effpath.recording.layer_choice import Selectors
 from effpath.recording.run import Run
 from effpath.walk.request import Request
 

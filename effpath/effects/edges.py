@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from effpath.effects.activation_sites import Key
+from effpath.effects.attribution import Attribution
 from effpath.effects.axes import SAMPLE, UNIT, Axes
 from effpath.effects.channel_edges import channel_edges, is_plain
-from effpath.effects.cuts import QUERY, Cutter, GraphCut, pull, pusher
+from effpath.effects.circuit_data import Edges
+from effpath.effects.graph_cuts import QUERY, Cutter, GraphCut, pull, pusher
 from effpath.effects.matrices import each_times_matrix, times_matrix
-from effpath.effects.measured import Edges
-from effpath.effects.sites import Key
-from effpath.effects.sums import Sums
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
 from effpath.trace.indexing import working
@@ -36,7 +36,7 @@ Link = tuple[Key, Key | None, int]
 class EdgeSums:
     """The edges among the ``wanted`` nodes [sample, node] of one batch, summed over its passes."""
 
-    def __init__(self, sums: Sums, units: Units, wanted: Array | None) -> None:
+    def __init__(self, sums: Attribution, units: Units, wanted: Array | None) -> None:
         self._sums, self._units, self._wanted = sums, units, wanted
         self._first: dict[Key, int] = {}
         self._nodes: dict[Key, Tensor] = {}

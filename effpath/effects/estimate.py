@@ -14,21 +14,21 @@ from torch import Tensor, nn
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import NonFiniteError
 from effpath.core.inputs import copied
+from effpath.effects.activation_sites import Key, Site
+from effpath.effects.attribution import Attribution
 from effpath.effects.circuit import Circuit
-from effpath.effects.cuts import Cutter
+from effpath.effects.circuit_data import CircuitSettings, Edges
 from effpath.effects.edges import EdgeSums
-from effpath.effects.measured import CircuitSettings, Edges
+from effpath.effects.gradient_hooks import GradientWatcher
+from effpath.effects.graph_cuts import Cutter
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout, Pass, parameter_names
-from effpath.effects.sites import Key, Site
 from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
-from effpath.effects.sums import Sums
 from effpath.effects.units import Units
-from effpath.effects.watching import GradientWatcher
 from effpath.kernels.jit import Array
-from effpath.walk.aim import Aim, aim
-from effpath.walk.keys import input_keys
+from effpath.walk.explained_score import ExplainedScore, explained_score
 from effpath.walk.request import Request
+from effpath.walk.sample_digests import input_keys
 from effpath.walk.tasks import questions
 
 
@@ -45,7 +45,7 @@ def one_question(layout: Layout, request: Request, mask: Tensor | None) -> tuple
     return first.request, first.position
 
 
-def fixed(request: Request, first: Aim) -> Request:
+def fixed(request: Request, first: ExplainedScore) -> Request:
     """The request with its classes settled, so that it means the same score whatever the model then predicts."""
     two = bool((first.against >= 0).all())
     return replace(
@@ -73,7 +73,7 @@ class Estimate:
         self.request, self.position = one_question(
             self.layout, rows_for(self.layout), inputs.kwargs.get("attention_mask")
         )
-        self.aim = self._aimed(self.first, self.request)[1]
+        self.explained = self._aimed(self.first, self.request)[1]
         self.wiring = Wiring(self.layout, self.first.sites)
         self._embeddings = {site.key: site for site in self.first.sites if site.kind == "embedding"}
 
@@ -85,26 +85,26 @@ class Estimate:
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             return Pass(self._model, inputs, self._watcher(self.parameters, self._chosen, blend), request)
 
-    def _aimed(self, run: Pass, request: Request) -> tuple[Tensor, Aim]:
+    def _aimed(self, run: Pass, request: Request) -> tuple[Tensor, ExplainedScore]:
         with torch.enable_grad():
             logits = run.logits(self.layout.score_index(self.position))
-        aimed = aim(logits, request)
-        if not aimed.score.isfinite().all():
+        explained = explained_score(logits, request)
+        if not explained.score.isfinite().all():
             raise NonFiniteError(
                 f"NaN or infinity appears first in {first_non_finite(run)}, so the score has no gradient."
             )
-        return logits, aimed
+        return logits, explained
 
     def points(self, steps: int) -> Iterable[tuple[Pass, Tensor, Tensor]]:
         """Each pass with its logits and their seeds, which are divided by ``steps``."""
-        request = fixed(self.request, self.aim)
+        request = fixed(self.request, self.explained)
         for step in range(steps, 0, -1):
             blend = None if step == steps else self._toward_start(step / steps)
             run = self.first if blend is None else self._run(blend[0], self.request, blend[1])
-            logits, aimed = self._aimed(run, self.request if blend is None else request)
+            logits, explained = self._aimed(run, self.request if blend is None else request)
             if not logits.requires_grad:
                 raise ValueError(_NO_GRADIENT)
-            yield run, logits, (aimed.seeds / steps).to(logits)
+            yield run, logits, (explained.seeds / steps).to(logits)
 
     def _toward_start(self, share: float) -> tuple[ModelInputs, Callable[[Site, Tensor], Tensor]]:
         """The inputs, and a function for the embeddings, at ``share`` of the way from the stand-in to the sample."""
@@ -128,7 +128,7 @@ class Estimate:
         )
         return inputs, embedding
 
-    def sums(self, by_position: Any, steps: int) -> Sums:
+    def sums(self, by_position: Any, steps: int) -> Attribution:
         if not (sites := self.wiring.with_units()):
             raise ValueError(
                 "The model has no weighted layer before the one that makes its scores. Name layers with layers=."
@@ -141,9 +141,9 @@ class Estimate:
                 "Use reference=, without steps=.",
             )
             sites = [site for site in sites if site not in odd]
-        return Sums(self.layout, sites, self._stand_ins, by_position)
+        return Attribution(self.layout, sites, self._stand_ins, by_position)
 
-    def units(self, sums: Sums) -> Units:
+    def units(self, sums: Attribution) -> Units:
         """The table of the sites that a gradient reached."""
         if not (reached := sums.reached()) or all(site.kind == "embedding" for site in reached):
             raise ValueError(_NO_GRADIENT)
@@ -156,13 +156,13 @@ class Estimate:
         return self.wiring.units(reached, self.parameters)
 
     def circuits(
-        self, sums: Sums, settings: CircuitSettings, edges: Sequence[Edges] | None = None
+        self, sums: Attribution, settings: CircuitSettings, edges: Sequence[Edges] | None = None
     ) -> list[Circuit]:
         samples = self.layout.samples
         return sums.circuits(
             self.units(sums),
             replace(settings, classes=max(self.layout.outputs, 2)),
-            self.aim,
+            self.explained,
             key=input_keys(self.first.own_inputs, self.layout.placements).tolist(),
             position=[None] * samples if self.position is None else self.position.tolist(),
             edges=[None] * samples if edges is None else edges,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from effpath.effects.measured import PORTS, CircuitSettings, Edges, Measured, Reference
+from effpath.effects.circuit_data import PORTS, CircuitData, CircuitSettings, Edges, Reference
 from effpath.effects.units import NODE_KINDS, UnitLayer, Units
 from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
@@ -30,7 +30,7 @@ _FACTS = (
 
 
 def save_circuits(
-    members: Sequence[Measured], holds: str, groups: list[Any] | None, file: FilePath, if_exists: str
+    members: Sequence[CircuitData], holds: str, groups: list[Any] | None, file: FilePath, if_exists: str
 ) -> None:
     """``holds`` is ``"one"``, ``"samples"`` or ``"groups"``. Neighbours that share their traits make one part."""
     parts = [list(part) for _, part in itertools.groupby(members, _traits)]
@@ -53,13 +53,13 @@ def write_reference(out: Writer, reference: Reference) -> None:
     out["means"] = np.concatenate([each.reshape(-1) for each in reference.means.values()])
 
 
-def _traits(circuit: Measured) -> tuple[Any, ...]:
+def _traits(circuit: CircuitData) -> tuple[Any, ...]:
     shapes = {name: each.shape for name, each in circuit.by_position.items()}
     edges = circuit.edges and circuit.edges.complete
     return circuit.units, circuit.settings, id(circuit.settings.reference), shapes, edges
 
 
-def _write_part(out: Writer, part: Sequence[Measured], references: list[Reference]) -> None:
+def _write_part(out: Writer, part: Sequence[CircuitData], references: list[Reference]) -> None:
     first = part[0]
     reference = first.settings.reference
     facts = {name: [getattr(each, name) for each in part] for name in _FACTS}
@@ -84,7 +84,7 @@ def _write_part(out: Writer, part: Sequence[Measured], references: list[Referenc
         out["edges/effects"] = np.concatenate([each.effects for each in edges])
 
 
-def read_circuits(source: Reader) -> tuple[list[Measured], str, Any]:
+def read_circuits(source: Reader) -> tuple[list[CircuitData], str, Any]:
     """The members, ``holds`` and ``groups`` that ``save_circuits`` was given."""
     meta = source.json("meta")
     references = [read_reference(source, f"references/{n}/") for n in range(meta["references"])]
@@ -102,7 +102,7 @@ def read_reference(source: Reader, group: str) -> Reference:
     )
 
 
-def _read_part(source: Reader, group: str, references: list[Reference]) -> list[Measured]:
+def _read_part(source: Reader, group: str, references: list[Reference]) -> list[CircuitData]:
     meta, rows = source.json(f"{group}meta"), source.array(f"{group}effects")
     units, facts = Units(tuple(UnitLayer(**each) for each in meta["layers"])), meta["circuits"]
     require(
@@ -127,7 +127,7 @@ def _read_part(source: Reader, group: str, references: list[Reference]) -> list[
         "a chosen node is unknown",
     )
     return [
-        Measured(
+        CircuitData(
             units,
             row,
             settings,

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+from effpath.effects.activation_sites import Site, storage_key
 from effpath.effects.passes import Layout
-from effpath.effects.sites import Site, storage_key
 from effpath.effects.units import UnitLayer, Units
 from effpath.trace import Value
 

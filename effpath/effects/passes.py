@@ -16,17 +16,17 @@ from effpath.capture.names import module_names
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import unknown_layer
 from effpath.core.inputs import all_tensors
+from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import NO_AXIS, Axes
-from effpath.effects.sites import Key, Site, SiteFinder
-from effpath.recording.choice import Choice, Selectors
+from effpath.recording.layer_choice import Choice, Selectors
 from effpath.trace import Trace, Value
 from effpath.trace.indexing import strides_of
 from effpath.trace.layout import Coordinate, axis_holding, channel_coordinates
 from effpath.trace.samples import SampleLayout
+from effpath.walk.repeated_calls import tie_repeats
 from effpath.walk.request import Request
 from effpath.walk.samples import find_samples, mixes_samples, samples_lost
 from effpath.walk.scores import SAY_WHICH, before_closing, default_scores
-from effpath.walk.ties import tie_repeats
 
 
 def parameter_names(model: nn.Module) -> dict[int, str]:

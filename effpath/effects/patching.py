@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError, unknown_layer
+from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import Axes
 from effpath.effects.batches import one_batch
 from effpath.effects.circuit import Circuit
+from effpath.effects.circuit_sets import ClassCircuits
 from effpath.effects.estimate import one_question
+from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
-from effpath.effects.sets import ClassCircuits
-from effpath.effects.sites import Key, Site, SiteFinder
 from effpath.effects.stand_ins import StandIns, check_one_kind, paired, reference_of
 from effpath.effects.units import Units
-from effpath.effects.watching import is_in_place
 from effpath.walk.request import Request
 
 Chosen = Circuit | Mapping[str, Any]

@@ -14,19 +14,19 @@ from torch import Tensor
 
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.structure import tensors
+from effpath.effects.activation_sites import Site, site_of
+from effpath.effects.attribution import Attribution, matching
 from effpath.effects.circuit import Circuit
+from effpath.effects.circuit_data import CircuitSettings, Reference
+from effpath.effects.circuit_sets import Circuits
 from effpath.effects.estimate import one_question
-from effpath.effects.job import CircuitJob
-from effpath.effects.measured import CircuitSettings, Reference
+from effpath.effects.live import CircuitJob
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout
-from effpath.effects.sets import Circuits
-from effpath.effects.sites import Site, site_of
 from effpath.effects.stand_ins import StandIns, checked_reference, means_over
-from effpath.effects.sums import Sums, matching
 from effpath.recording.run import Batch, Run
 from effpath.trace import Value
-from effpath.walk.aim import aim
+from effpath.walk.explained_score import explained_score
 from effpath.walk.scores import before_closing, scores_value
 
 _TOLERANCE = 1e-3
@@ -109,11 +109,13 @@ def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: 
     labels = annotations.get("labels")
     request, position = one_question(layout, job.aimed_at(labels, first, layout.samples), mask)
     start, index = before_closing(layout.scores, layout.score_index(position).flatten())
-    aimed = aim(start.at(index).view(layout.samples, -1), request)
-    scale = _multiples(_gradient(batch, layout, start), index.view(layout.samples, -1), aimed.seeds, first)
+    explained = explained_score(start.at(index).view(layout.samples, -1), request)
+    scale = _multiples(
+        _gradient(batch, layout, start), index.view(layout.samples, -1), explained.seeds, first
+    )
 
     wiring = Wiring(layout, sites)
-    sums = Sums(layout, wiring.with_units(), stand_ins, job.by_position)
+    sums = Attribution(layout, wiring.with_units(), stand_ins, job.by_position)
     for site in sums.sites.values():
         try:
             sums.add(site.key, tensors(batch[site.name].grad_output)[0], keep=False)
@@ -136,7 +138,7 @@ def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: 
     found = sums.circuits(
         wiring.units(sums.reached(), {}),
         settings,
-        aimed,
+        explained,
         key=batch.sample_keys.tolist(),
         position=[None] * layout.samples if position is None else position.tolist(),
     )

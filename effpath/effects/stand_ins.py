@@ -17,14 +17,14 @@ from effpath.capture.running import ModelInputs
 from effpath.core.errors import MismatchError, NonFiniteError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import all_tensors, described_inputs
+from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.batches import batches_of
 from effpath.effects.circuit import Circuit
-from effpath.effects.measured import Reference
+from effpath.effects.circuit_data import Reference
+from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.passes import Layout, Pass, chosen_sites, parameter_names
-from effpath.effects.sets import Circuits, ClassCircuits
-from effpath.effects.sites import Key, Site, SiteFinder
-from effpath.recording.choice import Selectors
+from effpath.recording.layer_choice import Selectors
 from effpath.trace.indexing import working
 from effpath.walk.request import Request
 

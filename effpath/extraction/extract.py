@@ -13,7 +13,7 @@ from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
-from effpath.walk.cautions import Cautions
+from effpath.walk.path_warnings import PathWarnings
 from effpath.walk.request import Request, Task
 
 
@@ -90,9 +90,9 @@ def extract(  # type: ignore[misc]
             extractor = Extractor(inner, request, batch_size, memory)
             parts = list(extractor(ModelInputs.of(x, inner)))
         request.check_samples(extractor.samples)
-    cautions = Cautions()
+    doubts = PathWarnings()
     for batch in (batch for part in parts for batch in part):
-        cautions.note(batch)
-    cautions.warn()
+        doubts.note(batch)
+    doubts.warn()
     results = tuple(map(SamplePaths, zip(*parts)))
     return results if isinstance(rank, Sequence) else results[0]

@@ -19,12 +19,12 @@ from effpath.core.errors import EffpathError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import input_tensors
 from effpath.core.structure import tensors
-from effpath.extraction.cutting import ADVICE, check_cut, listed_samples, mixes
 from effpath.paths.batch import PathBatch
-from effpath.walk.answers import Answers
-from effpath.walk.keys import input_keys
+from effpath.walk.batch_splitting import ADVICE, check_cut, listed_samples, mixes
+from effpath.walk.batch_walks import BatchWalks
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
+from effpath.walk.sample_digests import input_keys
 from effpath.walk.samples import find_samples
 from effpath.walk.scores import scores_value
 
@@ -121,7 +121,7 @@ class Extractor:
                 "Use memory=, which finds the batch axis, or split the batch yourself."
             )
         keys = input_keys(inputs.own(request.shared), plan.layout)
-        answers = Answers(plan, request.part(first, plan.samples), inputs.kwargs.get("attention_mask"))
+        answers = BatchWalks(plan, request.part(first, plan.samples), inputs.kwargs.get("attention_mask"))
         pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
         self.samples = first + plan.samples
         del plan, output, answers

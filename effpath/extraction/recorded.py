@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from effpath.core.errors import NotRecordedError
 from effpath.paths.batch import PathBatch
 from effpath.recording.run import Batch, Run
-from effpath.walk.answers import Answers
+from effpath.walk.batch_walks import BatchWalks
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
 
@@ -34,7 +34,7 @@ def from_recording(
                 f"{plan.samples} rows. Pass the same scores= to effpath.record."
             )
         given = batch[""].input if mine.per_token and "" in batch else None
-        answers = Answers(plan, mine, given.get("attention_mask") if isinstance(given, Mapping) else None)
+        answers = BatchWalks(plan, mine, given.get("attention_mask") if isinstance(given, Mapping) else None)
         pieces = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
         del plan, output, answers
         tracer.trace.release()

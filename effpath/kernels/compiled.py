@@ -12,7 +12,7 @@ from effpath.kernels.jit import Array, U, compiled
 from effpath.kernels.select import select_parallel, select_serial
 from effpath.kernels.simd import BLOCK, bit_count, lowest_bit
 from effpath.kernels.terms import Ask, Axis, Cut, Picked, Terms
-from effpath.kernels.threads import team
+from effpath.kernels.threads import processes
 
 _PARALLEL_TERMS = 20_000  # below this, waking other threads costs more than they save
 
@@ -26,7 +26,7 @@ def select(terms: Terms, neurons: Tensor, direction: Tensor, cut: Cut) -> Picked
     job = (*arrays, _axes(tuple(terms.axes), width), reach, terms.ordered, *cut)
     if not _in_bounds(job, int(neurons.numpy()[-1])):
         raise IndexError("A sum reaches outside its tensors, so its step does not match its data.")
-    with team(len(neurons) >= 64 and len(neurons) * max(width, BLOCK) > _PARALLEL_TERMS) as threads:
+    with processes(len(neurons) >= 64 and len(neurons) * max(width, BLOCK) > _PARALLEL_TERMS) as threads:
         if threads == 1:
             columns = select_serial(job, neurons.numpy(), direction.numpy())
         else:

@@ -14,8 +14,8 @@ from effpath.core.errors import unknown_layer
 from effpath.kernels.jit import Array
 from effpath.paths.batch import PathBatch, objects
 from effpath.paths.pictures import packed, pictures_of, unpacked
-from effpath.paths.places import PathUnitLayer, unit_layers
 from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.paths.unit_layers import PathUnitLayer, unit_layers
 
 DEFAULT_EXAMPLES = 8
 MOST_BYTES = 1 << 27

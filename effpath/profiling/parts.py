@@ -23,8 +23,8 @@ from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Counter, Header, Merged
 from effpath.paths.layers import Unit
+from effpath.profiling.distributed import Processes
 from effpath.profiling.part_files import Part, PartFiles, adding_up
-from effpath.profiling.team import Team
 from effpath.store.files import Drafts, FilePath, checked_destination, publish
 from effpath.store.reading import Reader
 
@@ -44,12 +44,12 @@ class Parts:
         units: tuple[Unit, ...],
         out: FilePath | None,
         if_exists: str,
-        team: Team,
+        processes: Processes,
         seconds: float,
         budget: float,
         examples: int = 0,
     ) -> None:
-        self._units, self._examples, self._if_exists, self._team = units, examples, if_exists, team
+        self._units, self._examples, self._if_exists, self._processes = units, examples, if_exists, processes
         self._seconds, self._budget = seconds, budget
         self._counter, self._since = Counter(units, examples), time.monotonic()
         self._batches, self._digest = 0, xxhash.xxh3_128()
@@ -63,7 +63,7 @@ class Parts:
             self._folder = self._out.with_name(f"{self._out.name}.parts")
             self._marker = self._folder / "published"
             self._resume(self._out)
-        team.wait()
+        processes.wait()
 
     def _resume(self, out: Path) -> None:
         identity, _, states = (self._marker.read_text() if self._marker.exists() else "").partition("\n")
@@ -72,16 +72,16 @@ class Parts:
         ):  # this run's own result: it was killed while clearing up
             self._if_exists, self._published = "replace", bool(states)
         checked_destination(out, self._if_exists)
-        stem, size = f"of-{self._team.size}", self._team.size
+        stem, size = f"of-{self._processes.size}", self._processes.size
         if self._published:
             if len(json.loads(states)) != size:
                 raise self._refusal(f"number of processes ({len(json.loads(states))} against {size})")
             with closing(StoredCounts(Reader(out))) as result:
-                self._go_on_from(result.header, json.loads(states)[self._team.rank])
+                self._go_on_from(result.header, json.loads(states)[self._processes.rank])
             return
         if others := [each for each in self._folder.glob("part-*.h5") if f"-{stem}-" not in each.name]:
             raise self._refusal(f"number of processes ({others[0].name.split('-')[3]} against {size})")
-        self._files = PartFiles(self._folder, f"part-{self._team.rank}-{stem}", out)
+        self._files = PartFiles(self._folder, f"part-{self._processes.rank}-{stem}", out)
         if self._files.parts:
             self._go_on_from(self._files.latest.header, self._files.latest.state)
 
@@ -152,16 +152,16 @@ class Parts:
             return self._finish_in_memory()
         if not self._published:
             self._finish_on_disk(self._out)
-        self._team.wait()
-        if self._team.rank == 0 and self._folder.exists():
+        self._processes.wait()
+        if self._processes.rank == 0 and self._folder.exists():
             for file in self._folder.glob("*.h5"):  # the marker goes last, so a kill here costs nothing
                 file.unlink()
             shutil.rmtree(self._folder)
-        self._team.wait()
+        self._processes.wait()
         return ClassPaths(StoredCounts(Reader(self._out)))
 
     def _finish_in_memory(self) -> ClassPaths:
-        counters = _not_empty([each for each in self._team.gather(self._counter) if each.started])
+        counters = _not_empty([each for each in self._processes.gather(self._counter) if each.started])
         merged = _with_every_class(Merged(counters))
         if len(counters) > 1:
             return ClassPaths(Counter.holding(merged))
@@ -169,13 +169,13 @@ class Parts:
         return ClassPaths(counters[0])
 
     def _finish_on_disk(self, out: Path) -> None:
-        if self._team.rank > 0:
+        if self._processes.rank > 0:
             self._checkpoint()
         self._files.merge_into_base()  # the parts are then no larger than the file that is made of them
         mine = self._files.parts + [self._counter] * self._counter.started
-        gathered = self._team.gather((mine if self._team.rank else [], self._state()))
+        gathered = self._processes.gather((mine if self._processes.rank else [], self._state()))
         sources = mine + [each for theirs, _ in gathered for each in theirs]
-        if self._team.rank > 0:
+        if self._processes.rank > 0:
             return
         files = [each.file for each in _not_empty(sources) if isinstance(each, Part)]
         if missing := [file for file in files if not file.exists()]:

@@ -23,12 +23,12 @@ from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import checked_units
 from effpath.paths.examples import DEFAULT_EXAMPLES, illustrated
 from effpath.paths.layers import UNITS, Unit
+from effpath.profiling.distributed import Processes
 from effpath.profiling.labels import annotated, labelled, request_for
 from effpath.profiling.parts import Parts
-from effpath.profiling.team import Team
 from effpath.recording.run import Batch, Run
 from effpath.store.files import IfExists
-from effpath.walk.cautions import Cautions
+from effpath.walk.path_warnings import PathWarnings
 from effpath.walk.request import Request, Task
 
 
@@ -83,11 +83,11 @@ def profile(
     )
     if getattr(request.against, "ndim", 0):
         raise ValueError('profile takes one contrast for all samples: "rest", "runner-up" or one class.')
-    asked, cautions = partial(request_for, request, task is None), Cautions()
+    asked, doubts = partial(request_for, request, task is None), PathWarnings()
 
     def to_count(batches: list[PathBatch]) -> list[PathBatch]:
         for batch in batches:
-            cautions.note(batch, batch.samples.label == batch.samples.predicted)
+            doubts.note(batch, batch.samples.label == batch.samples.predicted)
         return batches
 
     def extracted(inputs: ModelInputs, labels: Any, about: Mapping[str, Any]) -> list[PathBatch]:
@@ -100,9 +100,9 @@ def profile(
     recorded = isinstance(model, Run)
     if recorded != (loader is None):
         raise TypeError("profile takes a model and a loader of (x, labels), or a recording on its own.")
-    team = Team(shard and not recorded)
-    parts = Parts(checked_units(units), out, if_exists, team, checkpoint_seconds, memory / 2, examples)
-    bar = partial(tqdm, desc="profile", unit="batch", disable=not progress or team.rank > 0)
+    processes = Processes(shard and not recorded)
+    parts = Parts(checked_units(units), out, if_exists, processes, checkpoint_seconds, memory / 2, examples)
+    bar = partial(tqdm, desc="profile", unit="batch", disable=not progress or processes.rank > 0)
     if loader is None:
         assert isinstance(model, Run)
         for (batch,) in bar(from_recording(model, request, lambda each: asked(_labels_of(each, task)))):
@@ -114,11 +114,11 @@ def profile(
             extractor = Extractor(inner, request, None, memory)
             parts.check_settings(extractor.fingerprint, request.select)
             # A collate function gives None for a batch of which no sample could be read.
-            batches = (item for item in bar(team.share(loader)) if item is not None)
+            batches = (item for item in bar(processes.share(loader)) if item is not None)
             for inputs, labels, about in map(labelled, batches):
                 parts.offer((inputs, labels), partial(extracted, inputs, labels, about))
     classes = parts.finish()
-    cautions.warn()
+    doubts.warn()
     _report_empty(classes)
     return classes
 

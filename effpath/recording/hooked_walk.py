@@ -16,7 +16,7 @@ from effpath.capture.gradients import GradientHooks
 from effpath.core.structure import tensors
 from effpath.paths.batch import PathBatch
 from effpath.trace import Trace
-from effpath.walk.answers import Answers
+from effpath.walk.batch_walks import BatchWalks
 from effpath.walk.request import Request
 
 
@@ -25,7 +25,7 @@ class HookedWalk:
 
     def __init__(self, hooks: GradientHooks) -> None:
         self._hooks = hooks
-        self._running: tuple[Answers, Trace, tuple[str, str, np.ndarray]] | None = None
+        self._running: tuple[BatchWalks, Trace, tuple[str, str, np.ndarray]] | None = None
 
     def follow(self, call: Call) -> None:
         """Go back to this function's first step when autograd reaches its output."""
@@ -35,7 +35,9 @@ class HookedWalk:
                     (output.grad_fn, output.output_nr), partial(self._back_to, call.first_step)
                 )
 
-    def begin(self, answers: Answers, trace: Trace, model: str, fingerprint: str, keys: np.ndarray) -> None:
+    def begin(
+        self, answers: BatchWalks, trace: Trace, model: str, fingerprint: str, keys: np.ndarray
+    ) -> None:
         self._running = answers, trace, (model, fingerprint, keys)
 
     def _back_to(self, step: int, _: Tensor) -> None:

@@ -16,7 +16,7 @@ from effpath.capture.names import module_names, unwrap
 from effpath.capture.tracer import quiet
 from effpath.core.errors import UnsupportedError
 from effpath.core.structure import map_once, tensors
-from effpath.recording.choice import Choice, Selectors, input_of
+from effpath.recording.layer_choice import Choice, Selectors, input_of
 
 Replacement = Tensor | Callable[[Any], Any] | None
 

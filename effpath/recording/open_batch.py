@@ -13,7 +13,7 @@ from effpath.capture.gradients import InputEdge, LiveTensor, in_reentrant_checkp
 from effpath.capture.tracer import Tracer
 from effpath.core import structure
 from effpath.recording.backward import AwaitedCall, BatchGradients, ParameterGradients
-from effpath.recording.choice import input_of
+from effpath.recording.layer_choice import input_of
 from effpath.recording.manifest import SeenCall, Snapshot
 
 

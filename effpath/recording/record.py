@@ -22,8 +22,8 @@ from effpath.core.fingerprints import model_fingerprint
 from effpath.core.selection import Selection
 from effpath.recording.array_stores import ArrayStore, FileStore, MemoryStore
 from effpath.recording.calls import RecordedCall
-from effpath.recording.choice import Choice, Selectors
 from effpath.recording.contents import Contents
+from effpath.recording.layer_choice import Choice, Selectors
 from effpath.recording.recorder import Recorder, Settings
 from effpath.recording.run import Run
 from effpath.store.files import IfExists, json_array

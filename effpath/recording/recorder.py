@@ -25,20 +25,20 @@ from effpath.paths.sample_files import encode_annotations, encode_batch, encode_
 from effpath.recording.backward import BatchGradients, ParameterGradients, PassNumbers
 from effpath.recording.batch import Batch, paths_group
 from effpath.recording.calls import RecordedCall
-from effpath.recording.choice import Choice
 from effpath.recording.contents import Contents
 from effpath.recording.hooked_walk import HookedWalk, Requests
+from effpath.recording.layer_choice import Choice
 from effpath.recording.manifest import ForwardGroup, SeenCall
 from effpath.recording.open_batch import OpenBatch
 from effpath.recording.ownership import Ownership
 from effpath.store.files import json_array
 from effpath.trace import Trace, Value
 from effpath.trace.samples import SampleLayout
-from effpath.walk.answers import Answers
-from effpath.walk.cautions import Cautions
-from effpath.walk.keys import input_keys
+from effpath.walk.batch_walks import BatchWalks
+from effpath.walk.path_warnings import PathWarnings
 from effpath.walk.plan import DataReleasedError, Plan
 from effpath.walk.request import Request
+from effpath.walk.sample_digests import input_keys
 from effpath.walk.samples import recorded_samples
 from effpath.walk.scores import scores_value
 
@@ -80,7 +80,7 @@ class _ForwardPass:
 class Recorder(Observer):
     def __init__(self, model: nn.Module, contents: Contents, settings: Settings) -> None:
         self._model, self._contents, self._store, self._settings = model, contents, contents.store, settings
-        self._requests, self._cautions = Requests(settings.request, settings.ranked), Cautions()
+        self._requests, self._cautions = Requests(settings.request, settings.ranked), PathWarnings()
         self._parameters, self._heap = ParameterGradients(), Heap()
         self._pass: _ForwardPass | None = None
         self._live_batches: dict[str | None, int] = {}
@@ -253,7 +253,7 @@ class Recorder(Observer):
                 "The last layers that ran do not lead to the scores, or hold NaN. Record with layers='*', "
                 "which keeps every layer."
             ) from None
-        answers = Answers(plan, request, mask)
+        answers = BatchWalks(plan, request, mask)
         self._classes = answers.classes
         model = self._contents.provenance["model"]
         walk.begin(answers, tracer.trace, model, str(self._current.fingerprint), keys)

@@ -11,7 +11,7 @@ import numpy as np
 
 from effpath.kernels.jit import Array
 from effpath.paths.counts import Group
-from effpath.paths.places import UnitId
+from effpath.paths.unit_layers import UnitId
 from effpath.report.findings import Findings
 from effpath.report.stories import Story, ranked
 from effpath.report.units import ShownUnits

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from effpath.effects.circuit import Circuit
-from effpath.paths.places import UnitId
+from effpath.paths.unit_layers import UnitId
 from effpath.report.drawing import Drawing, Edge, drawn, strongest
 from effpath.report.pictures import Picture
 from effpath.report.unit_flows import UnitFlows

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from effpath.analysis.detector import Detector
-from effpath.analysis.faithfulness_curves import Faithfulness
+from effpath.analysis.detection.detector import Detector
+from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
-from effpath.effects.sets import Circuits, ClassCircuits
+from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.kernels.jit import Array
 from effpath.loading import load
 from effpath.paths.classes import ClassPaths

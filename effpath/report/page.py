@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 
 from effpath.effects.circuit import Circuit
 from effpath.paths.layers import Unit
-from effpath.paths.places import UnitId, unit_layers
+from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report import about, samples
 from effpath.report.catalogue import catalogue
 from effpath.report.class_measures import SATURATED

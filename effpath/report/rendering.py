@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from effpath.paths.places import UnitId
+from effpath.paths.unit_layers import UnitId
 from effpath.report import drawing
 from effpath.report.figures.style import AGAINST, FOR
 from effpath.report.wording import counted, number, percent, signed

@@ -9,8 +9,8 @@ from markupsafe import escape
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.paths.classes import ClassPaths
-from effpath.paths.places import unit_layers
 from effpath.paths.sample import SamplePath
+from effpath.paths.unit_layers import unit_layers
 from effpath.report.graphs import SIZES
 from effpath.report.inputs import check_opposite, identity
 from effpath.report.pictures import Album

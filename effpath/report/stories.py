@@ -12,8 +12,8 @@ import numpy as np
 from effpath.effects.circuit import Circuit
 from effpath.kernels.jit import Array
 from effpath.paths.flow import Flow
-from effpath.paths.places import PathUnitLayer, UnitId
 from effpath.paths.sample import SamplePath
+from effpath.paths.unit_layers import PathUnitLayer, UnitId
 from effpath.report import pictures
 from effpath.report.drawing import Drawing
 from effpath.report.graphs import SIZES, circuit_graphs, path_graphs

@@ -13,8 +13,8 @@ from scipy import sparse
 from effpath.kernels.jit import Array
 from effpath.paths.flow import Flow
 from effpath.paths.layers import Layer
-from effpath.paths.places import UnitId, unit_layers
 from effpath.paths.sample import SamplePath
+from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.trace.graph import ENDS
 
 

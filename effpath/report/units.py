@@ -18,9 +18,9 @@ from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Group
 from effpath.paths.examples import Examples
 from effpath.paths.pictures import SIDE, SMALL, packed
-from effpath.paths.places import UnitId, unit_layers
 from effpath.paths.sample import SamplePaths
 from effpath.paths.tally import local
+from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report.figures.style import short_layers
 from effpath.report.pictures import Album, Picture, phrase, words
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from effpath.analysis.detector import Detector
-from effpath.analysis.faithfulness_curves import Faithfulness
+from effpath.analysis.detection.detector import Detector
+from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.core.spreadsheets import write_csv
 from effpath.effects.circuit import Circuit
-from effpath.effects.sets import ClassCircuits
+from effpath.effects.circuit_sets import ClassCircuits
 from effpath.paths.classes import ClassPaths
 from effpath.report import about, page
 from effpath.report.findings import Findings

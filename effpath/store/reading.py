@@ -20,8 +20,8 @@ from h5py import h5l
 from effpath.core.errors import EffpathError, FileFormatError, NotRecordedError
 from effpath.store.damage import DamageError, RefusedError, check_fits, hdf5_errors, require
 from effpath.store.datasets import Dataset
+from effpath.store.deferred_errors import uninterrupted
 from effpath.store.disk import FileInUseError
-from effpath.store.shield import uninterrupted
 from effpath.store.writer import FORMAT_VERSION
 
 __all__ = ["Reader", "check_fits", "close_readers", "interrupted", "require"]

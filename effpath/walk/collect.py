@@ -13,10 +13,10 @@ from effpath.core.structure import map_tensors, tensors
 from effpath.kernels.jit import Array, U, compiled
 from effpath.paths.batch import LayerPaths
 from effpath.trace import Step, Value
+from effpath.walk.collect_ragged import UnevenFindings
 from effpath.walk.plan import Plan
 from effpath.walk.samples import mixes_samples, samples_lost
 from effpath.walk.start import Start
-from effpath.walk.uneven import UnevenFindings
 from effpath.walk.walk import Visit, Walk
 
 _NO_OPERAND = np.empty(0, np.int64)

@@ -15,10 +15,10 @@ from effpath.trace import Step, Trace, Value
 from effpath.trace.graph import ancestors
 from effpath.trace.indexing import working
 from effpath.trace.layout import channel_coordinates
+from effpath.walk.layer_table import LayerTable
+from effpath.walk.repeated_calls import tie_repeats
 from effpath.walk.samples import find_samples
 from effpath.walk.scores import before_closing, refuse_differences
-from effpath.walk.table import LayerTable
-from effpath.walk.ties import tie_repeats
 
 
 class DataReleasedError(Exception):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from effpath.trace import Value
-from effpath.walk.aim import Aim
+from effpath.walk.explained_score import ExplainedScore
 from effpath.walk.plan import Logits
 from effpath.walk.request import Request
 
@@ -30,10 +30,10 @@ class Start:
         return self.elements.shape[1] > 1
 
     @staticmethod
-    def of(logits: Logits, aim: Aim, request: Request, wanted: Tensor) -> Start:
+    def of(logits: Logits, explained: ExplainedScore, request: Request, wanted: Tensor) -> Start:
         """The start for the samples in the mask ``wanted``. A class against itself has none."""
-        direction = torch.full_like(aim.target, request.direction or 1, dtype=torch.int8)
-        two_classes_in_one = aim.outputs == 1 and request.start is None
+        direction = torch.full_like(explained.target, request.direction or 1, dtype=torch.int8)
+        two_classes_in_one = explained.outputs == 1 and request.start is None
         if (
             request.direction is None
             and request.against is None
@@ -41,8 +41,8 @@ class Start:
             and not two_classes_in_one
         ):
             direction[
-                aim.score < 0
+                explained.score < 0
             ] = -1  # as in the paper, a logit is explained in the direction of its sign
-        columns = (logits.places.gather(1, aim.columns), aim.weights, direction)
-        rows = wanted & (aim.weights[:, 0] != 0)
+        columns = (logits.places.gather(1, explained.columns), explained.weights, direction)
+        rows = wanted & (explained.weights[:, 0] != 0)
         return Start(logits.value, *(columns if rows.all() else (each[rows] for each in columns)))

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, TensorDataset
 
 import effpath
-from effpath.analysis.detector_scorers import Forest
+from effpath.analysis.detection.scorers import Forest
 from tests.analysis.detection import digits
 
 KINDS = ["linear", "forest", "clean only"]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import effpath
-from effpath.analysis.detector_neighbours import Neighbours
+from effpath.analysis.detection.neighbours import Neighbours
 from tests.analysis.detection import digits
 from tests.analysis.test_detector import KINDS
 

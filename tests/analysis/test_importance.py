@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import effpath
-from effpath.analysis.importance import importance
-from effpath.analysis.switching import switch_off
+from effpath.analysis.editing.switching import switch_off
+from effpath.analysis.groups.importance import importance
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import effpath
-from effpath.analysis.switching import switch_off
+from effpath.analysis.editing.switching import switch_off
 from tests.helpers import Lambda, golden, has_hooks, lively
 
 

@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 from torch import nn
 
-from effpath.cli.data import arrays, load_data, rows
-from effpath.cli.data.tables import read_table
-from effpath.cli.messages import InputError
-from effpath.cli.models import Classifier
-from effpath.cli.models.code import NamedFunction
-from effpath.cli.models.preprocessing import Preprocessing
+from effpath.core.messages import InputError
+from effpath.sources.data import arrays, load_data, rows
+from effpath.sources.data.tables import read_table
+from effpath.sources.models import Classifier
+from effpath.sources.models.code import NamedFunction
+from effpath.sources.models.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 10, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0].copy()

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import effpath
-from effpath.cli.data import load_data
-from effpath.cli.models import load_classifier
+from effpath.sources.data import load_data
+from effpath.sources.models import load_classifier
 from tests.cli.running import invoke, refusal, run
 
 transformers = pytest.importorskip("transformers")

@@ -1,8 +1,8 @@
 import pytest
 
 from effpath.cli.accuracy import near_chance
-from effpath.cli.data.labels import map_labels
-from effpath.cli.messages import InputError
+from effpath.core.messages import InputError
+from effpath.sources.data.labels import map_labels
 
 BIRDS = ("hen", "crane", "house finch, linnet", "crane", "Cardigan", "cardigan")
 TEN_AND_UP = [str(index) for index in range(11)]

@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from effpath.cli.messages import InputError
-from effpath.cli.models import load_classifier
-from effpath.cli.models.names import read_names
+from effpath.core.messages import InputError
+from effpath.sources.models import load_classifier
+from effpath.sources.models.names import read_names
 
 SOURCE = """
 from torch import nn

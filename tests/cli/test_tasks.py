@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import effpath
-from effpath.cli.data import load_data
-from effpath.cli.models import load_classifier
+from effpath.sources.data import load_data
+from effpath.sources.models import load_classifier
 from tests.cli.running import refusal, run
 
 X = np.array([[3.0, 1], [-1, 2], [-2, -3]])

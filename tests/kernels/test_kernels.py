@@ -9,7 +9,7 @@ import torch
 
 from effpath import kernels
 from effpath.capture.running import ModelInputs, evaluating, traced
-from effpath.walk.aim import aim
+from effpath.walk.explained_score import explained_score
 from effpath.walk.request import Request
 from effpath.walk.start import Start
 from effpath.walk.walk import Walk
@@ -47,7 +47,7 @@ def test_the_portable_walk_uses_no_numpy(monkeypatch):
         request = Request.of(theta=0.9)
         plan = request.plan(*traced(model, ModelInputs.of(x)))
         every = torch.ones(plan.samples, dtype=torch.bool)
-        start = Start.of(plan.logits(), aim(plan.logits().values, request), request, every)
+        start = Start.of(plan.logits(), explained_score(plan.logits().values, request), request, every)
         for name in ("numpy", "cpu"):
             monkeypatch.setattr(torch.Tensor, name, None)
         visits = list(Walk(plan, start).back_to(0))

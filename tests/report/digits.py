@@ -9,9 +9,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import effpath
-from effpath.analysis.differences import differences
-from effpath.analysis.faithfulness import faithfulness
-from effpath.analysis.outliers import outliers
+from effpath.analysis.faithfulness.measure import faithfulness
+from effpath.analysis.groups.differences import differences
+from effpath.analysis.groups.outliers import outliers
 from effpath.effects.circuits import circuits
 
 SCRIPT = "<script>window.ran=1</script>"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import effpath
-from effpath.analysis.faithfulness_curves import Curve, Faithfulness
+from effpath.analysis.faithfulness.curves import Curve, Faithfulness
 from effpath.effects.circuits import circuits
 from effpath.report import findings, page
 from tests.report.digits import SCRIPT, digits

@@ -13,7 +13,7 @@ from torch import nn
 
 import effpath
 from effpath.effects.circuits import circuits
-from effpath.paths.places import UnitId, unit_layers
+from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report import pictures
 from effpath.report.drawing import NODE
 from effpath.report.samples import story_rows

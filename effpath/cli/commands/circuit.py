@@ -83,12 +83,12 @@ def circuit(
       effpath circuit --model hf:gpt2 --data prompts.csv --baseline others.csv \\
         --steps 5 --edges all --out circuits.h5
     """
-    from effpath.cli.data import Data
     from effpath.cli.effects import Effects
     from effpath.cli.job import Job
-    from effpath.cli.messages import InputError
     from effpath.cli.summaries import circuit_figures, faithfulness_rows
+    from effpath.core.messages import InputError
     from effpath.paths.sample import SamplePaths
+    from effpath.sources.data import Data
     from effpath.store.files import checked_destination
 
     checked_destination(out, if_exists)

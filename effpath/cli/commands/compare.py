@@ -35,8 +35,8 @@ def compare(
     """
     import effpath
     from effpath.cli import comparisons
-    from effpath.cli.messages import InputError
     from effpath.cli.stored import finest, found_like, of_rank, opened, ranks_of
+    from effpath.core.messages import InputError
 
     first = opened(classes, "class_paths")
     second = None if other is None else opened(other, "class_paths", "sample_paths", "recording")

@@ -40,9 +40,9 @@ def demo(out: Path, if_exists: Any, against: str, device: str, as_json: bool) ->
     """
     from effpath.cli.demonstration import Demonstration
     from effpath.cli.digits import NAMES
-    from effpath.cli.models import checked_device
     from effpath.cli.writing import held_back
     from effpath.report.write import checked_destinations
+    from effpath.sources.models import checked_device
 
     files, report = {key: out / name for key, name in _FILES.items()}, out / "report.html"
     graphs, place = [out / "graphs" / f"{name}.graphml" for name in NAMES], checked_device(device)

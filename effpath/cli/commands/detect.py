@@ -57,9 +57,9 @@ def detect(
     """
     from effpath.cli import detection
     from effpath.cli.job import Job
-    from effpath.cli.messages import InputError
     from effpath.cli.stored import opened
     from effpath.cli.writing import write_csv
+    from effpath.core.messages import InputError
     from effpath.store.files import checked_destination
 
     if saved and (not data or any((classes, clean, adversarial, reference, false_positive_rate, out))):

@@ -51,8 +51,8 @@ def differences(
     import effpath
     from effpath.cli import groups
     from effpath.cli.job import Job
-    from effpath.cli.messages import InputError
     from effpath.cli.writing import write_csv
+    from effpath.core.messages import InputError
     from effpath.store.files import checked_destination
 
     if bool(second) == bool(split):

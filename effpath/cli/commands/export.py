@@ -59,9 +59,9 @@ def export(
     """
     import effpath
     from effpath.cli import choosing
-    from effpath.cli.messages import InputError, some
     from effpath.cli.stored import opened
     from effpath.cli.writing import GRAPH_SUFFIXES, write_graph
+    from effpath.core.messages import InputError, some
     from effpath.store.files import checked_destination
 
     if out.suffix.lower() not in GRAPH_SUFFIXES:

@@ -44,12 +44,12 @@ def extract(
     """
     from effpath.cli.accuracy import Accuracy
     from effpath.cli.job import Job
-    from effpath.cli.messages import InputError
+    from effpath.core.messages import InputError
     from effpath.paths.batch import PathBatch
     from effpath.paths.sample import SamplePaths
     from effpath.paths.sample_files import save_batches
     from effpath.store.files import checked_destination
-    from effpath.walk.cautions import Cautions
+    from effpath.walk.path_warnings import PathWarnings
 
     checked_destination(out, if_exists)
     if ranks and target is not None:
@@ -58,7 +58,7 @@ def extract(
     if isinstance(samples := job.open(data), SamplePaths):
         raise InputError(f"{data} holds paths already. Give --data samples or a recording.")
     request = job.request(samples, rank=sorted(set(ranks)) or None, target=target, positions=positions)
-    accuracy, cautions = Accuracy(), Cautions()
+    accuracy, doubts = Accuracy(), PathWarnings()
     sizes: list[int] = []
     explained: set[int] = set()
 
@@ -68,12 +68,12 @@ def extract(
             explained.update(found[0].column("number").tolist())
             sizes.extend(path.size() for paths in found for path in paths)
             for batch in (batch for paths in found for batch in paths.batches):
-                cautions.note(batch)
+                doubts.note(batch)
                 yield batch
         if not sizes:
             raise InputError("No sample has a label that is predicted, so there is no path. Give --target.")
 
     save_batches(batches(), out, if_exists)
-    cautions.warn()
+    doubts.warn()
     figures = {"samples": len(explained), "accuracy": accuracy.checked(), "paths": len(sizes)}
     show(figures | {"mean_synapses": sum(sizes) / len(sizes), "file": out}, as_json)

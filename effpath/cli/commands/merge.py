@@ -21,8 +21,8 @@ def merge(files: tuple[Path, ...], out: Path, if_exists: Any, as_json: bool) -> 
       effpath merge shard-*.h5 --out classes.h5
     """
     from effpath.cli.merging import merge_into
-    from effpath.cli.messages import InputError
     from effpath.cli.stored import class_figures, opened
+    from effpath.core.messages import InputError
     from effpath.store.files import checked_destination
 
     resolved = [file.resolve() for file in files]

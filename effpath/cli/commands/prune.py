@@ -56,14 +56,14 @@ def prune(
       effpath prune --model net.py:build --weights net.pt --data train.npz \\
         --keep cat --keep dog --share 0.3 --out pruned.pt
     """
-    from effpath.analysis.importance import importance
+    from effpath.analysis.groups.importance import importance
     from effpath.cli import switching
-    from effpath.cli.data.labels import find_class
     from effpath.cli.effects import Effects
     from effpath.cli.job import LABEL, Job
-    from effpath.cli.messages import InputError
     from effpath.cli.stored import opened
     from effpath.cli.writing import write_csv, write_weights
+    from effpath.core.messages import InputError
+    from effpath.sources.data.labels import find_class
     from effpath.store.files import checked_destination
 
     for file in filter(None, (out, table)):

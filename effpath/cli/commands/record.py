@@ -49,8 +49,8 @@ def record(
     from effpath.cli.accuracy import Accuracy
     from effpath.cli.job import Job, tagged_positions
     from effpath.cli.losses import loss
-    from effpath.cli.messages import InputError
     from effpath.core.class_indices import by_position
+    from effpath.core.messages import InputError
     from effpath.store.files import checked_destination
 
     checked_destination(out, if_exists)

@@ -59,8 +59,8 @@ def repair(
     """
     from effpath.cli import switching
     from effpath.cli.job import Job
-    from effpath.cli.messages import InputError
     from effpath.cli.writing import write_weights
+    from effpath.core.messages import InputError
     from effpath.store.files import checked_destination
 
     checked_destination(out, if_exists)

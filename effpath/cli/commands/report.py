@@ -58,9 +58,9 @@ def report(
     from effpath.cli import reporting
     from effpath.cli.counting import can_count
     from effpath.cli.job import Job
-    from effpath.cli.messages import InputError, note
     from effpath.cli.stored import class_figures, opened, sample_count
     from effpath.cli.writing import held_back
+    from effpath.core.messages import InputError, note
     from effpath.report.write import checked_destinations
 
     if not data and (other or not counted):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import plotly.graph_objects as go
 
-from effpath.analysis.detector import Detector
+from effpath.analysis.detection.detector import Detector
 from effpath.core.errors import unknown_layer
 from effpath.paths.class_path import check_kept
 from effpath.paths.classes import ClassPaths

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from effpath.analysis.detector import Detector
+from effpath.analysis.detection.detector import Detector
 from effpath.kernels.jit import Array
 from effpath.paths.layers import Unit
 from effpath.report.figures import style

@@ -1,6 +1,6 @@
 """Faithfulness: what happened when the highest-ranked units were really replaced, or alone kept."""
 
-from effpath.analysis.faithfulness_curves import Faithfulness
+from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.report.figures.style import GREEN, GREY, INK, Figure, compact, figure, titled
 from effpath.report.wording import percent
 

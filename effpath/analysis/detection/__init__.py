@@ -1,0 +1,1 @@
+"""Flagging adversarial inputs by their unusual paths."""

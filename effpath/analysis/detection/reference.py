@@ -1,0 +1,199 @@
+"""What a detector learns from clean, labelled inputs: class circuits and neighbours."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from effpath.analysis.detection import neighbours as detector_neighbours
+from effpath.analysis.detection.neighbours import Neighbours
+from effpath.analysis.detection.values import Values, small_parts
+from effpath.capture.inputs import ModelInputs
+from effpath.core.class_indices import class_indices, whole_numbers
+from effpath.core.errors import MismatchError
+from effpath.effects.circuit_data import Reference
+from effpath.effects.circuit_sets import Circuits
+from effpath.effects.circuits import circuits
+from effpath.effects.stand_ins import reference_of
+from effpath.profiling.labels import labelled
+from effpath.walk.request import Request
+
+MARGINS = ("margin", "margin's logarithm")
+EFFECTS = (
+    "effects' size",
+    "effects' sum",
+    "effects' agreement",
+    "effects' cosine, predicted class",
+    "effects' cosine, runner-up class",
+    "effects' size by position",
+    "effects' spread over positions",
+)
+_LEAST_MARGIN = 0.01
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CleanReference:
+    """The correctly predicted samples of ``reference``, as a detector keeps them."""
+
+    classes: np.ndarray
+    """The classes that have samples, in rising order."""
+    groups: np.ndarray
+    """For each sample, the place of its class in ``classes``."""
+    keys: np.ndarray
+    """A digest of each sample's input, so that none is its own neighbour."""
+    stand_ins: Reference
+    circuits: dict[str, np.ndarray]
+    """For each layer, [class, unit]: the sum of the samples' effects."""
+    neighbours: dict[str, Neighbours]
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, loader: Any, request: Request, outputs: int, batch_size: int | None
+    ) -> CleanReference:
+        """Two passes over ``loader``: one for the units' means, and one for the rest. Use it inside ``evaluating``."""
+        _check_loader(loader)
+        loader = list(loader) if isinstance(loader, Iterator) else loader
+
+        def labelled_parts() -> Iterator[tuple[ModelInputs, np.ndarray]]:
+            for inputs, given, _ in (labelled(item) for item in loader if item is not None):
+                samples = len(torch.atleast_1d(whole_numbers(given, "label")))
+                truth = class_indices(given, "label", samples, outputs).numpy()
+                for part, rows in small_parts(model, inputs, samples, request, batch_size):
+                    yield part, truth[rows]
+
+        parts = ((part.kwargs or part.args,) for part, _ in labelled_parts())
+        stand_ins = reference_of(model, parts, None, request)
+        assert stand_ins is not None
+        labels, keys, values = [], [], defaultdict(list)
+        sums: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+        for part, truth in labelled_parts():
+            seen = Values.of(model, part, request)
+            if len(truth) != len(seen.margin):
+                raise ValueError(
+                    f"A batch of reference has {len(truth)} labels for {len(seen.margin)} samples."
+                )
+            right = seen.classes[:, 0] == truth
+            labels += truth[right].tolist()
+            for layer, each in seen.layers.items():
+                values[layer].append(each[right])
+            found = _circuits(model, part, request, stand_ins, by_position=False)
+            keys.append(_keys(found)[right])
+            for layer in found.layers:
+                for label, row in zip(truth[right].tolist(), found.effects(layer)[right].astype(np.float64)):
+                    sums[layer][label] = sums[layer].get(label, 0) + row
+        classes, groups = np.unique(np.array(labels, np.int64), return_inverse=True)
+        if len(classes) < 2 or len(groups) <= len(classes):
+            raise ValueError(
+                f"The model predicts {len(groups)} of the {stand_ins.samples} samples of reference correctly, in "
+                f"{len(classes)} classes. A detector needs several of each class. Check the labels."
+            )
+        summed = {layer: _by_class(rows, classes) for layer, rows in sums.items()}
+        # A layer that some samples skip, or whose width varies, has no one space to find neighbours in.
+        steady = [
+            layer
+            for layer, parts in values.items()
+            if len(parts) == len(keys) and len({each.shape[1] for each in parts}) == 1
+        ]
+        neighbours = {layer: Neighbours.fit(np.concatenate(values.pop(layer)), groups) for layer in steady}
+        return cls(classes, groups, np.concatenate(keys), stand_ins, summed, neighbours)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __repr__(self) -> str:
+        return f"<CleanReference: {len(self):,} samples of {len(self.classes)} classes>"
+
+    def columns(self, last: str) -> list[tuple[str, str]]:
+        """The layer and the measure of each feature. The margin belongs to the ``last`` layer."""
+        return [
+            *((last, measure) for measure in MARGINS),
+            *((layer, measure) for layer in self.circuits for measure in EFFECTS),
+            *((layer, measure) for layer in self.neighbours for measure in detector_neighbours.MEASURES),
+        ]
+
+    def features(self, model: nn.Module, inputs: ModelInputs, request: Request) -> np.ndarray:
+        """[sample, feature] for one small batch. What cannot be measured is 0."""
+        seen = Values.of(model, inputs, request)
+        places = np.searchsorted(self.classes, seen.classes).clip(max=len(self.classes) - 1)
+        groups = np.where(self.classes[places] == seen.classes, places, -1)
+        found = _circuits(model, inputs, request, self.stand_ins, by_position=True)
+        itself = _keys(found)[:, None] == self.keys
+        features = np.column_stack(
+            [
+                seen.margin,
+                np.log(seen.margin + _LEAST_MARGIN),
+                *(self._effects(found, layer, groups, itself.sum(1)) for layer in self.circuits),
+                *self._neighbours(seen, groups, itself),
+            ]
+        )
+        return np.where(np.isfinite(features), features, 0)
+
+    @staticmethod
+    def evidence(features: np.ndarray) -> np.ndarray:
+        """The features for a classifier, with NaN for what it is to leave out. A margin of 0 is a real one."""
+        missing = (features == 0) & (np.arange(features.shape[1]) >= len(MARGINS))
+        return np.where(missing, np.nan, features)
+
+    def _effects(self, found: Circuits, layer: str, groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        if layer not in found.units.numbers:
+            return np.zeros((len(found), len(EFFECTS)))
+        effects = found.effects(layer).astype(np.float64)
+        places = np.stack([each.effects(layer, by_position=True).sum(0).ravel() for each in found])
+        wanted = self.circuits[layer][groups] * (groups >= 0)[..., None].astype(np.float64)
+        wanted[:, 0] -= copies[:, None] * effects  # a sample of the reference is scored without itself
+        size, total, size_by_place = _length(effects), effects.sum(1), _length(places)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            cosines = (wanted * effects[:, None]).sum(2) / (_length(wanted) * size[:, None])
+            spread = np.abs(places).sum(1) / size_by_place
+            return np.column_stack(
+                [np.log(size), total, total / size, cosines, np.log(size_by_place), spread]
+            )
+
+    def _neighbours(self, seen: Values, groups: np.ndarray, itself: np.ndarray) -> Iterator[np.ndarray]:
+        of_class = groups[..., None] == self.groups
+        candidates = torch.from_numpy(np.concatenate([of_class, ~of_class[:, :1]], 1) & ~itself[:, None])
+        for layer, known in self.neighbours.items():
+            if (values := seen.layers.get(layer)) is None:
+                yield np.zeros((len(groups), len(detector_neighbours.MEASURES)))
+            elif values.shape[1] != len(known.centre):
+                raise MismatchError(
+                    f"Layer {layer!r} pools to {values.shape[1]} values for these inputs, and to "
+                    f"{len(known.centre)} for the reference. Give inputs of the reference's size."
+                )
+            else:
+                yield known.measures(torch.from_numpy(values), torch.from_numpy(groups), candidates).numpy()
+
+
+def _circuits(
+    model: nn.Module, inputs: ModelInputs, request: Request, stand_ins: Reference, *, by_position: bool
+) -> Circuits:
+    options: dict[str, Any] = {"scores": request.scores, "shared": request.shared, "by_position": by_position}
+    return circuits(model, inputs, against="rest", reference=stand_ins, edges=False, **options)
+
+
+def _length(rows: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(rows, axis=-1)
+
+
+def _by_class(rows: Mapping[int, np.ndarray], classes: np.ndarray) -> np.ndarray:
+    nothing = np.zeros_like(next(iter(rows.values())))
+    return np.stack([rows.get(each, nothing) for each in classes.tolist()]).astype(np.float32)
+
+
+def _check_loader(loader: Any) -> None:
+    batch = isinstance(loader, tuple | list) and any(isinstance(each, Tensor) for each in loader)
+    if batch or isinstance(loader, Tensor | np.ndarray | Mapping | str) or not isinstance(loader, Iterable):
+        raise TypeError(
+            f"reference must be a loader of clean inputs with their labels, not this {type(loader).__name__}. "
+            "For one batch, pass [(x, labels)]."
+        )
+
+
+def _keys(found: Circuits) -> np.ndarray:
+    return np.array([each.key for each in found], np.uint64)

@@ -1,0 +1,1 @@
+"""Running or copying a model without some units: ablation, repair and pruning."""

@@ -1,0 +1,1 @@
+"""Checking an explanation by really replacing its units, beside controls."""

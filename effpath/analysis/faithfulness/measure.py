@@ -1,0 +1,219 @@
+"""``faithfulness``: what really happens to the score when the units that a circuit or path names are replaced."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from effpath.analysis.faithfulness.curves import RANKINGS, Curve, Faithfulness
+from effpath.analysis.faithfulness.rankings import JudgedExplanation, merits
+from effpath.capture.running import ModelInputs, evaluating
+from effpath.core.errors import MismatchError
+from effpath.effects.attribution import matching
+from effpath.effects.batches import is_loader, one_batch, parts_of
+from effpath.effects.circuit import Circuit
+from effpath.effects.estimate import fixed
+from effpath.effects.passes import Pass
+from effpath.effects.patching import Patcher, own_reference
+from effpath.effects.stand_ins import check_one_kind, paired, reference_of
+from effpath.effects.units import UnitLayer
+from effpath.kernels.jit import Array
+from effpath.walk.explained_score import ExplainedScore, explained_score
+from effpath.walk.request import Request
+from effpath.walk.sample_digests import input_keys
+
+SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+
+
+def faithfulness(
+    model: nn.Module,
+    x: Any,
+    found: Any,
+    *,
+    baseline: Any = None,
+    reference: Any = None,
+    scores: Callable[[Any], Tensor] | None = None,
+    target: Any = None,
+    against: Any = None,
+    unit: Literal["channel", "head"] | None = None,
+    layers: str | Sequence[str] | None = None,
+    shares: float | Sequence[float] = SHARES,
+    batch_size: int | None = None,
+    shared: Any = None,
+    seed: int = 0,
+) -> Faithfulness:
+    """Replace rising shares of the units in ranked order, and keep only those, beside two controls.
+
+    The controls are random units, and the same procedure aimed at a wrong class. Each share takes six passes.
+
+    Args:
+        found: Circuits or paths: one for each sample of ``x``, one for each class, or one for all. Circuits rank
+            units by their signed effect, paths by the flow through them, and class paths by their counts.
+        baseline, reference: The stand-ins, as for ``circuits``. By default they are the circuit's, or else zero.
+        target, against: The score to measure. By default it is the one that was explained.
+        unit: Rank only channels, or only heads.
+        layers: Rank only the units of the layers with these names or patterns.
+        shares: The shares of the units, each in (0, 1].
+        scores, batch_size, shared: As for ``circuits``.
+        seed: For the random units, the wrong classes, and the order of units that tie.
+    """
+    check_one_kind(baseline, reference)
+    if is_loader(x):
+        raise TypeError(
+            "faithfulness takes a batch and no loader. A large batch can run in parts, with batch_size=."
+        )
+    if unit not in (None, "channel", "head"):
+        raise ValueError(f'unit must be "channel", "head" or None, not {unit!r}.')
+    asked = np.ravel(shares)
+    if not len(asked) or not all(0 < share <= 1 for share in asked):
+        raise ValueError(
+            f"shares must each lie in (0, 1], as 0.01 does for 1% of the units, not {asked.tolist()}."
+        )
+    explanation = JudgedExplanation.of(found)
+    if isinstance(first := explanation.first, Circuit):
+        reference = own_reference(first, baseline, reference)
+    request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
+    inputs, generator = one_batch(x, model, "faithfulness"), torch.Generator().manual_seed(seed)
+    with evaluating(model) as inner:
+        parts: list[_Part] = []
+        for batch in parts_of(inner, inputs, paired(inner, inputs, baseline), batch_size, request):
+            patcher = Patcher(inner, batch.inputs, request)
+            batch.check(patcher.layout)
+            parts.append(_Part(patcher, batch.baseline, parts[-1].span.stop if parts else 0, explanation))
+        if explanation.per == "sample":
+            _check_pairing(explanation, parts)
+        ranked = _ranked_layers(explanation, parts, unit, layers)
+        names = [layer.name for layer in ranked]
+        own_layers = isinstance(first, Circuit) and first.settings.own_layers
+        means = reference_of(inner, reference, first.layers if own_layers else None, request)
+
+        settled = _joined([part.request for part in parts])
+        outputs = parts[0].patcher.layout.outputs
+        wrong = explanation.wrong(
+            settled, 2 if outputs == 1 and request.task == "classification" else outputs, generator
+        )
+        aimed_wrong = [
+            (p.patcher.inputs, p.baseline, wrong.part(p.span.start, p.patcher.samples)) for p in parts
+        ]
+        members = explanation.members(settled.target), explanation.redone(inner, aimed_wrong, means)
+
+        total = sum(layer.size for layer in ranked)
+        counts = np.unique(np.maximum(np.round(asked * total), 1).astype(np.int64))
+        ties = torch.rand(len(settled.target), total, generator=generator).numpy()
+        measured = []
+        for part in parts:
+            part.patcher.prepare(names, part.baseline, means)
+            own, other = (merits(each[part.span], part.patcher, names) for each in members)
+            other = -other if wrong.direction == -1 and isinstance(first, Circuit) else other
+            rankings = ((own, settled), (np.zeros_like(own), settled), (other, wrong))
+            measured.append(
+                [
+                    part.curves(np.lexsort((ties[part.span], -m)), r.target[part.span], ranked, counts)
+                    for m, r in rankings
+                ]
+            )
+            part.patcher.prepare([], None, None)
+    curves = np.concatenate([np.array(each) for each in measured], axis=-1).mean(-1)
+    kinds = {layer.kind for layer in ranked}
+    return Faithfulness(
+        counts / total,
+        counts,
+        total,
+        kinds.pop() if len(kinds) == 1 else "unit",
+        len(ties),
+        float(torch.cat([part.explained.score for part in parts]).mean()),
+        *({name: Curve(*each[mode].T) for name, each in zip(RANKINGS, curves)} for mode in (0, 1)),
+    )
+
+
+class _Part:
+    """Some of the samples, which run as one batch."""
+
+    def __init__(
+        self, patcher: Patcher, baseline: ModelInputs | None, first: int, explanation: JudgedExplanation
+    ) -> None:
+        self.patcher, self.baseline, self.span = patcher, baseline, slice(first, first + patcher.samples)
+        if explanation.per == "sample" and len(explanation.found) < self.span.stop:
+            raise _miscounted(explanation, f"at least {self.span.stop}")
+        request, position = patcher.question(patcher.request.part(first, patcher.samples))
+        self._index = patcher.layout.score_index(position)
+        self.explained = explained_score(patcher.plain.logits(self._index), request)
+        self.request = replace(
+            fixed(request, self.explained), positions=None if position is None else position[:, None]
+        )
+
+    def _aim(self, run: Pass) -> ExplainedScore:
+        return explained_score(run.logits(self._index), self.request)
+
+    def curves(self, order: Array, aimed_at: Tensor, layers: Sequence[UnitLayer], counts: Array) -> Array:
+        """[replaced or kept, count, measure, sample], for units in ``order`` [sample, unit]."""
+        places = torch.from_numpy(order.argsort(1)).split([layer.size for layer in layers], 1)
+
+        def measures(keep: bool, count: int) -> Array:
+            masks = {layer.name: (place < count) ^ keep for layer, place in zip(layers, places)}
+            after = self._aim(self.patcher.patched(masks))
+            found = (
+                after.score,
+                after.predicted != self.explained.predicted,
+                after.predicted.cpu() == aimed_at,
+            )
+            return np.array([each.cpu().numpy() for each in found], np.float64)
+
+        return np.array([[measures(keep, count) for count in counts.tolist()] for keep in (False, True)])
+
+
+def _check_pairing(explanation: JudgedExplanation, parts: Sequence[_Part]) -> None:
+    """Other inputs, such as noisy copies, may be meant. The same ones in another order rarely are."""
+    if len(explanation.found) != parts[-1].span.stop:
+        raise _miscounted(explanation, f"{parts[-1].span.stop}")
+    runs = (part.patcher.plain for part in parts)
+    keys = np.concatenate([input_keys(run.own_inputs, run.layout.placements) for run in runs]).tolist()
+    places = {key: place for place, key in enumerate(keys)}
+    for place, each in enumerate(explanation.found):
+        key = each.key if isinstance(each, Circuit) else int(each.batch.samples.key[each.row])
+        if key != keys[place] and key in places:
+            warnings.warn(
+                f"Circuit or path {place} was found for sample {places[key]} of x, and is measured on sample "
+                f"{place}. Was the data shuffled?",
+                stacklevel=3,
+            )
+            return
+
+
+def _miscounted(explanation: JudgedExplanation, samples: str) -> ValueError:
+    return ValueError(
+        f"There are {len(explanation.found)} circuits or paths for {samples} samples: give one each."
+    )
+
+
+def _joined(requests: Sequence[Request]) -> Request:
+    """One settled request for the samples of several."""
+    columns = {
+        name: [getattr(each, name) for each in requests] for name in ("target", "against", "positions")
+    }
+    joined: dict[str, Any] = {k: torch.cat(v).cpu() for k, v in columns.items() if isinstance(v[0], Tensor)}
+    return replace(requests[0], **joined)
+
+
+def _ranked_layers(
+    explanation: JudgedExplanation, parts: Sequence[_Part], unit: str | None, patterns: Any
+) -> list[UnitLayer]:
+    first, patcher = explanation.first, parts[0].patcher
+    layers = list(first.units if isinstance(first, Circuit) else patcher.units())
+    if unit is None and isinstance(first, Circuit) and first.chosen_from == "head":
+        unit = "head"
+    wanted = matching(patterns is None or patterns, [layer.name for layer in layers])
+    if not (layers := [layer for layer in layers if unit in (None, layer.kind) and layer.name in wanted]):
+        raise ValueError(f"There are no {unit or 'unit'}s to rank.")
+    for layer in layers:
+        if (size := patcher.axes(layer.name).unit.size) != layer.size:
+            raise MismatchError(
+                f"Layer {layer.name!r} has {size} {layer.kind}s, and {layer.size} in the circuit."
+            )
+    return layers

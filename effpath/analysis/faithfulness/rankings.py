@@ -1,0 +1,176 @@
+"""How each kind of result ranks the units, and how the same procedure ranks them for a wrong class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from effpath.analysis.path_units import strengths
+from effpath.capture.running import ModelInputs
+from effpath.effects.circuit import Circuit
+from effpath.effects.circuit_sets import Circuits, ClassCircuits
+from effpath.effects.live import CircuitJob
+from effpath.effects.patching import Patcher
+from effpath.extraction.extract import extract
+from effpath.kernels.jit import Array
+from effpath.paths.base import Path
+from effpath.paths.class_path import ClassPath
+from effpath.paths.classes import ClassPaths
+from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.walk.request import Request
+
+_KINDS = "circuits, class circuits, one circuit, paths, class paths or one path"
+
+
+@dataclass(frozen=True)
+class JudgedExplanation:
+    """What ``faithfulness`` was given: one circuit or path for each ``"sample"``, each ``"class"``, or ``"all"``."""
+
+    found: Any
+    per: str
+    first: Circuit | Path
+
+    @staticmethod
+    def of(found: Any) -> JudgedExplanation:
+        if isinstance(found, Circuit | Path):
+            return JudgedExplanation(found, "all", found)
+        if isinstance(found, list | tuple):
+            found = (
+                Circuits(found) if all(isinstance(each, Circuit) for each in found) else SamplePaths.of(found)
+            )
+        if not isinstance(found, Circuits | SamplePaths | ClassCircuits | ClassPaths):
+            raise TypeError(f"faithfulness takes {_KINDS}, not {type(found).__name__}.")
+        if not len(found):
+            raise ValueError("There is no circuit or path to measure.")
+        if isinstance(found, Sequence):
+            return JudgedExplanation(found, "sample", found[0])
+        return JudgedExplanation(found, "class", found[next(iter(found))])
+
+    @property
+    def origin(self) -> Any:
+        """The settings, of which a lone class path has none."""
+        if isinstance(self.first, Circuit):
+            return self.first.settings
+        if isinstance(self.first, SamplePath):
+            return self.first.batch.origin
+        return self.found.header.origin if self.per == "class" else None
+
+    def request(self, target: Any, against: Any, scores: Any) -> Request:
+        """The score that was explained, unless ``target`` and ``against`` name another."""
+
+        def own(field: str) -> Any:
+            members = self.found if self.per == "sample" else [self.first] * (self.per == "all")
+            values = [getattr(each, field, None) for each in members]
+            known = values and all(isinstance(each, int) for each in values)
+            return None if not known else values if self.per == "sample" else values[0]
+
+        task, contrast = (self.origin.task, self.origin.against) if self.origin else ("classification", None)
+        if against is None:
+            against = contrast if target is not None or own("against") is None else own("against")
+        if isinstance(against, str) and against == "chosen":
+            raise ValueError("The samples had contrasts of their own. Pass target= and against= here too.")
+        positions = own("position")
+        return Request.of(
+            target=own("target") if target is None else target,
+            against=against,
+            scores=scores,
+            task=task,
+            positions=[[each] for each in positions] if isinstance(positions, list) else positions,
+        )
+
+    def members(self, target: Tensor) -> list[Any]:
+        """The circuit or path of each sample."""
+        if self.per == "sample":
+            return list(self.found)
+        if self.per == "all":
+            return [self.found] * len(target)
+        if missing := [each for each in target.unique().tolist() if each not in set(self.found)]:
+            raise ValueError(
+                f"A sample's class is {missing[0]}, and there is no path or circuit for that class."
+            )
+        by_class = {each: self.found[each] for each in target.unique().tolist()}
+        return [by_class[each] for each in target.tolist()]
+
+    def redone(
+        self, model: Any, parts: Sequence[tuple[ModelInputs, Any, Request]], reference: Any
+    ) -> list[Any]:
+        """The circuit or path of each sample by the same procedure, from batches, baselines and other requests."""
+        if self.per == "class":
+            return self.members(torch.cat([request.target for _, _, request in parts]))
+        first = self.first
+        if isinstance(first, Circuit):
+            layers = first.layers if first.settings.own_layers else None
+            jobs = (
+                (CircuitJob(request, False, first.settings.steps, layers), x, other)
+                for x, other, request in parts
+            )
+            found = Circuits(each for job, x, other in jobs for each in job.run(model, x, other, reference))
+            circuits = [found.mean()] * len(found) if self.per == "all" else found
+            return [
+                c if first.chosen is None else c.top(len(first.chosen), kind=first.chosen_from)
+                for c in circuits
+            ]
+        select, direction = (self.origin.select, self.origin.direction) if self.origin else (None, None)
+        paths = SamplePaths()
+        for x, _, request in parts:
+            options = {
+                name: getattr(request, name)
+                for name in ("target", "against", "scores", "task", "positions", "shared")
+            }
+            paths += extract(
+                model,
+                x.args or x.kwargs,
+                select=select,
+                direction=request.direction or direction or 1,
+                **options,
+            )
+        if isinstance(first, ClassPath):
+            return [ClassPaths.from_paths(paths, [0] * len(paths), units=first.units)[0]] * len(paths)
+        return list(paths)
+
+    def wrong(self, request: Request, classes: int, generator: torch.Generator) -> Request:
+        """A settled request, aimed at the other class of its contrast, or else at one drawn by chance."""
+        target = request.target
+        if classes == 1:
+            return replace(request, direction=-1)
+        pool = torch.tensor(list(self.found)) if self.per == "class" else torch.arange(classes)
+        if isinstance(request.against, Tensor) and torch.isin(request.against, pool).all():
+            return replace(request, target=request.against, against=target)
+        if len(pool) < 2:
+            raise ValueError("The control needs the path or circuit of a second class.")
+        one = self.per == "all" and len(target.unique()) == 1
+        place = torch.searchsorted(pool := pool.sort().values, target)
+        onward = torch.randint(1, len(pool), (1 if one else len(target),), generator=generator)
+        return replace(request, target=pool[(place + onward) % len(pool)])
+
+
+def merits(members: Sequence[Any], patcher: Patcher, names: Sequence[str]) -> Array:
+    """[sample, unit]: the larger, the earlier a unit is replaced or kept."""
+    rows: dict[int, Array] = {}
+    for sample, each in enumerate(members):
+        if id(each) not in rows:
+            by_layer = (
+                _effects(each, patcher, names)
+                if isinstance(each, Circuit)
+                else strengths(each, sample, patcher, names)
+            )
+            rows[id(each)] = np.concatenate([by_layer[name] for name in names])
+    return np.stack([rows[id(each)] for each in members])
+
+
+def _effects(circuit: Circuit, patcher: Patcher, names: Sequence[str]) -> dict[str, Array]:
+    """Signed effects, with the nodes that ``top`` kept ahead of all others."""
+    chosen = {} if circuit.chosen is None else circuit.indices()
+    lead = 2 * float(np.abs(circuit.row).max())
+    found = {}
+    for name in names:
+        found[name] = np.zeros(patcher.axes(name).unit.size)
+        if name in circuit.units.numbers:
+            found[name] += circuit.effects(name)
+            found[name][chosen.get(name, [])] += lead
+    return found

@@ -1,0 +1,1 @@
+"""Comparing groups of samples by the units that they use."""

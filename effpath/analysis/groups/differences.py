@@ -1,0 +1,103 @@
+"""Which channels, heads or weights set two groups of samples apart."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from effpath.analysis.groups.usage import CircuitUsage, ClassPathUsage, Kind, UnitsOf, check_same_units, usage
+from effpath.core.errors import MismatchError
+from effpath.kernels.jit import Array
+from effpath.paths.class_path import ClassPath
+
+
+def differences(
+    first: Any,
+    second: Any,
+    *,
+    unit: Kind | None = None,
+    layers: Sequence[str] | None = None,
+    paired: bool = False,
+) -> pd.DataFrame:
+    """A table of the units that two groups use, with the largest difference first.
+
+    Its columns are ``layer``, ``kind``, ``unit``, ``first``, ``second``, ``difference`` and ``p``. For paths,
+    ``first`` and ``second`` are the share of each group's paths that have the unit. For circuits they are its
+    mean effect, a first-order estimate. ``p`` is corrected for the number of rows, after Benjamini and
+    Hochberg: of the rows with ``p < 0.05``, about one in twenty is there by chance.
+
+    Args:
+        first, second: Each sample paths or a class path, or both circuits. The models' weights may differ.
+        unit: ``"channel"``, ``"head"`` or, for paths, ``"weight"``. By default, channels and heads.
+        layers: The layers to compare. By default all, but for the channels that are the scores themselves.
+        paired: The groups are the same samples in the same order, as for two checkpoints, or for images with
+            and without a mark. The test then finds smaller differences.
+    """
+    if unit is None and any(isinstance(each, ClassPath) for each in (first, second)):
+        unit = "channel"
+    one, other = (
+        ClassPathUsage(each, unit, layers) if isinstance(each, ClassPath) else usage(each, unit, layers)
+        for each in (first, second)
+    )
+    if isinstance(one, CircuitUsage) != isinstance(other, CircuitUsage):
+        raise TypeError("One group is of paths and the other of circuits. Give two of a kind.")
+    check_same_units(one.units, other.units)
+    if not (one.samples and other.samples):
+        raise ValueError("There are no samples in this group.")
+    if paired and any(isinstance(each, ClassPathUsage) for each in (one, other)):
+        raise ValueError("A class path does not keep its samples apart, so it cannot be paired.")
+    if paired and one.samples != other.samples:
+        raise ValueError(
+            f"Paired groups have the same samples, but these have {one.samples} and {other.samples}."
+        )
+    test = _effects if isinstance(one, CircuitUsage) else _rates
+    table = pd.concat([test(one, other, units, paired) for units in one.units], ignore_index=True)
+    table.insert(5, "difference", table["first"] - table["second"])
+    table["p"] = stats.false_discovery_control(table["p"].clip(0, 1))
+    return table.iloc[np.lexsort((table["p"], -table["difference"].abs()))].reset_index(drop=True)
+
+
+def _effects(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame:
+    """The larger p of Student's and Welch's t-tests, or a t-test of pairs. Units with no effect are not tested.
+
+    Welch's alone raises false alarms where a unit that seldom fires misses all of a small group, and
+    Student's where it fires once in one.
+    """
+    if one.stand_in != other.stand_in:
+        raise MismatchError(
+            f"The circuits differ in their stand-ins: {one.stand_in} against {other.stand_in}."
+        )
+    mine, theirs = one.values(units), other.values(units)
+    used = np.flatnonzero(mine.any(0) | theirs.any(0))
+    mine, theirs = mine[:, used], theirs[:, used]
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for units that never vary
+        if paired:
+            p = stats.ttest_rel(mine, theirs).pvalue
+        else:
+            p = np.maximum(*(stats.ttest_ind(mine, theirs, equal_var=each).pvalue for each in (True, False)))
+    return units.table(used, first=mine.mean(0), second=theirs.mean(0), p=np.nan_to_num(p, nan=1))
+
+
+def _rates(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame:
+    """Fisher's exact test or, for pairs, McNemar's. Units on no path are not tested."""
+    mine, theirs = one.counts(units), other.counts(units)
+    used = np.flatnonzero(mine + theirs)
+    mine, theirs = mine[used], theirs[used]
+    if paired:
+        both = one.values(units).multiply(other.values(units)).sum(0)[used].astype(np.int64)
+        p = 2 * stats.binom.cdf(np.minimum(mine, theirs) - both, mine + theirs - 2 * both, 0.5)
+    else:
+        distinct, inverse = np.unique(mine * (other.samples + 1) + theirs, return_inverse=True)
+        p = _fisher(*np.divmod(distinct, other.samples + 1), one.samples, other.samples)[inverse]
+    return units.table(used, first=mine / one.samples, second=theirs / other.samples, p=p)
+
+
+def _fisher(mine: Array, theirs: Array, my_samples: int, their_samples: int) -> Array:
+    """Twice the smaller tail."""
+    chance = my_samples + their_samples, mine + theirs, my_samples
+    return 2 * np.minimum(stats.hypergeom.cdf(mine, *chance), stats.hypergeom.sf(mine - 1, *chance))

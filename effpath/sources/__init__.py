@@ -1,0 +1,1 @@
+"""Users' models and data: ``load_model`` and ``load_data``."""

@@ -1,0 +1,124 @@
+"""A source and a model's preprocessing as a map-style data set, and its batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from effpath.core.class_indices import IGNORED
+from effpath.core.messages import InputError, warn
+from effpath.core.threads import in_threads
+from effpath.sources.data.source import Source, Unreadable
+from effpath.sources.data.targets import Targets
+from effpath.sources.models.classifier import first_input
+from effpath.sources.models.preprocessing import Preprocessed, Preprocessing, Raw
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: str
+    #: A class, or a row: of 0s and 1s, or with a class for each token.
+    label: torch.Tensor | None
+    x: Preprocessed | None
+    #: Why there is no ``x``.
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class LoadedBatch:
+    #: None if no sample of the batch could be read.
+    x: Preprocessed | None
+    labels: torch.Tensor | None
+    ids: list[str]
+    skipped: list[Sample]
+
+
+@dataclass(frozen=True)
+class Samples(Dataset[Sample]):
+    source: Source
+    preprocessing: Preprocessing
+    #: The rows of the source that are used.
+    rows: Sequence[int]
+    task: str = "classification"
+    targets: Targets | None = None
+    #: The unreadable samples that have had their warning.
+    named: set[str] = field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Sample:
+        row = self.rows[index]
+        try:
+            raw = self.source.read(row)
+        except Unreadable as problem:
+            return Sample(self.source.ids[row], None, None, str(problem))
+        x = self.preprocessing(raw)
+        return Sample(self.source.ids[row], self._label(row, raw, x), x)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        """Pillow releases the GIL, so files are decoded in threads. A user's function may not allow that."""
+        threads = self.source.folders and self.preprocessing.function is None
+        return in_threads(self.__getitem__, indices, threads)
+
+    def _label(self, row: int, raw: Raw, x: Preprocessed) -> torch.Tensor | None:
+        if self.task == "next-token":
+            return first_input(x)
+        if self.targets is None:
+            return None
+        if self.task == "multi-label":
+            return self.targets.row_of_labels(row)
+        if self.task == "tokens":
+            tokenizer, length = self.preprocessing.tokenizer, len(first_input(x))
+            places = tokenizer.first_tokens(raw[0]) if tokenizer and isinstance(raw, tuple) else range(length)
+            return self.targets.row_of_tags(row, places, length)
+        return torch.tensor(self.targets.classes[row])
+
+    def drawn(self, count: int) -> "Samples":
+        """At most ``count`` samples, drawn with a fixed seed: the first ones may all be of one class."""
+        chosen = np.sort(np.random.default_rng(0).permutation(len(self))[:count])
+        return replace(self, rows=[self.rows[index] for index in chosen.tolist()])
+
+    def whole(self) -> LoadedBatch:
+        """All as one batch."""
+        return self.collate(self.__getitems__(range(len(self))))
+
+    def name_skipped(self, batch: LoadedBatch) -> None:
+        for sample in batch.skipped:
+            if sample.id not in self.named:
+                self.named.add(sample.id)
+                warn(f"leaving out {sample.id}: {sample.problem}.")
+
+    def collate(self, samples: Sequence[Sample]) -> LoadedBatch:
+        good = [sample for sample in samples if sample.x is not None]
+        if self.preprocessing.tokenizer is None:
+            for sample in good:
+                _check_same_shape(good[0], sample)
+        return LoadedBatch(
+            x=self.preprocessing.stack([sample.x for sample in good]) if good else None,
+            labels=_stacked([sample.label for sample in good if sample.label is not None]),
+            ids=[sample.id for sample in good],
+            skipped=[sample for sample in samples if sample.x is None],
+        )
+
+
+def _stacked(labels: list[torch.Tensor]) -> torch.Tensor | None:
+    if not labels:
+        return None
+    return pad_sequence(labels, True, IGNORED) if labels[0].ndim else torch.stack(labels)
+
+
+def _check_same_shape(first: Sample, other: Sample) -> None:
+    if _shape(first.x) != _shape(other.x):
+        raise InputError(
+            f"{other.id} has shape {_shape(other.x)}, but {first.id} has {_shape(first.x)}. "
+            "Make them alike with --resize or --preprocess."
+        )
+
+
+def _shape(x: Any) -> object:
+    return list(x.shape) if isinstance(x, torch.Tensor) else {key: _shape(value) for key, value in x.items()}

@@ -1,0 +1,89 @@
+"""From a request and a plan to paths: all the walks that one batch needs, taken side by side."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from effpath.paths.batch import Origin, PathBatch, SampleFacts
+from effpath.walk.collect import Collector
+from effpath.walk.explained_score import explained_score
+from effpath.walk.layer_table import Piece
+from effpath.walk.plan import Plan
+from effpath.walk.request import Request
+from effpath.walk.start import Start
+from effpath.walk.tasks import Question, questions
+
+
+class BatchWalks:
+    """The paths of one batch in the making. ``extract`` finishes them at once, and backward hooks step by step.
+
+    The request's rows are this batch's (see ``Request.part``). ``attention_mask`` is the model's, if it got one.
+    """
+
+    def __init__(self, plan: Plan, request: Request, attention_mask: Any = None) -> None:
+        self._plan, self._request = plan, request
+        mask = attention_mask if isinstance(attention_mask, Tensor) else None
+        with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
+            self._by_rank = [
+                [_OneWalk(plan, each) for each in questions(plan, replace(request, ranks=(rank,)), mask)]
+                for rank in request.ranks
+            ]
+        single = plan.outputs == 1 and not plan.hidden and request.competing
+        self.classes = 2 if single else plan.outputs
+
+    def back_to(self, index: int) -> None:
+        """Let every walk go on down to step number ``index``."""
+        for answers in self._by_rank:
+            for answer in answers:
+                answer.collector.back_to(index)
+
+    def finish(self, model: str, fingerprint: str, keys: np.ndarray) -> list[list[PathBatch]]:
+        """Walk to the end. For each run of samples that have the same shapes, give the paths of each rank.
+
+        There is one run, except with graphs and the like. Paths go by sample, and then by position or label.
+        """
+        request, batches = self._request, []
+        for rank, answers in zip(request.ranks, self._by_rank):
+            origin = Origin(
+                model,
+                fingerprint,
+                request.select,
+                self.classes,
+                rank,
+                request.direction,
+                request.start,
+                against=request.contrast,
+                task=request.task,
+            )
+            batch = PathBatch.joined([answer.finish(origin, keys) for answer in answers])
+            batches.append(batch.take(batch.samples.number.argsort(kind="stable")))
+        return [[_of_piece(batch, piece) for batch in batches] for piece in self._plan.table.pieces]
+
+
+def _of_piece(batch: PathBatch, piece: Piece) -> PathBatch:
+    low, high = batch.samples.number.searchsorted([piece.samples.start, piece.samples.stop])
+    return replace(batch.take(np.arange(low, high)), layers=piece.layers)
+
+
+class _OneWalk:
+    def __init__(self, plan: Plan, question: Question) -> None:
+        logits = plan.logits(question.position)
+        explained = explained_score(logits.values, question.request, logits.scores)
+        self.collector = Collector(
+            plan, Start.of(logits, explained, question.request, question.wanted.to(plan.device))
+        )
+        self._plan, self._wanted = plan, question.wanted.nonzero()[:, 0].numpy()
+        columns = {name: getattr(explained, name) for name in ("target", "predicted", "against", "score")}
+        columns["logit"] = logits.values.gather(1, explained.columns[:, :1])[:, 0]
+        if question.position is not None:
+            columns["position"] = question.position
+        self._columns = {name: each.cpu().numpy() for name, each in columns.items()}
+
+    def finish(self, origin: Origin, keys: np.ndarray) -> PathBatch:
+        samples = SampleFacts.new(key=keys, **self._columns)
+        return PathBatch(self._plan.layers, self.collector.finish(), samples, origin).take(self._wanted)
