@@ -18,7 +18,7 @@ import torch
 
 import effpath
 from effpath.sources.data import load_data
-from effpath.sources.models import load_classifier
+from effpath.sources.models import load_model
 from experiments import measuring
 from experiments.results import Results
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--model", default="timm:resnet18.a1_in1k")
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     arguments = parser.parse_args()
-    results, model = Results(arguments.out, "benchmark_report"), load_classifier(arguments.model)
+    results, model = Results(arguments.out, "benchmark_report"), load_model(arguments.model)
     x = load_data(arguments.photos, model).samples.whole().x
 
     @torch.no_grad()

@@ -33,8 +33,6 @@ def observing(model: nn.Module, observer: Observer, parts: bool = False) -> Iter
 
     With ``parts``, a submodule that is called outside the model's own ``forward`` makes a pass too.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     model, watcher = unwrap(model), _Watcher(observer, parts)
     with ExitStack() as undo:
         with uninterrupted(), _hooking:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from effpath.core.errors import UnsupportedError
+from effpath.core.models import Model, module_of
 from effpath.trace import Step, Value
 from effpath.trace.graph import MOVES
 
@@ -30,9 +31,9 @@ def class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def unwrap(model: nn.Module) -> nn.Module:
-    """The module inside ``DataParallel``, ``DistributedDataParallel`` and ``torch.compile``."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+def unwrap(model: Model) -> nn.Module:
+    """The module inside a loaded model, ``DataParallel``, ``DistributedDataParallel`` and ``torch.compile``."""
+    model, dynamo = module_of(model), sys.modules.get("torch._dynamo.eval_frame")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     return unwrap(model._orig_mod) if dynamo and isinstance(model, dynamo.OptimizedModule) else model

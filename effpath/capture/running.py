@@ -17,18 +17,17 @@ from effpath.capture.names import unwrap
 from effpath.capture.threads import exclusive
 from effpath.capture.tracer import Tracer
 from effpath.core.inputs import all_tensors
+from effpath.core.models import Model
 
 __all__ = ["ModelInputs", "evaluating", "traced"]
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[nn.Module]:
+def evaluating(model: Model) -> Iterator[nn.Module]:
     """Yield the unwrapped model in eval mode and without autograd. Each module gets its own mode back.
 
     Another thread that wants any of its modules waits until the block has ended.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     inner = unwrap(model)
     with exclusive(inner):
         modes = {module: module.training for module in inner.modules()}

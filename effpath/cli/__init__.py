@@ -12,7 +12,7 @@ import click
 from effpath import __version__
 from effpath.cli.commands import COMMANDS
 from effpath.core.errors import EffpathError
-from effpath.core.messages import InputError, warn
+from effpath.core.messages import note
 
 # The library's errors name its keywords. A user of the commands knows them as options.
 _AS_OPTIONS: dict[str, Any] = {
@@ -26,6 +26,11 @@ _AS_OPTIONS: dict[str, Any] = {
     ),
     r", or direction=\+1 to ask what raised the logit": "",
     r"\bpositions=": "--position",
+    r"""\blabel_map=\{(['"])(.*?)\1: (['"])(.*?)\3\}""": r"--label-map '\2=\4'",
+    r"(?<![\w(])(weights|class_names|preprocess|resize|mean|std|device|dtype|inputs|labels|label_map|batch_size)="
+    r'(?:"(\w+)"|(\d+)|(?!\w))': lambda found: (
+        f"--{found[1].replace('_', '-')} {found[2] or found[3] or ''}".strip()
+    ),
     r"\brank=(?![\d(])": "--rank",
 }
 
@@ -49,18 +54,20 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: warn(_in_options(str(message)))
+                warnings.showwarning = lambda message, *_, **__: note(f"Warning: {_in_options(str(message))}")
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (EffpathError, ValueError, OSError, MemoryError, InputError) as error:
+        except (EffpathError, ValueError, OSError, MemoryError) as error:
             if ctx.params["debug"]:
                 raise RuntimeError("The command failed for the reason above.") from error
             traceback.clear_frames(error.__traceback__)  # ends progress bars, so the cause has its own line
             # An error from a DataLoader's worker comes with that worker's traceback before it.
             message = str(error).rpartition("InputError: ")[2] or type(error).__name__
             remarks = getattr(error, "__notes__", [])
-            raise InputError(_in_options(" ".join([message, *remarks]))) from error
+            raise click.ClickException(
+                _in_options(" ".join([message, *remarks]).replace("\n", " "))
+            ) from error
 
 
 @click.group(cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -22,7 +22,7 @@ from effpath.paths.sample import SamplePaths
 from effpath.sources.data import Data, load_data
 from effpath.sources.data.labels import UnknownLabels, class_index
 from effpath.sources.data.samples import LoadedBatch
-from effpath.sources.models import Classifier, load_classifier
+from effpath.sources.models import LoadedModel, load_model
 from effpath.walk.request import Request
 
 #: As a request's target: each sample's own label.
@@ -57,10 +57,10 @@ class Job:
             self._select = LastLayers(last_layers, chosen(theta, None))
 
     @cached_property
-    def classifier(self) -> Classifier:
+    def classifier(self) -> LoadedModel:
         if self._model is None:
             raise InputError("This data needs a model to run through. Give --model.")
-        return load_classifier(self._model, **self._model_options)
+        return load_model(self._model, **self._model_options)
 
     def open(self, path: Path, *, labelled: bool = True) -> Any:
         """``Data`` for the model, with its labels if ``labelled``; ``SamplePaths``; or a recording."""

@@ -1,25 +1,27 @@
-"""What the commands say beside their results. All of it goes to standard error."""
+"""Notes, warnings and errors about users' models and data. They name keywords, which ``cli`` turns into options."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 
-import click
 from tqdm import tqdm
 
+from effpath.core.errors import EffpathError
 
-class InputError(click.ClickException):
-    """A user's mistake: one line with the cause and the remedy, and a non-zero exit."""
+
+class InputError(EffpathError, ValueError):
+    """A user's mistake: one line with the cause and the remedy."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
+        super().__init__(" ".join(message.splitlines()))
 
 
 def note(message: str) -> None:
-    with tqdm.external_write_mode():
-        click.echo(message, err=True)
+    tqdm.write(message, file=sys.stderr)
 
 
 def warn(message: str) -> None:
-    note(f"Warning: {message}")
+    warnings.warn(message, stacklevel=2)
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

@@ -40,8 +40,6 @@ def intervene(
     replacements = {"input": input, "output": output, "grad_input": grad_input, "grad_output": grad_output}
     if all(each is None for each in replacements.values()):
         raise TypeError("Say what to replace: input=, output=, grad_input= or grad_output=.")
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     choice = Choice(layers, module_names(unwrap(model)))
     observer = _Intervention(choice, replacements)
     with observing(model, observer, parts=True):

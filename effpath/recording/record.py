@@ -67,8 +67,6 @@ def record(
             for each sample runs on through the batches. ``Run.explaining`` takes it a batch at a time.
         compression: ``"gzip"`` makes a smaller file, more slowly.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if on_backward is not None and not callable(on_backward):
         raise TypeError("on_backward must be a function that takes one call.")
     gradients, paths = _switch("gradients", gradients), _switch("paths", paths)

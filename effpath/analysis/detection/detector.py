@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from effpath.analysis.detection.features import Features
 from effpath.analysis.detection.files import OPTIONS, StoredDetector, read_detector, write_detector
@@ -22,6 +22,7 @@ from effpath.analysis.detection.values import small_parts
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.fingerprints import model_fingerprint
+from effpath.core.models import Model
 from effpath.paths.classes import ClassPaths
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader, require
@@ -78,7 +79,7 @@ class Detector:
 
     def __init__(
         self,
-        model: nn.Module | None,
+        model: Model | None,
         classes: ClassPaths,
         *,
         reference: Iterable[Any] | None = None,
@@ -327,7 +328,7 @@ def _check_options(model: Any, runner_up: Any, batch_size: Any, seed: Any) -> No
     def whole(number: Any, least: int) -> bool:
         return isinstance(number, Integral) and not isinstance(number, bool) and int(number) >= least
 
-    if model is not None and not isinstance(model, nn.Module):
+    if model is not None and not isinstance(model, Model):
         raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}.")
     if not isinstance(runner_up, Integral | np.bool_) or runner_up not in (False, True):
         raise TypeError(f"runner_up must be True or False, not {type(runner_up).__name__}.")

@@ -15,6 +15,7 @@ from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.lowering.sums import stored_order
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import UnsupportedError, unknown_layer
+from effpath.core.models import module_of
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, SiteFinder
 from effpath.effects.circuit import Circuit
@@ -55,7 +56,7 @@ def switch_off(
         means = reference_of(inner, reference, None, request)
         finder = _Finder(parameter_names(inner))
         editor = _WeightEditor(
-            Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(model), means
+            Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(module_of(model)), means
         )
         chosen = [(editor.site(name), index) for name, index in wanted.items()]
         chosen.sort(key=lambda each: each[0].kind != "head")  # a head's mean goes into its projection's bias

@@ -13,7 +13,7 @@ from effpath.sources.data.samples import LoadedBatch, Sample, Samples
 from effpath.sources.data.source import Source
 from effpath.sources.data.tables import CSV_SUFFIXES, JSON_SUFFIXES, read_table
 from effpath.sources.data.targets import read_targets
-from effpath.sources.models import Classifier
+from effpath.sources.models import LoadedModel
 
 __all__ = ["Data", "load_data"]
 
@@ -60,7 +60,7 @@ class Data:
 
 def load_data(
     path: Path,
-    classifier: Classifier,
+    model: LoadedModel,
     *,
     inputs: Sequence[str] = (),
     labels: str | None = None,
@@ -70,32 +70,32 @@ def load_data(
     order: Sequence[str] = (),
 ) -> Data:
     """Open the data, try the model on it, and map and show its labels. The keywords are the options."""
-    preprocessing = classifier.preprocessing
-    source = _open(path, classifier, inputs, labels, order)
-    samples = Samples(source, preprocessing, range(len(source.ids)), classifier.task)
+    preprocessing = model.preprocessing
+    source = _open(path, model, inputs, labels, order)
+    samples = Samples(source, preprocessing, range(len(source.ids)), model.task)
     samples = samples if limit is None else samples.drawn(limit)
-    classifier, count = classifier.tried_on(preprocessing.stack([_first(path, samples).x]))
-    if source.labels is None or not labelled or classifier.task in ("regression", "next-token"):
-        return Data(path, samples, classifier.class_names or tuple(map(str, range(count))))
-    targets = read_targets(path, source, classifier, count, label_map, samples.rows)
+    model, count = model.tried_on(preprocessing.stack([_first(path, samples).x]))
+    if source.labels is None or not labelled or model.task in ("regression", "next-token"):
+        return Data(path, samples, model.class_names or tuple(map(str, range(count))))
+    targets = read_targets(path, source, model, count, label_map, samples.rows)
     return Data(path, replace(samples, targets=targets), targets.names)
 
 
 def _open(
-    path: Path, classifier: Classifier, inputs: Sequence[str], labels: str | None, order: Sequence[str]
+    path: Path, model: LoadedModel, inputs: Sequence[str], labels: str | None, order: Sequence[str]
 ) -> Source:
-    preprocessing, task = classifier.preprocessing, classifier.task
+    preprocessing, task = model.preprocessing, model.task
     if path.is_dir():
         if inputs or labels:
             raise InputError(
-                f"{path} is a folder, whose labels are its folders' names. Leave out --inputs and --labels."
+                f"{path} is a folder, whose labels are its folders' names. Leave out inputs= and labels=."
             )
         return read_folder(path)
     if is_array_file(path):
         pictures = not preprocessing.reads_sequences
         return read_arrays(path, inputs=inputs, labels=labels, pictures=pictures, task=task)
     if path.suffix.lower() in CSV_SUFFIXES + JSON_SUFFIXES or task == "tokens":
-        names = classifier.class_names if task in STANDING_ALONE else None
+        names = model.class_names if task in STANDING_ALONE else None
         text = preprocessing.tokenizer is not None
         return read_table(
             path, inputs=inputs, labels=labels, text=text, task=task, class_names=names or (), order=order

@@ -41,14 +41,14 @@ def read_arrays(
         labels = labels if label_file else None
     elif inputs:
         raise InputError(
-            f"{file} holds a single array, so there is nothing for --inputs to choose. Leave it out."
+            f"{file} holds a single array, so there is nothing for inputs= to choose. Leave it out."
         )
     else:
         x = _read_single(file)
         labels = labels or _labels_beside(file)
     if labels is not None:
         if not Path(labels).is_file():
-            raise InputError(f"There is no file {labels}. Give --labels an .npy or IDX file of labels.")
+            raise InputError(f"There is no file {labels}. Give labels= an .npy or IDX file of labels.")
         y = _read_single(Path(labels))
     if x.ndim < 2 or x.dtype.kind not in "buif" or not x.size:
         raise InputError(
@@ -107,7 +107,7 @@ def _label_texts(y: np.ndarray, samples: int, file: object, task: str) -> list[A
     if y.shape != (samples,):
         raise InputError(
             f"The labels in {file} have shape {list(y.shape)}, but there are {samples} samples. "
-            "Give one label, or one one-hot row, for each sample. For other rows, give --task."
+            "Give one label, or one one-hot row, for each sample. For other rows, give task=."
         )
     return list(map(_label_text, y.tolist()))
 
@@ -176,7 +176,7 @@ def _read_npz(
     file: Path, inputs: Sequence[str], labels: str | None, *, find_labels: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     if len(inputs) > 1:
-        raise InputError(f"--inputs takes one array of {file}, not {len(inputs)}.")
+        raise InputError(f"inputs= takes one array of {file}, not {len(inputs)}.")
     with _reading(file), zipfile.ZipFile(file) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
 
@@ -186,15 +186,13 @@ def _read_npz(
                 return np.lib.format.read_array(stream, allow_pickle=False)
 
         positional = set(members) == {"arr_0", "arr_1"}  # numpy.savez(file, x, y)
-        y = _choose(file, members, labels, ("arr_1",) if positional else LABEL_NAMES, "--labels")
+        y = _choose(file, members, labels, ("arr_1",) if positional else LABEL_NAMES, "labels=")
         rest = [name for name in members if name != y]
         x = _choose(
-            file, members, next(iter(inputs), None), rest if len(rest) == 1 else INPUT_NAMES, "--inputs"
+            file, members, next(iter(inputs), None), rest if len(rest) == 1 else INPUT_NAMES, "inputs="
         )
         if x is None:
-            raise InputError(
-                f"{file} holds {some(members, 10)}. Say which to use with --inputs and --labels."
-            )
+            raise InputError(f"{file} holds {some(members, 10)}. Say which to use with inputs= and labels=.")
         return load(x), load(y) if y and find_labels else None
 
 

@@ -23,15 +23,13 @@ _FINDING_WHITE = threading.Lock()
 def read_folder(root: Path) -> Source:
     files = _pictures(root)
     if not files:
-        raise InputError(
-            f"{root} holds no pictures ({', '.join(SUFFIXES)}). Give --data a file or another folder."
-        )
+        raise InputError(f"{root} holds no pictures ({', '.join(SUFFIXES)}). Give a file or another folder.")
     tops = sorted({parts[0] for parts in files if len(parts) > 1})
     depth = 0
     if tops and all(top.lower() in SPLITS for top in tops):
         depth = 1
         if len(tops) > 1:
-            note(f"Reading {some(tops)} together. To use one of them, give --data {root / tops[0]}.")
+            note(f"Reading {some(tops)} together. To use one of them, give {root / tops[0]}.")
     labelled = [parts for parts in files if len(parts) > depth + 1]
     if labelled and len(labelled) < len(files):
         loose = ["/".join(parts) for parts in files if len(parts) <= depth + 1]

@@ -61,7 +61,7 @@ def map_labels(
     spellings = sorted(set(labels))
     fixed = {_key(label): known.resolve(target) for label, target in (given or {}).items()}
     if unused := fixed.keys() - map(_key, spellings):
-        raise InputError(f"--label-map names {some(sorted(unused))}, but the labels are {some(spellings)}.")
+        raise InputError(f"label_map= names {some(sorted(unused))}, but the labels are {some(spellings)}.")
     rest = [label for label in spellings if _key(label) not in fixed]
     named = {label: index for label in rest if (index := known.find(label)) is not None}
     numbered = {
@@ -79,7 +79,7 @@ def map_labels(
     elif len(numbered) == len(rest):
         found, how = numbered, "by index"
         if folders and len(rest) == count and [numbered[label] for label in rest] != list(range(count)):
-            how += " (torchvision's ImageFolder would put '10' before '2'; for that, give --class-names)"
+            how += " (torchvision's ImageFolder would put '10' before '2'; for that, give the class names)"
     else:
         found, how = _in_order(spellings, folders), "in alphabetical order, which is assumed"
         distinct = len(set(found.values()))
@@ -154,7 +154,7 @@ class _Classes:
         if len(found) > 1:
             raise InputError(
                 f"{label!r} could be any of the classes {some(found)}. "
-                f"Use its index, or for a label --label-map '{label}={found[0]}'."
+                f"Use its index, or for a label label_map={ {label: str(found[0])} }."
             )
         return next(iter(found), None)
 
@@ -175,7 +175,7 @@ class _Classes:
         return UnknownLabels(
             f"The labels {some(labels)} are not names, "
             f"WordNet ids or indices of the model's {self.count} classes, "
-            f"and {order}. Map each, as in --label-map '{labels[0]}={nearest[0] if nearest else 'INDEX'}', "
-            "or give the model's classes with --class-names.",
+            f"and {order}. Map each, as in label_map={ {labels[0]: nearest[0] if nearest else 'INDEX'} }, "
+            "or give the model's classes with class_names=.",
             labels[0],
         )

@@ -14,7 +14,7 @@ from effpath.core.messages import InputError, warn
 from effpath.core.threads import in_threads
 from effpath.sources.data.source import Source, Unreadable
 from effpath.sources.data.targets import Targets
-from effpath.sources.models.classifier import first_input
+from effpath.sources.models.loaded import first_input
 from effpath.sources.models.preprocessing import Preprocessed, Preprocessing, Raw
 
 
@@ -116,7 +116,7 @@ def _check_same_shape(first: Sample, other: Sample) -> None:
     if _shape(first.x) != _shape(other.x):
         raise InputError(
             f"{other.id} has shape {_shape(other.x)}, but {first.id} has {_shape(first.x)}. "
-            "Make them alike with --resize or --preprocess."
+            "Make them alike with resize= or preprocess=."
         )
 
 

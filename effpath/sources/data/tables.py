@@ -58,7 +58,7 @@ def read_table(
     text = text or (len(chosen) <= 2 and all(_is_text(table.columns[name]) for name in chosen))
     if text and len(chosen) > (1 if task == "tokens" else 2):
         raise InputError(
-            f"A text model takes one text or, unless it tags words, a pair; but --inputs names {len(chosen)}."
+            f"A text model takes one text or, unless it tags words, a pair; but inputs= names {len(chosen)}."
         )
     labelled = f"labels from {some(label_columns, 8)}" if label_columns else "no labels"
     note(f"{file.name}: {'text' if text else 'features, in this order,'} from {some(chosen, 8)}; {labelled}.")
@@ -116,7 +116,7 @@ def _label_columns(
     several = task in ("multi-label", "regression")
     if given is None:
         named = several and all(name in table.columns for name in classes)
-        return (classes if named else []) or _only(table, usual, "--labels")
+        return (classes if named else []) or _only(table, usual, "labels=")
     parts = given.split(",") if several and column_key(given) not in table.columns else [given]
     _check_columns(table, names := list(map(column_key, parts)))
     return classes if set(names) == set(classes) else names
@@ -125,14 +125,14 @@ def _label_columns(
 def _input_columns(table: Table, labels: Sequence[str], text: bool, task: str) -> list[str]:
     rest = [name for name in table.columns if name not in (*labels, *ID_NAMES)]
     chosen = (
-        _only(table, [name for name in WORD_NAMES if name in rest and task == "tokens"], "--inputs")
-        or _only(table, [name for name in TEXT_NAMES if name in rest], "--inputs")
+        _only(table, [name for name in WORD_NAMES if name in rest and task == "tokens"], "inputs=")
+        or _only(table, [name for name in TEXT_NAMES if name in rest], "inputs=")
         or [name for name in rest if not text and _has_numbers(table.columns[name])]
         or rest
     )
     if not chosen or (text and len(chosen) > 1):
         raise InputError(
-            f"{table.file} has the columns {some(table.columns, 10)}. Name the input with --inputs."
+            f"{table.file} has the columns {some(table.columns, 10)}. Name the input with inputs=."
         )
     return chosen
 
@@ -172,7 +172,7 @@ def _labels(table: Table, name: str) -> list[str] | None:
             raise InputError(f"{table.file}, line {line} has no {name!r}. Fill it in, or remove the row.")
         if isinstance(cell, list) and len(cell) != 1:
             raise InputError(
-                f"{table.file}, line {line} has a list in {name!r}. Give --task multi-label or --task tokens."
+                f'{table.file}, line {line} has a list in {name!r}. Give task="multi-label" or task="tokens".'
             )
     return labels
 
@@ -203,7 +203,7 @@ def _features(table: Table, names: list[str]) -> np.ndarray:
                 if not math.isfinite(row[-1]):
                     raise InputError(
                         f"{table.file}, line {line}: {text[:40]!r} in column {name!r} is not a plain number. "
-                        "Write all alike, as in 1234.5, or choose the columns with --inputs and --labels."
+                        "Write all alike, as in 1234.5, or choose the columns with inputs= and labels=."
                     )
         if rows and len(row) != len(rows[0]):
             raise InputError(

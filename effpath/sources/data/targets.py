@@ -12,7 +12,7 @@ from effpath.core.class_indices import IGNORED
 from effpath.core.messages import InputError, note, some
 from effpath.sources.data.labels import UnknownLabels, is_ignored, map_labels
 from effpath.sources.data.source import Source
-from effpath.sources.models import Classifier
+from effpath.sources.models import LoadedModel
 
 _TRUTHS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
@@ -41,34 +41,32 @@ class Targets:
 def read_targets(
     path: Path,
     source: Source,
-    classifier: Classifier,
+    model: LoadedModel,
     count: int,
     given: Mapping[str, str] | None,
     rows: Sequence[int],
 ) -> Targets:
     """Map the labels to the model's ``count`` classes, and show the mapping for the ``rows`` that are used."""
     assert source.labels is not None
-    task = classifier.task
+    task = model.task
     lists = [label if isinstance(label, tuple) else (label,) for label in source.labels]
     if task == "multi-label" and (marked := _marked(path, source, lists, count)) is not None:
         note(f"Labels are rows of 0s and 1s, with the model's {count} classes in order.")
-        return Targets(
-            marked, classifier.class_names or source.label_columns or tuple(map(str, range(count)))
-        )
+        return Targets(marked, model.class_names or source.label_columns or tuple(map(str, range(count))))
     spellings = {label for labels in lists for label in labels}
     untagged = {label: IGNORED for label in spellings if task == "tokens" and is_ignored(label)}
     try:
         mapping = map_labels(
             list(spellings - untagged.keys()),
             count=count,
-            names=classifier.class_names,
-            ids=classifier.class_ids,
+            names=model.class_names,
+            ids=model.class_ids,
             given=given,
             folders=source.folders,
         )
     except UnknownLabels as error:
         place = source.place(next(row for row, labels in enumerate(lists) if error.label in labels))
-        raise UnknownLabels(f"{path}, {place}: {error.message}", error.label) from None
+        raise UnknownLabels(f"{path}, {place}: {error}", error.label) from None
     used = [label for row in rows for label in lists[row] if label not in untagged]
     note(mapping.describe(used, "words" if task == "tokens" else "samples"))
     classes = mapping.classes | untagged

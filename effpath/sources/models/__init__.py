@@ -1,4 +1,4 @@
-"""From the command line's model options to a :class:`Classifier`."""
+"""From the command line's model options to a :class:`LoadedModel`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,19 +8,19 @@ from torch import nn
 
 from effpath.core.messages import InputError, cause, note, warn
 from effpath.sources.models.checkpoint import load_weights
-from effpath.sources.models.classifier import Classifier
 from effpath.sources.models.code import NamedFunction, find_function
 from effpath.sources.models.hugging_face import from_hugging_face
 from effpath.sources.models.libraries import from_timm, from_torchvision
+from effpath.sources.models.loaded import LoadedModel
 from effpath.sources.models.names import read_names
 from effpath.sources.models.preprocessing import Preprocessing
 
-__all__ = ["Classifier", "checked_device", "load_classifier"]
+__all__ = ["LoadedModel", "checked_device", "load_model"]
 
 _LIBRARIES = {"torchvision": from_torchvision, "timm": from_timm, "hf": from_hugging_face}
 
 
-def load_classifier(
+def load_model(
     model: str,
     *,
     weights: Path | None = None,
@@ -31,12 +31,12 @@ def load_classifier(
     std: tuple[float, ...] | None = None,
     task: str | None = None,
     device: str = "cpu",
-) -> Classifier:
+) -> LoadedModel:
     """Build the model that ``model`` names, in eval mode on ``device``. The keywords are the options."""
     target = checked_device(device)
     plain = {key: value for key, value in {"size": resize, "mean": mean, "std": std}.items() if value}
     if preprocess and plain:
-        raise InputError("--preprocess replaces --resize, --mean and --std. Give one or the others.")
+        raise InputError("preprocess= replaces resize=, mean= and std=. Give one or the others.")
     library, _, name = model.partition(":")
     if not name:
         raise InputError(
@@ -51,15 +51,13 @@ def load_classifier(
         preprocessing = Preprocessing(function=NamedFunction(preprocess), description=preprocess)
     elif plain:
         if preprocessing.tokenizer is not None:
-            raise InputError(
-                f"{model} reads text, so --resize, --mean and --std do not apply. Leave them out."
-            )
+            raise InputError(f"{model} reads text, so resize=, mean= and std= do not apply. Leave them out.")
         preprocessing = replace(preprocessing, transform=None, description=None, **plain)  # type: ignore[arg-type]
     if class_names:
         names, ids = read_names(class_names)
         found = replace(found, class_names=names, class_ids=ids or found.class_ids)
     if task is None and found.task != "classification":
-        note(f"Following the model's own configuration, which says --task {found.task}.")
+        note(f"Following the model's own configuration, whose task is {found.task}.")
     return replace(
         found,
         name=model,
@@ -69,7 +67,7 @@ def load_classifier(
     )
 
 
-def _from_factory(spec: str, weights: Path | None) -> Classifier:
+def _from_factory(spec: str, weights: Path | None) -> LoadedModel:
     factory = find_function(spec)
     random_state = torch.get_rng_state()
     try:
@@ -83,8 +81,8 @@ def _from_factory(spec: str, weights: Path | None) -> Classifier:
     if weights:
         load_weights(module, weights)
     elif not torch.equal(random_state, torch.get_rng_state()):
-        warn(f"no --weights: unless {spec} loads them itself, the model's weights are random.")
-    return Classifier(module)
+        warn(f"no weights=: unless {spec} loads them itself, the model's weights are random.")
+    return LoadedModel(module)
 
 
 def checked_device(name: str) -> torch.device:
@@ -92,5 +90,5 @@ def checked_device(name: str) -> torch.device:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {name!r} cannot be used ({cause(error)}). Try --device cpu.") from error
+        raise InputError(f'The device {name!r} cannot be used ({cause(error)}). Try device="cpu".') from error
     return device

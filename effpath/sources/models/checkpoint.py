@@ -123,7 +123,7 @@ def _renamed(state: State, names: Mapping[str, str]) -> State:
 
 
 def load_state(module: nn.Module, state: State, file: Path) -> None:
-    remedy = "Check that --model builds the network that was saved."
+    remedy = "Check that it is the network that was saved."
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)
     except RuntimeError as error:

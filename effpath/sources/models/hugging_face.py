@@ -10,8 +10,8 @@ from torch import Tensor
 
 from effpath.core.messages import InputError, warn
 from effpath.sources.models.checkpoint import load_weights
-from effpath.sources.models.classifier import Classifier
 from effpath.sources.models.fetching import fetch, require
+from effpath.sources.models.loaded import LoadedModel
 from effpath.sources.models.names import in_order
 from effpath.sources.models.preprocessing import Preprocessing
 from effpath.sources.models.text import Tokenizer
@@ -27,7 +27,7 @@ _HEADS = {
 _PROBLEM_TYPES = {"regression": "regression", "multi_label_classification": "multi-label"}
 
 
-def from_hugging_face(name: str, weights: Path | None) -> Classifier:
+def from_hugging_face(name: str, weights: Path | None) -> LoadedModel:
     """A model on the Hub, or in a folder that ``save_pretrained`` wrote."""
     transformers = require("transformers")
     transformers.logging.disable_progress_bar()
@@ -62,7 +62,7 @@ def from_hugging_face(name: str, weights: Path | None) -> Classifier:
         preprocessing = Preprocessing(tokenizer=tokenizer, description=str(tokenizer))
     if task == "classification":
         task = _PROBLEM_TYPES.get(config.problem_type, task)
-    return Classifier(module, preprocessing, names, task=task)
+    return LoadedModel(module, preprocessing, names, task=task)
 
 
 def _class_names(config: Any, saved: dict[str, Any]) -> tuple[str, ...] | None:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from effpath.core.messages import InputError, some
-from effpath.sources.models.classifier import Classifier
 from effpath.sources.models.fetching import fetch, require
 from effpath.sources.models.fine_tuned import build_with_weights
+from effpath.sources.models.loaded import LoadedModel
 from effpath.sources.models.names import in_order
 from effpath.sources.models.preprocessing import Preprocessing
 
 
-def from_torchvision(name: str, weights: Path | None) -> Classifier:
+def from_torchvision(name: str, weights: Path | None) -> LoadedModel:
     """``resnet50`` with its default weights, or ``resnet50.IMAGENET1K_V1``."""
     models = require("torchvision").models
     architecture, _, tag = name.lower().partition(".")
@@ -42,10 +42,10 @@ def from_torchvision(name: str, weights: Path | None) -> Classifier:
         std=tuple(own.std),
         description=f"torchvision's for {published}",
     )
-    return Classifier(module, preprocessing, None if "num_classes" in changed else names)
+    return LoadedModel(module, preprocessing, None if "num_classes" in changed else names)
 
 
-def from_timm(name: str, weights: Path | None) -> Classifier:
+def from_timm(name: str, weights: Path | None) -> LoadedModel:
     """``resnet18``, ``resnet18.a1_in1k`` or ``hf-hub:OWNER/NAME``."""
     timm = require("timm")
     name = name.removeprefix("timm/")
@@ -70,7 +70,7 @@ def from_timm(name: str, weights: Path | None) -> Classifier:
         std=tuple(config["std"]),
         description=f"timm's for {name}",
     )
-    return Classifier(model, preprocessing, *_timm_names(timm, model))
+    return LoadedModel(model, preprocessing, *_timm_names(timm, model))
 
 
 def _timm_names(timm: Any, model: Any) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:

@@ -28,7 +28,7 @@ def in_order(names: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
 
 
 def read_names(file: Path) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    """The names in a ``--class-names`` file, and their WordNet ids if it has one for each."""
+    """The names in a ``class_names=`` file, and their WordNet ids if it has one for each."""
     try:
         names = [" ".join(map(str, each)) if isinstance(each, list) else str(each) for each in _entries(file)]
     except ValueError as error:

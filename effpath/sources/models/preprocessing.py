@@ -30,7 +30,7 @@ class Preprocessing:
     #: A library's own pipeline for pictures. The fields above then only describe it.
     transform: Callable[[Image.Image], torch.Tensor] | None = None
     tokenizer: Tokenizer | None = None
-    #: The user's ``--preprocess``, which replaces all of the above.
+    #: The user's ``preprocess=``, which replaces all of the above.
     function: Callable[..., Any] | None = None
     description: str | None = None
     #: What the model's first layer says of its input: the channels of a picture, or that it is token ids.
@@ -65,7 +65,9 @@ class Preprocessing:
         if isinstance(raw, tuple):
             return self._text(raw)
         if self.tokenizer is not None:
-            raise InputError("The model reads text. Give --data a CSV or JSON Lines file with a text column.")
+            raise InputError(
+                "The model reads text. Give texts, or a CSV or JSON Lines file with a text column."
+            )
         return self._picture(raw) if isinstance(raw, Image.Image) else self._numbers(raw)
 
     def stack(self, samples: Sequence[Any], tokens: int = 0) -> Preprocessed:
@@ -82,7 +84,7 @@ class Preprocessing:
         """What the model sees, as uint8 [sample, height, width, 3], so that a map over the input fits it."""
         if not isinstance(x, torch.Tensor) or x.ndim != 4 or x.shape[1] not in (1, 3):
             return None
-        mean, std = _per_channel(self.mean, x[0], "--mean"), _per_channel(self.std, x[0], "--std")
+        mean, std = _per_channel(self.mean, x[0], "mean="), _per_channel(self.std, x[0], "std=")
         pixels = torch.addcmul(mean, x, std).float()
         low = pixels.amin((1, 2, 3), keepdim=True).clamp(max=0)  # an unknown scale is stretched to fit
         high = pixels.amax((1, 2, 3), keepdim=True).clamp(min=1)
@@ -112,20 +114,18 @@ class Preprocessing:
         if self.transform is not None:  # a library's pipeline is for pictures; floats have been through it
             return x.to(self.dtype)
         if self.size is not None and x.shape[-2:] != self.size:
-            raise InputError(
-                f"--resize is for pictures, but the data is {array.dtype}. Save pixels as uint8."
-            )
+            raise InputError(f"resize= is for pictures, but the data is {array.dtype}. Save pixels as uint8.")
         return self._normalised(x)
 
     def _normalised(self, x: torch.Tensor) -> torch.Tensor:
         x = x.to(self.dtype)
-        return (x - _per_channel(self.mean, x, "--mean")) / _per_channel(self.std, x, "--std")
+        return (x - _per_channel(self.mean, x, "mean=")) / _per_channel(self.std, x, "std=")
 
     def _text(self, texts: tuple[str, ...]) -> Preprocessed:
         if self.tokenizer is None:
             raise InputError(
                 "The data is text, and the model has no tokenizer. "
-                "Give --preprocess a function from a text to a tensor of token ids."
+                "Give preprocess= a function from a text to a tensor of token ids."
             )
         return self.tokenizer(*texts)
 

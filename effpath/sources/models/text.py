@@ -39,7 +39,7 @@ class Tokenizer:
             for tokenizer in (replace(self, side=side) for side in sides):
                 if torch.allclose(model(**tokenizer.stack(texts)).logits[0], alone, rtol=1e-4, atol=1e-5):
                     return tokenizer
-        warn("padding changes this model's scores. For those of each text alone, give --batch-size 1.")
+        warn("padding changes this model's scores. For those of each text alone, give batch_size=1.")
         return replace(self, side=sides[0])
 
     def __str__(self) -> str:

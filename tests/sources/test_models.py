@@ -15,7 +15,7 @@ from PIL import Image
 from torch import nn
 
 from effpath.core.messages import InputError
-from effpath.sources.models import load_classifier
+from effpath.sources.models import load_model
 from effpath.sources.models.names import read_names
 
 SOURCE = """
@@ -95,22 +95,22 @@ def test_checkpoints_give_the_saved_weights(state, kind):
         safetensors.torch.save_file(prefixed("module.", state), file := Path("w.SafeTensors"))
     else:
         torch.save(CHECKPOINTS[kind](state), file := Path("w.pt"))
-    module = load_classifier("nets/net.py:build", weights=file).module
+    module = load_model("nets/net.py:build", weights=file).module
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
     assert not module.training
 
 
 def test_tied_weights_are_saved_once(state):
-    saved = load_classifier("nets/net.py:tied").module
+    saved = load_model("nets/net.py:tied").module
     safetensors.torch.save_model(saved, "w.safetensors")
-    loaded = load_classifier("nets/net.py:tied", weights=Path("w.safetensors")).module
+    loaded = load_model("nets/net.py:tied", weights=Path("w.safetensors")).module
     torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
 
 
-def test_a_module_in_the_current_folder_and_a_warning_without_weights(state, monkeypatch, capsys):
+def test_a_module_in_the_current_folder_and_a_warning_without_weights(state, monkeypatch):
     monkeypatch.chdir("nets")
-    assert len(load_classifier("net:build").module) == 4
-    assert "weights are random" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="weights are random"):
+        assert len(load_model("net:build").module) == 4
 
 
 class MakesAFolder:
@@ -121,7 +121,7 @@ class MakesAFolder:
 def test_code_in_a_checkpoint_is_not_run(state):
     torch.save({"model": state, "extra": MakesAFolder()}, "w.pt")
     with pytest.raises(InputError, match=r"pickled \w+.mkdir.*state_dict"):
-        load_classifier("nets/net.py:build", weights=Path("w.pt"))
+        load_model("nets/net.py:build", weights=Path("w.pt"))
     assert not Path("made").exists()
 
 
@@ -138,7 +138,7 @@ def test_code_in_a_checkpoint_is_not_run(state):
 def test_a_checkpoint_that_does_not_fit_is_refused(state, change, message):
     torch.save(change(state), "w.pt")
     with pytest.raises(InputError, match=message):
-        load_classifier("nets/net.py:build", weights=Path("w.pt"))
+        load_model("nets/net.py:build", weights=Path("w.pt"))
 
 
 @pytest.mark.parametrize(
@@ -151,20 +151,20 @@ def test_a_checkpoint_that_does_not_fit_is_refused(state, change, message):
         ("nets/net.py:not_a_model", {}, "returned a dict"),
         ("torch.nn:Linear", {}, "takes no arguments"),
         ("nets/net.py:build", {"weights": Path("nets/widths.py")}, "is not a checkpoint"),
-        ("nets/net.py:build", {"device": "cuda:99"}, "--device cpu"),
+        ("nets/net.py:build", {"device": "cuda:99"}, 'device="cpu"'),
         ("nets/net.py:build", {"preprocess": "net:build", "mean": (1.0,)}, "one or the others"),
     ],
 )
 def test_mistakes_name_their_cause(state, model, options, message):
     with pytest.raises(InputError, match=message):
-        load_classifier(model, **options)
+        load_model(model, **options)
 
 
 @pytest.mark.parametrize(("prefix", "package"), [("timm",) * 2, ("torchvision",) * 2, ("hf", "transformers")])
 def test_a_missing_library_is_named_with_its_install_command(monkeypatch, prefix, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(InputError, match=f"pip install {package}$"):
-        load_classifier(f"{prefix}:anything")
+        load_model(f"{prefix}:anything")
 
 
 def test_torchvision_by_name(monkeypatch, photo):
@@ -173,18 +173,18 @@ def test_torchvision_by_name(monkeypatch, photo):
     monkeypatch.setenv("TORCH_HOME", "cache")  # with the file in its cache, torchvision downloads nothing
     Path("cache/hub/checkpoints").mkdir(parents=True)
     torch.save(expected.state_dict(), f"cache/hub/checkpoints/{Path(published.url).name}")
-    found = load_classifier("torchvision:squeezenet1_1")
+    found = load_model("torchvision:squeezenet1_1")
     assert torch.equal(found(found.preprocessing(photo)[None]), expected(published.transforms()(photo)[None]))
     assert found.class_names[309] == "bee"
     with pytest.raises(InputError, match="'resnet18'"):
-        load_classifier("torchvision:resnet_18")
+        load_model("torchvision:resnet_18")
 
 
 def test_a_fine_tuned_torchvision_model_gets_the_checkpoint_s_classes(photo):
     models = pytest.importorskip("torchvision.models")
     saved = models.squeezenet1_1(num_classes=2)
     torch.save(saved.state_dict(), "w.pt")
-    found = load_classifier("torchvision:squeezenet1_1", weights=Path("w.pt"), resize=(40, 50))
+    found = load_model("torchvision:squeezenet1_1", weights=Path("w.pt"), resize=(40, 50))
     torch.testing.assert_close(found.module.state_dict(), saved.state_dict())
     assert found.class_names is None
     white = found.preprocessing(Image.new("L", (9, 9), 255))
@@ -197,7 +197,7 @@ def test_a_fine_tuned_model_loads_whatever_became_of_its_auxiliary_heads(heads):
     saved = pytest.importorskip("torchvision.models").googlenet(aux_logits=heads, init_weights=False)
     saved.fc = nn.Linear(saved.fc.in_features, 3)
     torch.save(saved.state_dict(), "w.pt")
-    found = load_classifier("torchvision:googlenet", weights=Path("w.pt"))
+    found = load_model("torchvision:googlenet", weights=Path("w.pt"))
     torch.testing.assert_close(found.module.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
@@ -216,7 +216,7 @@ def test_a_vision_transformer_gets_pictures_of_the_size_that_it_was_tuned_on(mon
         models._api.BUILTIN_MODELS, "vit_b_16", wraps(models.vit_b_16)(lambda **given: tiny(**given))
     )
     torch.save(tiny(image_size=64, num_classes=3).state_dict(), "w.pt")
-    found = load_classifier("torchvision:vit_b_16", weights=Path("w.pt"))
+    found = load_model("torchvision:vit_b_16", weights=Path("w.pt"))
     x = found.preprocessing(photo)[None]
     assert (x.shape, found(x).shape) == ((1, 3, 64, 64), (1, 3))
 
@@ -254,7 +254,7 @@ def test_names_that_only_look_like_such_a_form_stay_whole(names):
 def test_timm_by_name_and_fine_tuned(photo):
     import timm
 
-    found = load_classifier("timm:resnet18.a1_in1k")
+    found = load_model("timm:resnet18.a1_in1k")
     expected = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(expected))
     assert torch.equal(found(found.preprocessing(photo)[None]), expected(transform(photo)[None]))
@@ -262,7 +262,7 @@ def test_timm_by_name_and_fine_tuned(photo):
 
     expected.reset_classifier(2)
     torch.save({"state_dict": expected.state_dict()}, "w.pt")
-    tuned = load_classifier("timm:resnet18", weights=Path("w.pt"))
+    tuned = load_model("timm:resnet18", weights=Path("w.pt"))
     assert torch.equal(tuned.module.fc.weight, expected.fc.weight)
     assert tuned.class_names is None
 
@@ -281,7 +281,7 @@ def test_hugging_face_agrees_with_its_pipeline(task, name, photo):
     text = task.startswith("text")
     samples = [("A dull film.",), ("Warm, funny and far too short.",)] if text else [photo]
     expected = transformers.pipeline(task, model=name, device="cpu")(samples[0][0] if text else photo)[0]
-    found = load_classifier(f"hf:{name}")
+    found = load_model(f"hf:{name}")
     scores = found(found.preprocessing.stack([found.preprocessing(sample) for sample in samples])).logits[0]
     assert found.class_names[scores.argmax()] == expected["label"]
     assert scores.softmax(0).max().item() == pytest.approx(expected["score"], abs=1e-4)
@@ -293,4 +293,4 @@ def test_a_hugging_face_model_without_a_classifier_is_refused():
 
     transformers.DistilBertConfig(architectures=["DistilBertForMaskedLM"]).save_pretrained("base")
     with pytest.raises(InputError, match="is a DistilBertForMaskedLM, not a text or image classifier"):
-        load_classifier("hf:base")
+        load_model("hf:base")

@@ -34,7 +34,7 @@ def test_labels_find_the_model_s_classes(labels, model, expected):
 @pytest.mark.parametrize(
     ("labels", "model", "message"),
     [
-        (["hens", "linnet"], {"count": 6, "names": BIRDS}, "there are 2 labels.*--label-map 'hens=hen'"),
+        (["hens", "linnet"], {"count": 6, "names": BIRDS}, "there are 2 labels.*label_map={'hens': 'hen'}"),
         (["crane"], {"count": 6, "names": BIRDS}, "any of the classes 1, 3"),
         (["cat", "dgo"], {"count": 2, "names": ("dog", "cat")}, "'dgo' are not names.*contradicts"),
         (["0", "7"], {"count": 3}, "labels '7' are not"),

@@ -8,7 +8,7 @@ import torch
 
 import effpath
 from effpath.sources.data import load_data
-from effpath.sources.models import load_classifier
+from effpath.sources.models import load_model
 from tests.cli.running import refusal, run
 
 X = np.array([[3.0, 1], [-1, 2], [-2, -3]])
@@ -47,7 +47,7 @@ def line(scratch_folder):
 def test_several_labels_in_every_usual_form(name, content, labels):
     if content:
         Path(name).write_text(content)
-    model = load_classifier("line.py:build", class_names=Path("names.txt"), task="multi-label")
+    model = load_model("line.py:build", class_names=Path("names.txt"), task="multi-label")
     batch = load_data(Path(name), model, labels=labels).samples.whole()
     assert (batch.x.tolist(), batch.labels.tolist()) == (X.tolist(), ROWS)
 

@@ -15,7 +15,7 @@ from torch import nn
 from effpath.core.messages import InputError
 from effpath.sources.data import arrays, load_data, rows
 from effpath.sources.data.tables import read_table
-from effpath.sources.models import Classifier
+from effpath.sources.models import LoadedModel
 from effpath.sources.models.code import NamedFunction
 from effpath.sources.models.preprocessing import Preprocessing
 
@@ -27,7 +27,7 @@ LABELS = np.array([2, 0, 1, 1, 0, 2], dtype=np.uint8)
 def classifier(first, **options):
     pool = [nn.AdaptiveAvgPool2d(1), nn.Flatten()] if isinstance(first, nn.Conv2d) else []
     module = nn.Sequential(first, *pool)
-    return Classifier(module, Preprocessing(**options).fitted_to(module), name="net")
+    return LoadedModel(module, Preprocessing(**options).fitted_to(module), name="net")
 
 
 def load(path, model=None, **options):
@@ -119,7 +119,7 @@ def test_split_folders_are_not_classes_and_a_flat_folder_has_no_labels(capsys):
 def test_resize_crops_the_centre_and_thumbnails_undo_the_normalisation():
     save("d/a.png", PIXELS[0])
     save("d/b.png", PIXELS[1, :, 1:9])
-    with pytest.raises(InputError, match=r"b.png has shape \[3, 8, 8\].*--resize"):
+    with pytest.raises(InputError, match=r"b.png has shape \[3, 8, 8\].*resize="):
         load("d")
     model = classifier(nn.Conv2d(3, 3, 1), size=(8, 8), mean=(0.1, 0.2, 0.3), std=(0.5,))
     x = load("d", model).x
@@ -194,8 +194,8 @@ def test_a_limit_draws_the_same_samples_from_all_over(array_files):
 @pytest.mark.parametrize(
     ("file", "options", "message"),
     [
-        ("splits.npz", {}, "'x_train', 'y_train'.*--inputs"),
-        ("named.npz", {"labels": "y"}, "'Images', 'Labels'.*--labels"),
+        ("splits.npz", {}, "'x_train', 'y_train'.*inputs="),
+        ("named.npz", {"labels": "y"}, "'Images', 'Labels'.*labels="),
         ("objects.npz", {}, "pickles are never loaded"),
         ("objects.npy", {}, "pickles are never loaded"),
         ("cut.npz", {}, "is complete"),
@@ -296,12 +296,12 @@ def test_thousands_in_any_way_that_the_table_settles(cells):
         ("t.csv", "a;b;label\n1,5;2,5;x\n3,5;n.a.;y\n", "line 3: 'n.a.' in column 'b'"),
         ("t.csv", "a;b;label\n1.5;2.5;x\n3.5;4,5;y\n", "line 3: '4,5' in column 'b'"),
         ("t.csv", "a;b;label\n1.234;2.345;x\n3.456;1,2,3;y\n", "line 3: '1,2,3' in column 'b'"),
-        ("t.jsonl", '{"text": "a b", "labels": [0, 2]}', "line 1 has a list.*--task"),
+        ("t.jsonl", '{"text": "a b", "labels": [0, 2]}', "line 1 has a list.*task="),
         ("t.csv", "a,b,label\n1,2,x\n3,,y\n", "line 3: '' in column 'b'"),
         ("t.csv", "text,label\nfine,x\nslow, but good,y\n", "line 3 has 3 cells"),
         ("t.csv", 'text,label\n"open,x\nfine,y\n', "line 2.*quotation marks"),
         ("t.csv", "text,label\nfine,x\nTotal: 1\n", "line 3 has no 'label'"),
-        ("t.csv", "text,label,target\nfine,x,y\n", "Choose one with --labels"),
+        ("t.csv", "text,label,target\nfine,x,y\n", "Choose one with labels="),
         ("t.csv", "text,Text,label\na,b,x\n", "'text' twice"),
         ("t.csv", "1.5,2,0\n3,4,1\n", "names the columns"),
         ("t.csv", "text,label\n", "no samples"),
@@ -319,7 +319,7 @@ def test_an_ambiguous_table_names_the_line_and_the_cause(name, content, message)
 def test_a_text_model_of_one_s_own_needs_a_function():
     Path("t.csv").write_text("id,text\nfirst,ab\nblank,\nlast,cd\n")
     module = nn.Sequential(nn.Embedding(128, 2), nn.Flatten())
-    with pytest.raises(InputError, match="--preprocess"):
+    with pytest.raises(InputError, match="preprocess="):
         load("t.csv", classifier(module))
     batch = load("t.csv", classifier(module, function=lambda text: list(text.encode())))
     assert (batch.ids, batch.x.tolist()) == (["first", "last"], [[97, 98], [99, 100]])

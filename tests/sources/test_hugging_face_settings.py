@@ -10,7 +10,7 @@ from PIL import Image
 
 import effpath
 from effpath.sources.data import load_data
-from effpath.sources.models import load_classifier
+from effpath.sources.models import load_model
 from tests.cli.running import invoke, refusal, run
 
 transformers = pytest.importorskip("transformers")
@@ -51,7 +51,7 @@ def saved(family="Bert", head="ForSequenceClassification", side="right", **setti
 )
 def test_a_text_is_scored_alike_whatever_shares_its_batch(family, side, settings):
     model, encoded = saved(family, side=side, **settings)
-    found = load_classifier("hf:model")
+    found = load_model("hf:model")
     x = load_data(Path("texts.csv"), found).samples.whole().x
     torch.testing.assert_close(found.scores(x), torch.cat([model(**encoded(text)).logits for text in TEXTS]))
     assert list(filter(None, found.preprocessing.tokens(x)[0])) == ["[CLS]", "good", "[SEP]"]
@@ -60,7 +60,7 @@ def test_a_text_is_scored_alike_whatever_shares_its_batch(family, side, settings
 @pytest.mark.parametrize(("family", "length"), [("Roberta", 11), ("XLNet", 32)])
 def test_a_text_is_cut_to_what_the_model_takes(family, length):
     saved(family)
-    found = load_classifier("hf:model")
+    found = load_model("hf:model")
     x = found.preprocessing.stack([found.preprocessing(("good " * 30,))])
     assert (x["input_ids"].shape, found.scores(x).shape) == ((1, length), (1, 2))
 
@@ -80,7 +80,7 @@ def test_class_names_come_from_either_mapping(settings, names):
         model = transformers.BertForSequenceClassification(transformers.BertConfig(**config | settings))
         model.save_pretrained("model")
     Path("model/config.json").write_text(json.dumps(config | settings))
-    assert load_data(Path("texts.csv"), load_classifier("hf:model")).class_names == names
+    assert load_data(Path("texts.csv"), load_model("hf:model")).class_names == names
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_resizing_keeps_a_processor_s_own_scaling_and_colour_order(kind, setting
     transformers.ResNetForImageClassification(config).save_pretrained("model")
     (processor := getattr(transformers, f"{kind}ImageProcessor")(**settings)).save_pretrained("model")
     picture = Image.new("RGB", (40, 40), (200, 90, 10))
-    preprocessing = load_classifier("hf:model", resize=(8, 8)).preprocessing
+    preprocessing = load_model("hf:model", resize=(8, 8)).preprocessing
     x, expected = preprocessing(picture), processor(picture, return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(x[:, 0, 0], expected[0, :, 99, 99].float(), rtol=1e-3, atol=1e-3)
     assert preprocessing.thumbnails(x[None])[0, 0, 0].tolist() == [200, 90, 10]
@@ -108,7 +108,7 @@ def test_resizing_keeps_a_processor_s_own_scaling_and_colour_order(kind, setting
 )
 def test_a_model_s_problem_type_is_its_task(problem_type, outputs, task):
     model, encoded = saved(problem_type=problem_type, num_labels=outputs)
-    assert f"--task {task}" in invoke("extract --model hf:model --data texts.csv -o p.h5").stderr
+    assert f"task is {task}" in invoke("extract --model hf:model --data texts.csv -o p.h5").stderr
     logits = torch.cat([model(**encoded(text)).logits for text in TEXTS]).detach()
     expected = logits.flatten() if task == "regression" else logits[logits > 0]
     assert effpath.load("p.h5").logits == pytest.approx(expected.numpy(), abs=1e-4)
@@ -127,7 +127,7 @@ TAGGED = {
 
 def test_tags_in_every_usual_file_fall_on_each_word_s_first_token():
     saved(head="ForTokenClassification", side="left", id2label=dict(enumerate(TAGS)))
-    found = load_classifier("hf:model")
+    found = load_model("hf:model")
     for name, content in TAGGED.items():
         Path(name).write_text(content)
         batch = load_data(Path(name), found).samples.whole()

@@ -8,13 +8,14 @@ from torch import nn
 
 from effpath.core.errors import EffpathError
 from effpath.core.messages import InputError, cause
+from effpath.core.models import Loaded
 from effpath.paths.batch import STANDING_ALONE
 from effpath.sources.models.preprocessing import Preprocessed, Preprocessing
 from effpath.walk.scores import default_scores
 
 
 @dataclass(frozen=True)
-class Classifier:
+class LoadedModel(Loaded):
     module: nn.Module
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     class_names: tuple[str, ...] | None = None
@@ -48,7 +49,7 @@ class Classifier:
             shape = list(x.shape) if isinstance(x, torch.Tensor) else {k: list(v.shape) for k, v in x.items()}
             raise InputError(
                 f"{self.name} fails on a batch of shape {shape} ({cause(error)}). "
-                "Fit the data to it with --resize, --inputs or --preprocess."
+                "Fit the data to it with resize=, inputs= or preprocess=."
             ) from error
         try:
             scores = default_scores(output)
@@ -63,7 +64,7 @@ class Classifier:
         single = scores.shape[-1] == 1 and self.task not in STANDING_ALONE
         return torch.cat([torch.zeros_like(scores), scores], -1) if single else scores
 
-    def tried_on(self, x: Preprocessed) -> tuple["Classifier", int]:
+    def tried_on(self, x: Preprocessed) -> tuple["LoadedModel", int]:
         """Itself with all its names, and how many classes it has. Data that does not fit fails here, early."""
         with torch.no_grad():
             count = self.scores(x).shape[-1]
@@ -73,7 +74,7 @@ class Classifier:
         if names is not None and len(names) != count:
             raise InputError(
                 f"There are {len(names)} class names, but {self.name} has {count} classes. "
-                "Give --class-names a file with one name a line, in the order of the model's outputs."
+                "Give class_names= a file with one name a line, in the order of the model's outputs."
             )
         return replace(self, class_names=names), count
 
@@ -81,7 +82,7 @@ class Classifier:
         wanted = "[sample, token, class]" if self.per_token else "[sample, class]"
         return InputError(
             f"{self.name} returns {got}, not one score for each class. Have a factory wrap it in a module "
-            f"that returns {wanted} scores, or say what it does with --task."
+            f"that returns {wanted} scores, or say what it does with task=."
         )
 
 
