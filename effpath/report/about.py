@@ -12,20 +12,24 @@ from effpath.report.sample_measures import has_path
 from effpath.report.wording import counted
 
 
-def facts(findings: Findings, data: str | None) -> dict[str, str]:
+def facts(findings: Findings) -> dict[str, str]:
     """The model, the data and the settings."""
-    origin, classes = findings.header.origin, findings.classes
+    origin, classes = findings.origin, findings.classes
     select = origin.select
     settings = [f"θ = {select.theta:g}, cumulative" if isinstance(select, Cumulative) else str(select)]
     settings += [f"{name} {value}" for name in ("direction", "start") if (value := getattr(origin, name))]
+    counts = classes is not None and (
+        f"{classes.samples.sum():,} of {counted(classes.seen.sum(), 'sample')} counted, in "
+        f"{counted(len(findings.populated), 'class')}"
+    )
     found = {
         "Model": f"{origin.model}, {counted(len(findings.layers), 'weighted layer')} on the path, "
         f"weights {origin.fingerprint[:12]}",
-        "Data": data,
+        "Data": findings.content.data,
+        "Method": findings.content.method,
         "Question": (origin.question.removeprefix(", ") or "the predicted logit").capitalize(),
         "Selection": "; ".join(settings),
-        "Class paths": f"{classes.samples.sum():,} of {counted(classes.seen.sum(), 'sample')} counted, in "
-        f"{counted(len(findings.populated), 'class')}",
+        "Class paths": counts,
         "Samples": "; ".join(_set_facts(findings, side) for side in range(len(findings.sets))),
         "Detector": findings.detector
         and repr(findings.detector).removeprefix("<Detector: ").removesuffix(">"),
@@ -43,14 +47,15 @@ def _set_facts(findings: Findings, side: int) -> str:
     ):
         fact += f", {np.mean((paths.predicted == paths.labels)[labelled]):.1%} predicted as labelled"
     origins = [batch.origin for batch in paths.batches]
-    if differences := {each for origin in origins for each in origin.differences(findings.header.origin)}:
+    if differences := {each for origin in origins for each in origin.differences(findings.origin)}:
         fact += f" (they differ from the class paths in {' and '.join(sorted(differences))})"
     return fact
 
 
 def left_out(findings: Findings) -> list[str]:
     """What neither the page nor its tables hold."""
-    return [*_of_classes(findings), *_of_samples(findings)]
+    measures = [] if findings.classes is None else [*_of_classes(findings), *_of_samples(findings)]
+    return [*findings.content.notes, *measures]
 
 
 def _of_classes(findings: Findings) -> list[str]:

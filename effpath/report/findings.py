@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from effpath.paths.layers import Unit, compared
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
-from effpath.report.inputs import Extras, ReportInputs, check_opposite, identity
+from effpath.report.content import Content, check_opposite, identity
 from effpath.report.sample_measures import (
     MEASURES,
     Measure,
@@ -42,32 +43,42 @@ _Found = TypeVar("_Found", Circuit, SamplePath)
 class Findings:
     """The measures of a report's inputs. ``side`` is 0 for the first set of samples, 1 for the other."""
 
-    def __init__(self, inputs: ReportInputs, *, progress: bool = False) -> None:
+    def __init__(self, content: Content, *, progress: bool = False) -> None:
         self.bar = partial(tqdm, disable=not progress, delay=2, leave=False)
-        self.classes, self.sets, self.detector = inputs.classes, inputs.sets, inputs.detector
-        self.set_names = inputs.set_names
-        self.extras: Extras = inputs.extras
-        self.circuits = self._matched("circuits", self.extras.circuits)
-        self.opposite = self._matched("opposite", self.extras.opposite)
+        self.content, self.classes, self.sets = content, content.classes, content.sets
+        self.detector, self.set_names = content.detector, content.set_names
+        self.circuits = self._matched("circuits", content.circuits)
+        self.opposite = self._matched("opposite", content.opposite)
+        self.relevance = self._matched("relevance", content.relevance)
         for (side, row), opposite in self.opposite.items():
             check_opposite(self.sets[side].paths[row], opposite)
+        self.suspicion = self._detector_scores()
+        """The detector's scores for each set, if there is a detector."""
+        self.units: tuple[Unit, ...] = ()
+        self.sample_units: tuple[Unit, ...] = ()
+        """The units in which the samples compare with the classes. Other input shapes rule out positions."""
+        self.groups: list[Group] = []
+        """The classes that are the rows of every class measure."""
+        self._of_classes: dict[Unit, ClassMeasures] = {}
+        self._of_samples: dict[tuple[int, int, Unit], dict[str, Similarity]] = {}
+        self._typicality: dict[tuple[int, Unit], Array] = {}
+        source = content.paths.batches[0] if self.classes is None else self.classes.header
+        self.origin, self.layer_table = source.origin, source.layers
+        self.layers = self.layer_table.weighted
+        if self.classes is not None:
+            self._choose_classes()
+
+    def _choose_classes(self) -> None:
         self.header, self.units = self.classes.header, self.classes.units
         self.layers = self.classes.weighted_layers
         self.populated = [group for group, samples in self.header.samples.items() if samples]
         """The classes that have a path."""
         self.groups = [self.populated[row] for row in self._largest(self.populated, MOST_CLASSES)]
-        """The classes that are the rows of every class measure."""
         self.counts = SomeClasses(self.classes.counts, self.groups)
         pairs = MOST_LAYER_CELLS // (len(self.layers) * len(self.units))
         self.by_layer = self._largest(self.groups, max(2, math.isqrt(2 * pairs)))
         """The rows of the classes that have a matrix for each layer."""
         self.sample_units = self._comparable_units()
-        """The units in which the samples compare with the classes. Other input shapes rule out positions."""
-        self.suspicion = self._detector_scores()
-        """The detector's scores for each set, if there is a detector."""
-        self._of_classes: dict[Unit, ClassMeasures] = {}
-        self._of_samples: dict[tuple[int, int, Unit], dict[str, Similarity]] = {}
-        self._typicality: dict[tuple[int, Unit], Array] = {}
 
     def _largest(self, groups: Sequence[Group], most: int) -> Array:
         return np.sort(np.argsort([-self.header.samples[group] for group in groups], kind="stable")[:most])
@@ -105,9 +116,10 @@ class Findings:
     @cached_property
     def _full_names(self) -> dict[Group, str]:
         """ImageNet has two cranes, so a name that repeats carries its index."""
-        given = [self.header.origin.class_names, *(each.paths.class_names for each in self.sets)]
+        given = [self.origin.class_names, *(each.paths.class_names for each in self.sets)]
         names: dict[Group, str] = dict(enumerate(next(filter(None, given), ())))
-        names |= {group: str(group) for group in self.header.samples if type(group) is not int}
+        counted = () if self.classes is None else self.header.samples
+        names |= {group: str(group) for group in counted if type(group) is not int}
         repeats = Counter(names.values())
         return {group: name if repeats[name] == 1 else f"{name} ({group})" for group, name in names.items()}
 
@@ -179,8 +191,7 @@ class Findings:
         if len(self.sets) < 2:
             return []
         curves = [roc("detector", *self.suspicion)] if self.suspicion else []
-        unit = self.sample_units[0]
-        for measure in MEASURES:
+        for unit, measure in product(self.sample_units[:1], MEASURES):
             first, second = (-self.of_samples(side, 1, unit, measure).overall for side in (0, 1))
             if np.isfinite(first).any():
                 curves.append(roc(f"low {unit} {measure}", first, second))

@@ -9,10 +9,10 @@ import numpy as np
 
 from effpath.effects.circuit import Circuit
 from effpath.paths.unit_layers import UnitId
-from effpath.report.drawing import Drawing, Edge, drawn, strongest
+from effpath.report.graph_layout import Drawing, Edge, drawn, strongest
 from effpath.report.pictures import Picture
 from effpath.report.unit_flows import UnitFlows
-from effpath.report.units import Glimpse, ShownUnits
+from effpath.report.units import Excerpt, ShownUnits
 from effpath.report.wording import number, percent, signed
 
 SIZES: tuple[int, ...] = (10, 20, 40)
@@ -25,7 +25,7 @@ class Node(NamedTuple):
     subtitle: str = ""
     value: str = ""
     unit: UnitId | None = None
-    glimpse: Glimpse | None = None
+    excerpt: Excerpt | None = None
 
 
 def path_graphs(
@@ -42,7 +42,7 @@ def path_graphs(
     groups = [
         sorted(ranked[:size], key=lambda unit: depth[unit.layer]) for size in _needed(sizes, len(ranked))
     ]
-    first = Node("input", glimpse=picture and Glimpse(picture, (0, 0, 100), None))
+    first = Node("input", excerpt=picture and Excerpt(picture, (0, 0, 100), None))
     graphs = {}
     for size, group, matrix in zip(sizes, groups, flows.between(groups)):
         nodes = [
@@ -110,7 +110,7 @@ def _needed(sizes: Sequence[int], available: int) -> list[int]:
 
 def _node(unit: UnitId, value: str, units: ShownUnits, key: int) -> Node:
     name = units.name(unit)
-    return Node(name.unit, _tail(name.layer), value, unit, next(iter(units.glimpses(unit, 1, key)), None))
+    return Node(name.unit, _tail(name.layer), value, unit, next(iter(units.excerpts(unit, 1, key)), None))
 
 
 def _tail(name: str) -> str:

@@ -23,13 +23,13 @@ class Headline(NamedTuple):
 
 
 def headlines(findings: Findings) -> list[Headline]:
-    kinds = switching_off, _two_sets, _mistakes, _likeness, _saturation
+    kinds = [switching_off] + [_two_sets, _mistakes, _likeness, _saturation] * (findings.classes is not None)
     return [each for kind in kinds for each in kind(findings)][:_MOST]
 
 
 def switching_off(findings: Findings) -> Iterator[Headline]:
     """What replacing the most decisive units did, beside both controls."""
-    if (found := findings.extras.faithfulness) is None:
+    if (found := findings.content.faithfulness) is None:
         return
     by_score = clearest_measure(found) == "score"
     values = {name: curve.score if by_score else curve.changed for name, curve in found.replaced.items()}
@@ -61,7 +61,7 @@ def _two_sets(findings: Findings) -> Iterator[Headline]:
 
 
 def _mistakes(findings: Findings) -> Iterator[Headline]:
-    if not findings.sets or findings.header.origin.task in ("regression", "multi-label"):
+    if not findings.sets or findings.origin.task in ("regression", "multi-label"):
         return
     paths = findings.sets[0].paths
     if labelled := int((paths.labels >= 0).sum()):

@@ -9,15 +9,15 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from effpath.effects.circuit import Circuit
 from effpath.paths.layers import Unit
 from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report import about, samples
-from effpath.report.catalogue import catalogue
 from effpath.report.class_measures import SATURATED
+from effpath.report.content import Content, opened
 from effpath.report.figures import depth, sets, trust
 from effpath.report.figures.matrix import MOST_IN_TREE, overview
 from effpath.report.figures.style import TEMPLATE, Figure
@@ -25,10 +25,12 @@ from effpath.report.findings import Findings
 from effpath.report.graphs import SIZES
 from effpath.report.headlines import headlines, switching_off
 from effpath.report.matrices import MOST_EXACT, matrices
-from effpath.report.pictures import Album
+from effpath.report.pictures import PictureStore
 from effpath.report.rendering import as_json, template
 from effpath.report.sample_measures import MEASURES
-from effpath.report.stories import DECISIVE, GLIMPSES, Story, circuit_story, path_story
+from effpath.report.stories import DECISIVE, EXCERPTS, Story, circuit_story, path_story
+from effpath.report.tables import tables
+from effpath.report.unit_browser import unit_browser
 from effpath.report.units import ShownUnits
 from effpath.report.wording import counted
 
@@ -36,7 +38,7 @@ MOST_BYTES = 14_000_000
 """The page takes no more stories, or pictures of examples, when it would pass this size."""
 MOST_CLASS_CIRCUITS = 30
 MOST_DIFFERENCES = 20
-_CATALOGUE_BYTES = 1_800_000  # the room kept for the unit browser's tables
+_BROWSER_BYTES = 1_800_000  # the room kept for the unit browser's tables
 _TEXT_BYTES = 700_000  # and for the prose, the galleries and the class circuits
 _STORY_BYTES = 70_000
 _TABLE_ROWS = 30
@@ -55,37 +57,59 @@ class _Plots:
 
 
 @dataclass(frozen=True)
-class _Told:
+class _SampleStory:
     heading: str
-    card: samples.Card
+    card: samples.SampleCard
     story: Story
     html: Markup
 
 
-def render(
-    findings: Findings, title: str, facts: dict[str, str], folder: str, *, examples: bool
-) -> tuple[str, list[str]]:
+@dataclass(frozen=True, repr=False)
+class Page:
+    """A finished report. ``write.save`` writes it, and a notebook displays it."""
+
+    html: str
+    numbers: dict[str, Any]
+    """What goes in ``numbers.json``."""
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that its styles and ids stay apart from the notebook's."""
+        style = "width:100%;height:760px;border:0;resize:vertical"
+        return f'<iframe title="effpath report" style="{style}" srcdoc="{escape(self.html)}"></iframe>'
+
+
+def render(given: Content, *, progress: bool = False) -> Page:
+    with opened(given) as content:
+        findings = Findings(content, progress=progress)
+        title, facts = content.title or f"Effective paths of {findings.origin.model}", about.facts(findings)
+        html, notes = _html(findings, title, facts)
+        return Page(html, {"title": title, "about": facts, "left_out": notes, "tables": tables(findings)})
+
+
+def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, list[str]]:
     """The page, and the notes on what it leaves out."""
-    plotly, plots, album = get_plotlyjs(), _Plots(), Album()
+    plots, picture_store = _Plots(), PictureStore()
     _add_class_plots(plots, findings)
     _add_set_plots(plots, findings)
-    if findings.extras.faithfulness is not None:
+    if findings.content.faithfulness is not None:
         for mode, measure in product(("replaced", "kept"), ("predictions", "score")):
-            plots.add(mode, measure, trust.curves(findings.extras.faithfulness, mode, measure))
+            plots.add(mode, measure, trust.curves(findings.content.faithfulness, mode, measure))
+    plotly = get_plotlyjs() if plots.figures else ""
     plotted = as_json(vars(plots) | {"template": TEMPLATE})
     room = MOST_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
-    wanted = samples.to_tell(findings) if findings.sets else {}
-    for_examples = max(room - _CATALOGUE_BYTES - len(wanted) * _STORY_BYTES, room / 3, 0)
-    units = _units(findings, album, for_examples, examples)
+    wanted = samples.story_samples(findings) if findings.sets else {}
+    for_examples = max(room - _BROWSER_BYTES - len(wanted) * _STORY_BYTES, room / 3, 0)
+    units = _units(findings, picture_store, for_examples)
     galleries = {
-        name: [samples.card(findings, album, 0, row) for row in rows]
+        name: [samples.card(findings, picture_store, 0, row) for row in rows]
         for name, rows in (samples.galleries(findings) if findings.sets else {}).items()
     }
-    told = _tell(findings, units, wanted, room - _CATALOGUE_BYTES)
+    told = _sample_stories(findings, units, wanted, room - _BROWSER_BYTES)
     of_classes, differences = _class_stories(findings, units), _differences(findings, units)
     stories = {key: each.story for key, each in told.items()}
-    room -= album.nbytes + sum(len(each.html.encode()) for each in told.values())
-    browser = catalogue(findings, units, stories, room)
+    room -= picture_store.nbytes + sum(len(each.html.encode()) for each in told.values())
+    browser = unit_browser(findings, units, stories, room)
+    browsable = findings.classes is not None or sum(len(each.paths) for each in findings.sets) > 1
     notes = about.left_out(findings) + _left_off_page(findings, told, units, browser["left_out"])
     page = template("report.html").render(
         title=title,
@@ -99,16 +123,15 @@ def render(
         of_classes=of_classes,
         differences=differences,
         units=units,
-        unit_layers=list(browser["layers"]),
+        unit_layers=list(browser["layers"]) if browsable else [],
         first_unit=next((each.decisive[0].name.id for each in stories.values() if each.decisive), None),
-        trust_measure=findings.extras.faithfulness and trust.clearest_measure(findings.extras.faithfulness),
+        trust_measure=findings.content.faithfulness and trust.clearest_measure(findings.content.faithfulness),
         notes=notes,
-        folder=folder,
         saturated=SATURATED,
         most_in_tree=MOST_IN_TREE,
         plotly=plotly,
         plots=plotted,
-        catalogue=as_json(browser),
+        unit_data=as_json(browser),
     )
     return page, notes
 
@@ -141,24 +164,31 @@ def _add_set_plots(plots: _Plots, findings: Findings) -> None:
         plots.add("suspicion", "", sets.suspicion(findings.suspicion, names, findings.detector.threshold))
 
 
-def _units(findings: Findings, album: Album, room: float, examples: bool) -> ShownUnits:
+def _units(findings: Findings, picture_store: PictureStore, room: float) -> ShownUnits:
     paths = findings.sets[0].paths if findings.sets else None
-    circuits = [*findings.circuits.values(), *(findings.extras.class_circuits or {}).values()]
-    kinds = {name: layer.kind for name, layer in unit_layers(findings.header.layers).items()}
+    circuits = [*findings.circuits.values(), *(findings.content.class_circuits or {}).values()]
+    kinds = {name: layer.kind for name, layer in unit_layers(findings.layer_table).items()}
     return ShownUnits(
-        kinds, circuits[:1], album, findings.classes, paths, findings.given_name, room, examples
+        kinds,
+        circuits[:1],
+        picture_store,
+        findings.classes,
+        paths,
+        findings.given_name,
+        room,
+        findings.content.examples,
     )
 
 
-def _tell(
+def _sample_stories(
     findings: Findings, units: ShownUnits, wanted: dict[tuple[int, int], str], room: int
-) -> dict[str, _Told]:
+) -> dict[str, _SampleStory]:
     """As many stories as there is room for."""
-    told: dict[str, _Told] = {}
+    told: dict[str, _SampleStory] = {}
     for (side, row), heading in findings.bar(wanted.items(), desc="explaining samples", unit="sample"):
-        if told and units.album.nbytes + 2 * _STORY_BYTES > room:
+        if told and units.picture_store.nbytes + 2 * _STORY_BYTES > room:
             break
-        each, card = findings.sets[side], samples.card(findings, units.album, side, row)
+        each, card = findings.sets[side], samples.card(findings, units.picture_store, side, row)
         runner_up = None if each.runner_up is None else each.runner_up[row]
         story = path_story(
             each.paths[row],
@@ -168,13 +198,13 @@ def _tell(
             runner_up,
         )
         whose = each.name if len(findings.sets) > 1 else None
-        html = Markup(template("told.html").render(story=story, card=card, whose=whose, units=units))
-        told[card.key], room = _Told(heading, card, story, html), room - len(html.encode())
+        html = Markup(template("sample_story.html").render(story=story, card=card, whose=whose, units=units))
+        told[card.key], room = _SampleStory(heading, card, story, html), room - len(html.encode())
     return told
 
 
 def _class_stories(findings: Findings, units: ShownUnits) -> list[tuple[str, Story]]:
-    circuits: Mapping[Any, Circuit] = findings.extras.class_circuits or {}
+    circuits: Mapping[Any, Circuit] = findings.content.class_circuits or {}
     largest = sorted(circuits, key=lambda group: -circuits[group].samples)[:MOST_CLASS_CIRCUITS]
     return [
         (findings.name(group), circuit_story(circuits[group], units, SIZES[:1]))
@@ -184,13 +214,13 @@ def _class_stories(findings: Findings, units: ShownUnits) -> list[tuple[str, Sto
 
 
 def _differences(findings: Findings, units: ShownUnits) -> list[dict[str, Any]]:
-    if findings.extras.differences is None:
+    if findings.content.differences is None:
         return []
-    rows = findings.extras.differences.head(MOST_DIFFERENCES).to_dict("records")
+    rows = findings.content.differences.head(MOST_DIFFERENCES).to_dict("records")
     for row in rows:
         unit, has_examples = UnitId(row["layer"], row["unit"]), row["kind"] != "weight"
         row["name"] = units.name(unit) if has_examples else None
-        row["glimpses"] = units.glimpses(unit, GLIMPSES) if has_examples else []
+        row["excerpts"] = units.excerpts(unit, EXCERPTS) if has_examples else []
     return rows
 
 
@@ -207,7 +237,7 @@ def _saturation(findings: Findings, unit: Unit) -> dict[str, Any]:
 
 
 def _left_off_page(
-    findings: Findings, told: dict[str, _Told], units: ShownUnits, units_left_out: int
+    findings: Findings, told: dict[str, _SampleStory], units: ShownUnits, units_left_out: int
 ) -> list[str]:
     notes, classes = [], len(findings.groups)
     if classes > MOST_EXACT:
@@ -229,7 +259,7 @@ def _left_off_page(
         )
     if not units.has_examples:
         notes.append("The examples of what each unit responds to.")
-    if units_left_out:
+    if units_left_out and findings.classes is not None:
         notes.append(
             f"{counted(units_left_out, 'little-used unit')}. In Python, the class paths' examples have all."
         )
@@ -237,6 +267,6 @@ def _left_off_page(
         notes.append(
             f"The pictures of {counted(units.pictures_left_out, 'example')}, to keep the page small."
         )
-    if len(findings.extras.class_circuits or ()) > MOST_CLASS_CIRCUITS:
+    if len(findings.content.class_circuits or ()) > MOST_CLASS_CIRCUITS:
         notes.append(f"The circuits of all but the {MOST_CLASS_CIRCUITS} classes with the most samples.")
     return notes

@@ -32,7 +32,7 @@ class Picture(NamedTuple):
     """Whether single pixels are meant to be seen."""
 
 
-class Album:
+class PictureStore:
     """Pictures that the page's drawings refer to by id."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from markupsafe import Markup
 
 from effpath.paths.unit_layers import UnitId
-from effpath.report import drawing
+from effpath.report import graph_layout
 from effpath.report.figures.style import AGAINST, FOR
 from effpath.report.wording import counted, number, percent, signed
 
@@ -35,7 +35,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"number": number, "percent": percent, "counted": counted, "signed": signed}
     environment.filters |= {"link": _link, "shade": _shade}
-    environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": drawing.NODE}
+    environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": graph_layout.NODE}
     return environment
 
 

@@ -12,9 +12,9 @@ from effpath.kernels.jit import Array
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.report import pictures
+from effpath.report.content import Content
 from effpath.report.findings import Findings
-from effpath.report.inputs import ReportInputs, SampleSet
-from effpath.report.pictures import Album, Picture
+from effpath.report.pictures import Picture, PictureStore
 from effpath.report.sample_measures import lowest_first, own_classes
 
 GALLERY = 12
@@ -24,7 +24,7 @@ MOST_STORIES = 40
 
 
 @dataclass(frozen=True)
-class Card:
+class SampleCard:
     """What the page says of a sample."""
 
     side: int
@@ -51,42 +51,47 @@ class Card:
         return f"{self.side}-{self.row}"
 
 
-def card(findings: Findings, album: Album, side: int, row: int) -> Card:
-    paths, unit, outliers = findings.sets[side].paths, findings.sample_units[0], findings.extras.outliers
-    path = paths[row]
-    peers = findings.typicality(0, unit)[own_classes(findings.sets[0].paths) == own_classes(paths)[row]]
+def card(findings: Findings, picture_store: PictureStore, side: int, row: int) -> SampleCard:
+    paths, outliers = findings.sets[side].paths, findings.content.outliers
+    path, typicality, usual = paths[row], np.nan, np.nan
+    for unit in findings.sample_units[:1]:
+        peers = findings.typicality(0, unit)[own_classes(findings.sets[0].paths) == own_classes(paths)[row]]
+        typicality = findings.typicality(side, unit)[row]
+        usual = float(np.nanmedian(peers)) if np.isfinite(peers).any() else np.nan
     competing = path.batch.origin.task not in ("regression", "multi-label")
     name = str(path.id) if isinstance(path.id, str) else f"sample {path.id}"
-    return Card(
+    return SampleCard(
         side=side,
         row=row,
         id=name if path.position is None else f"{name}, position {path.position}",
         label=findings.name(path.label) if competing and path.label is not None else None,
         predicted=findings.name(path.predicted) if competing else None,
         target=findings.name(path.target),
-        typicality=findings.typicality(side, unit)[row],
-        usual=float(np.nanmedian(peers)) if np.isfinite(peers).any() else np.nan,
+        typicality=typicality,
+        usual=usual,
         suspicion=findings.suspicion[side][row] if findings.suspicion else None,
         outlier=outliers[row] if outliers is not None and side == 0 else None,
-        picture=album.thumbnail(path.thumbnail),
+        picture=picture_store.thumbnail(path.thumbnail),
         text=pictures.text(path.tokens),
     )
 
 
 def galleries(findings: Findings) -> dict[str, list[int]]:
     """Rows of the first set: the least typical of all, and of those that the model gets right; and outliers."""
+    if not findings.sample_units:
+        return {}
     paths = findings.sets[0].paths
     order = lowest_first(findings.typicality(0, findings.sample_units[0]))
     chosen = {"all": order[:GALLERY]}
     right = order[(paths.labels == paths.predicted)[order]][:GALLERY]
     if len(right) and not np.array_equal(right, order[:GALLERY]):
         chosen["right"] = right
-    if findings.extras.outliers is not None:
-        chosen["outliers"] = lowest_first(-findings.extras.outliers)[:GALLERY]
+    if findings.content.outliers is not None:
+        chosen["outliers"] = lowest_first(-findings.content.outliers)[:GALLERY]
     return {name: rows.tolist() for name, rows in chosen.items()}
 
 
-def to_tell(findings: Findings) -> dict[tuple[int, int], str]:
+def story_samples(findings: Findings) -> dict[tuple[int, int], str]:
     """Samples as (side, row), with the heading to list each under. Any first few have every kind."""
     kinds = [[((0, row), "Typical of a class") for row in _typical(findings)]]
     kinds += [[((0, row), "Least like their class") for row in rows] for rows in galleries(findings).values()]
@@ -97,22 +102,27 @@ def to_tell(findings: Findings) -> dict[tuple[int, int], str]:
     if len(findings.circuits) <= MOST_STORIES:  # whoever made so few circuits wants to see those samples
         others = [(sample, "More samples") for sample in findings.circuits]
         entries = sorted(entries + others, key=lambda entry: entry[0] not in findings.circuits)
-    if len(findings.sets[0].paths) <= MOST_STORIES:
-        entries += [((0, row), "More samples") for row in range(len(findings.sets[0].paths))]
+    if len(findings.sets[0].paths) <= MOST_STORIES or not findings.sample_units:
+        entries += [
+            ((0, row), "More samples" if findings.sample_units else "Samples")
+            for row in range(len(findings.sets[0].paths))
+        ]
     distinct: dict[tuple[int, int], str] = {}
     for sample, heading in entries:
         distinct.setdefault(sample, heading)
     return dict(list(distinct.items())[:MOST_STORIES])
 
 
-def story_rows(classes: ClassPaths, paths: Iterable[SamplePath]) -> list[int]:
+def story_rows(classes: ClassPaths | None, paths: Iterable[SamplePath]) -> list[int]:
     """The places in ``paths`` of the samples whose story a report would tell, and whose circuits it can use."""
-    findings = Findings(ReportInputs(classes, [SampleSet("", SamplePaths.of(paths), None)], None))
-    return sorted(row for _, row in to_tell(findings))
+    findings = Findings(Content(classes, SamplePaths.of(paths)))
+    return sorted(row for _, row in story_samples(findings))
 
 
 def _typical(findings: Findings) -> list[int]:
     """For some classes, the samples just above the median, and predicted as labelled if any are."""
+    if not findings.sample_units:
+        return []
     paths = findings.sets[0].paths
     groups, typicality = own_classes(paths), findings.typicality(0, findings.sample_units[0])
     order = np.argsort(typicality, kind="stable")

@@ -11,9 +11,9 @@ from effpath.effects.circuit import Circuit
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath
 from effpath.paths.unit_layers import unit_layers
+from effpath.report.content import check_opposite, identity
 from effpath.report.graphs import SIZES
-from effpath.report.inputs import check_opposite, identity
-from effpath.report.pictures import Album
+from effpath.report.pictures import PictureStore
 from effpath.report.rendering import template
 from effpath.report.stories import circuit_story, path_story
 from effpath.report.units import ShownUnits
@@ -71,7 +71,7 @@ def show(
     known = ShownUnits(
         {name: layer.kind for name, layer in layers.items()},
         [each for each in (found, circuit) if isinstance(each, Circuit)],
-        Album(),
+        PictureStore(),
         classes,
         class_name=dict(enumerate(names)).get,
     )

@@ -15,29 +15,29 @@ from effpath.paths.flow import Flow
 from effpath.paths.sample import SamplePath
 from effpath.paths.unit_layers import PathUnitLayer, UnitId
 from effpath.report import pictures
-from effpath.report.drawing import Drawing
+from effpath.report.graph_layout import Drawing
 from effpath.report.graphs import SIZES, circuit_graphs, path_graphs
 from effpath.report.pictures import Map, Picture
 from effpath.report.questions import EffectWording, QuestionWording, question_of
 from effpath.report.unit_flows import UnitFlows
-from effpath.report.units import Glimpse, ShownUnits, UnitName
+from effpath.report.units import Excerpt, ShownUnits, UnitName
 from effpath.trace.graph import ENDS
 
 DECISIVE = 10
-GLIMPSES = 4
+EXCERPTS = 4
 _AGAINST = 2
 _ENOUGH = 5  # samples of a class, to say what is usual for it
 _MOST_COLUMNS = 48
 
 
 @dataclass(frozen=True)
-class Decisive:
+class TopUnit:
     """One of the units that matter most."""
 
     name: UnitName
     value: float
     """Its effect or, with no circuit, the share of the path that passes through it."""
-    glimpses: list[Glimpse]
+    excerpts: list[Excerpt]
     where: Map | None
     usual: float
     """The share of the explained class's paths that pass through it."""
@@ -65,7 +65,7 @@ class Story:
     """The path's own, and then the runner-up's."""
     estimate: EffectWording | None
     """What the units' effects are of. None if they are ranked by the path."""
-    decisive: list[Decisive]
+    decisive: list[TopUnit]
     graphs: dict[int, Drawing]
     graph_of_circuit: bool
     heads: Grid | None
@@ -88,7 +88,7 @@ def path_story(
     inner = {name: each for name, each in flows.through.items() if not _makes_scores(flows.units[name], path)}
     values = inner if circuit is None else _effects(circuit)
     other_side = None if opposite is None else UnitFlows(opposite)
-    chosen, picture = _deciding(values), units.album.thumbnail(path.thumbnail)
+    chosen, picture = _deciding(values), units.picture_store.thumbnail(path.thumbnail)
     where = _where_they_look(chosen, path, flows)
     if circuit is not None and (off_path := [unit for unit in chosen if unit not in where]):
         where |= {unit: _by_position(unit, circuit, path.thumbnail, path.tokens) for unit in off_path}
@@ -169,7 +169,7 @@ def _described(
     units: ShownUnits,
     key: int,
     target: Any,
-) -> list[Decisive]:
+) -> list[TopUnit]:
     found = []
     for unit in chosen:
         use, value = units.use(unit.layer), float(values[unit.layer][unit.number])
@@ -179,7 +179,7 @@ def _described(
             else math.nan
         )
         found.append(
-            Decisive(units.name(unit), value, units.glimpses(unit, GLIMPSES, key), where.get(unit), usual)
+            TopUnit(units.name(unit), value, units.excerpts(unit, EXCERPTS, key), where.get(unit), usual)
         )
     return found
 

@@ -18,7 +18,9 @@ _Part = dict[str, Any]
 
 
 def tables(findings: Findings) -> dict[str, Table]:
-    """Those of ``TABLES`` that the inputs have rows for."""
+    """Those of ``TABLES`` that the inputs have rows for. A page with no class paths has none."""
+    if findings.classes is None:
+        return {}
     found = {name: _joined(parts(findings)) for name, parts in TABLES.items()}
     return {name: table for name, table in found.items() if table}
 
@@ -143,8 +145,8 @@ def _layer_aucs(findings: Findings) -> Iterable[_Part]:
 
 
 def _faithfulness(findings: Findings) -> Iterable[_Part]:
-    if findings.extras.faithfulness is not None:
-        yield findings.extras.faithfulness.table()
+    if findings.content.faithfulness is not None:
+        yield findings.content.faithfulness.table()
 
 
 TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {

@@ -22,14 +22,14 @@ from effpath.paths.sample import SamplePaths
 from effpath.paths.tally import local
 from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report.figures.style import short_layers
-from effpath.report.pictures import Album, Picture, phrase, words
+from effpath.report.pictures import Picture, PictureStore, phrase, words
 
 _CONTEXT = 4
 """How many tokens are shown on either side of the one that a unit fired on."""
 _SMALLEST_SIDE = 128
 
 
-class Glimpse(NamedTuple):
+class Excerpt(NamedTuple):
     """An example as the page shows it: a part of a picture, or a word between others."""
 
     picture: Picture | None
@@ -50,14 +50,14 @@ class UnitName:
 class ShownUnits:
     """The units of the paths' layers, whose ``kinds`` are given, and of some circuits.
 
-    The examples' pictures go into ``album``, and may take ``room`` bytes there.
+    The examples' pictures go into ``picture_store``, and may take ``room`` bytes there.
     """
 
     def __init__(
         self,
         kinds: Mapping[str, str],
         circuits: Sequence[Circuit],
-        album: Album,
+        picture_store: PictureStore,
         classes: ClassPaths | None = None,
         paths: SamplePaths | None = None,
         class_name: Callable[[int], str | None] = lambda _: None,
@@ -66,7 +66,7 @@ class ShownUnits:
     ) -> None:
         kinds = {**kinds, **{layer.name: layer.kind for each in circuits for layer in each.units}}
         self.layers, self.heads = list(kinds), [name for name, kind in kinds.items() if kind == "head"]
-        self.album, self.class_name = album, class_name
+        self.picture_store, self.class_name = picture_store, class_name
         self.mentioned: set[UnitId] = set()
         """The units that have been named, and so may be linked to."""
         self._classes, self._paths, self.room = classes, paths, room
@@ -98,10 +98,10 @@ class ShownUnits:
     def picture(self, key: int) -> Picture | None:
         """That of an example's sample, while there is room."""
         if key not in self._pictures:
-            content, before = self.examples.sources[key].picture, self.album.nbytes
+            content, before = self.examples.sources[key].picture, self.picture_store.nbytes
             fits = content and self.room > 0
-            self._pictures[key] = self.album.add(self._shrunk(content)) if fits else None
-            self.room -= self.album.nbytes - before
+            self._pictures[key] = self.picture_store.add(self._shrunk(content)) if fits else None
+            self.room -= self.picture_store.nbytes - before
         return self._pictures[key]
 
     @property
@@ -131,14 +131,14 @@ class ShownUnits:
         boxes = [(x, y, end - x) for x, y, end in zip(left, top, right)]
         return list(zip(rows.key.tolist(), rows.strength.tolist(), rows.place.tolist(), boxes))
 
-    def glimpses(self, unit: UnitId, most: int, without: int | None = None) -> list[Glimpse]:
+    def excerpts(self, unit: UnitId, most: int, without: int | None = None) -> list[Excerpt]:
         """Its strongest examples that can be shown, leaving out the sample with the key ``without``."""
-        found: list[Glimpse] = []
+        found: list[Excerpt] = []
         for key, _, place, box in self.rows(unit):
             if key != without and len(found) < most:
                 picture, text = self.picture(key), self.words(key)
                 if picture or text:
-                    found.append(Glimpse(picture, box, phrase(text, place, _CONTEXT) if text else None))
+                    found.append(Excerpt(picture, box, phrase(text, place, _CONTEXT) if text else None))
         return found
 
     def counted(self, group: Group) -> int:
@@ -181,4 +181,4 @@ def _examples(classes: ClassPaths | None, paths: SamplePaths | None) -> tuple[Ex
     illustrated = paths and (paths[0].thumbnail is not None or paths[0].tokens)
     if stored and (not illustrated or any(each.nbytes for each in stored.sources.values())):
         return stored, True
-    return Examples.from_paths(paths or []), False
+    return Examples.from_paths(paths if paths and len(paths) > 1 else []), False

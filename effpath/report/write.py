@@ -6,7 +6,7 @@ import glob
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
@@ -16,10 +16,9 @@ from effpath.core.spreadsheets import write_csv
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import ClassCircuits
 from effpath.paths.classes import ClassPaths
-from effpath.report import about, page
-from effpath.report.findings import Findings
-from effpath.report.inputs import PathsOrFile, opened
-from effpath.report.tables import TABLES, tables
+from effpath.report.content import Content, PathsOrFile
+from effpath.report.page import Page, render
+from effpath.report.tables import TABLES
 from effpath.store.files import Drafts, FilePath, IfExists, checked_destination
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ _FILES = (_JSON, *(f"{name}.csv" for name in TABLES))
 
 
 def write_report(
-    classes: ClassPaths | FilePath,
+    classes: ClassPaths | FilePath | None,
     out: FilePath,
     *,
     paths: PathsOrFile = None,
@@ -57,7 +56,7 @@ def write_report(
     ``report_numbers``. Paths and the detector are given as objects, or as the names of their HDF5 files.
 
     Args:
-        classes: The class paths.
+        classes: The class paths. With None, the page has only the stories of ``paths``, and no numbers.
         out: The HTML file.
         paths: The rank-1 paths of some samples. Annotate them with labels, and thumbnails or tokens.
         runner_up: The rank-2 paths of the same samples.
@@ -77,30 +76,24 @@ def write_report(
         if_exists: ``"replace"`` to write over an earlier report and its numbers.
         progress: Show a progress bar on a step that takes long.
     """
-    file, folder = checked_destinations(out, if_exists)
-    extras: dict[str, Any] = {
-        "circuits": circuits,
-        "class_circuits": class_circuits,
-        "faithfulness": faithfulness,
-    }
-    extras |= {"opposite": opposite, "differences": differences, "outliers": outliers}
-    with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector, **extras) as inputs:
-        findings = Findings(inputs, progress=progress)
-        title = title or f"Effective paths of {findings.header.origin.model}"
-        facts = about.facts(findings, data)
-        html, notes = page.render(findings, title, facts, folder.name, examples=examples)
-        numbers = tables(findings)
+    given = {name: value for name, value in locals().items() if name in Content.__dataclass_fields__}
     checked_destinations(out, if_exists)
+    save(render(Content(**given), progress=progress), out, if_exists)
+
+
+def save(page: Page, out: FilePath, if_exists: IfExists = "error") -> None:
+    """Write the page and, if it has tables, the folder of its numbers."""
+    file, folder = checked_destinations(out, if_exists)
+    numbers = page.numbers["tables"]
     with Drafts("replace") as drafts:
-        drafts.folder(folder)
-        summary = {"title": title, "about": facts, "left_out": notes, "tables": numbers}
-        drafts.text(folder / _JSON).write(json.dumps(summary, allow_nan=False))
+        if numbers:
+            drafts.folder(folder)
+            drafts.text(folder / _JSON).write(json.dumps(page.numbers, allow_nan=False))
         for name, table in numbers.items():
             write_csv(drafts.text(folder / f"{name}.csv"), table, zip(*table.values()))
-        drafts.text(file).write(html)  # last, so that a page never appears without its numbers
-    earlier = [
-        folder / f"{name}.csv" for name in TABLES.keys() - numbers.keys()
-    ]  # they would pass for this one's
+        drafts.text(file).write(page.html)  # last, so that a page never appears without its numbers
+    written = {_JSON, *(f"{name}.csv" for name in numbers)} if numbers else set()
+    earlier = [folder / name for name in _FILES if name not in written]  # they would pass for this one's
     for leftover in earlier + _drafts_of(file):
         leftover.unlink(missing_ok=True)
 

@@ -134,7 +134,7 @@ def test_the_address_holds_every_choice_for_reload_back_and_a_link(visit, report
     def view(page):
         return [
             page.inner_text(each)
-            for each in (".verdict", "#unit-title", "#depth figcaption", "#values-density")
+            for each in (".question", "#unit-title", "#depth figcaption", "#values-density")
         ]
 
     page = visit(report, "#depth", plots=False)
@@ -144,7 +144,7 @@ def test_the_address_holds_every_choice_for_reload_back_and_a_link(visit, report
     page.wait_for_selector("#values-density td")
     page.select_option("#gallery", "all")
     page.locator(".card").first.click()
-    assert f"<i>{200 + MISLABELLED}" in page.inner_text(".verdict")
+    assert f"<i>{200 + MISLABELLED}" in page.inner_text(".question")
     assert 0 <= top_of(page, "#story") < 80
 
     decider = page.locator("#story .decider").nth(2)
@@ -201,7 +201,7 @@ def test_the_keyboard_keeps_its_focus_and_reaches_the_values(visit, report):
     for key in ("ArrowRight", "Enter"):
         page.keyboard.press(key)
     assert focused() == "story"
-    assert page.locator(".card").nth(1).locator("bdi").inner_text() in page.inner_text(".verdict")
+    assert page.locator(".card").nth(1).locator("bdi").inner_text() in page.inner_text(".question")
     for key in ("Tab", "Tab", "Tab", "Enter"):
         sample = page.input_value("#sample")
         page.keyboard.press(key)

@@ -34,6 +34,16 @@ def test_a_report_says_what_its_inputs_lack(case, tmp_path):
     assert "nan" not in parsed.text.lower().replace("%", " ").split()
 
 
+def test_one_sample_with_no_class_paths_gets_one_story_and_no_class_sections(tmp_path):
+    effpath.write_report(None, tmp_path / "r.html", paths=digits().paths[:1])
+    parsed = Parsed(tmp_path / "r.html")
+    assert parsed.templates["story"] == ["0-0"]
+    assert parsed.tags.count("section") == 3 and {"findings", "story", "about"} <= parsed.ids
+    assert "class path" not in parsed.text
+    assert [each.name for each in tmp_path.iterdir()] == ["r.html"]
+    assert (tmp_path / "r.html").stat().st_size < 200_000
+
+
 def test_a_recording_stands_for_its_paths(tmp_path):
     x = digits().x[200:204]
     with effpath.record(digits().model, tmp_path / "run.h5", paths=True):

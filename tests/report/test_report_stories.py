@@ -15,7 +15,7 @@ import effpath
 from effpath.effects.circuits import circuits
 from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report import pictures
-from effpath.report.drawing import NODE
+from effpath.report.graph_layout import NODE
 from effpath.report.samples import story_rows
 from effpath.report.show import show
 from effpath.report.stories import path_story, ranked
@@ -28,7 +28,7 @@ from tests.report.parsing import Parsed
 
 def story_of(path, circuit=None, opposite=None, classes=None):
     kinds = {name: layer.kind for name, layer in unit_layers(path.layer_table).items()}
-    return path_story(path, ShownUnits(kinds, [], pictures.Album(), classes), circuit, opposite)
+    return path_story(path, ShownUnits(kinds, [], pictures.PictureStore(), classes), circuit, opposite)
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +82,12 @@ def test_a_circuit_chooses_the_decisive_units_and_no_sample_is_its_own_example()
         layer, number = each.name.id
         assert each.usual == pytest.approx(np.mean([number in path.channels(layer) for path in peers]))
 
-    units, unit = ShownUnits({"2": "channel"}, [], pictures.Album(), d.classes), story.decisive[0].name.id
+    units, unit = (
+        ShownUnits({"2": "channel"}, [], pictures.PictureStore(), d.classes),
+        story.decisive[0].name.id,
+    )
     first, second = (row[0] for row in units.rows(unit)[:2])
-    assert units.glimpses(unit, 1, without=first)[0].picture == units.picture(second)
+    assert units.excerpts(unit, 1, without=first)[0].picture == units.picture(second)
 
 
 def summed(x, **options):

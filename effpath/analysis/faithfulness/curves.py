@@ -24,7 +24,7 @@ class Curve(NamedTuple):
     """The score that was explained."""
     changed: Array
     """The share of the predictions that changed."""
-    explained: Array
+    aimed: Array
     """The share of the predictions that name the class which the ranking was aimed at."""
 
 

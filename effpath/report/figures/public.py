@@ -12,12 +12,12 @@ from effpath.core.errors import unknown_layer
 from effpath.paths.class_path import check_kept
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Unit, checked_unit
+from effpath.report.content import Content, PathsOrFile, opened
 from effpath.report.figures import depth, sets
 from effpath.report.figures.matrix import Clustering, class_matrix
 from effpath.report.figures.path import path_graph
 from effpath.report.figures.style import Figure
 from effpath.report.findings import Findings
-from effpath.report.inputs import PathsOrFile, opened
 from effpath.report.routes import routes
 from effpath.report.sample_measures import MEASURES
 from effpath.store.files import FilePath
@@ -51,8 +51,10 @@ def report_figures(
     """
     if measure not in MEASURES:
         raise ValueError(f'measure must be "overlap" or "likelihood", not {measure!r}.')
-    with opened(classes, paths, runner_up, other, other_runner_up, set_names, detector) as inputs:
-        findings = Findings(inputs)
+    if classes is None:
+        raise TypeError("classes must be the ClassPaths from effpath.profile, or the name of its file.")
+    with opened(Content(classes, paths, runner_up, other, other_runner_up, set_names, detector)) as content:
+        findings = Findings(content)
         unit = unit or (findings.sample_units or findings.units)[0]
         check_kept(checked_unit(unit), findings.units)
         figures = _of_classes(findings, unit, layer) | _of_samples(findings, unit, measure, sample)

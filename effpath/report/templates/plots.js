@@ -98,7 +98,7 @@ async function draw(plot) {
 // One plot at a time, the nearest to the screen first, so that the page answers in between.
 let drawing = false;
 async function drawStale() {
-  if (drawing || !window.Plotly) return;
+  if (drawing || (plots.length && !window.Plotly)) return;
   drawing = true;
   const distance = (plot) => Math.abs(plot.getBoundingClientRect().top - innerHeight / 4);
   while (stale.size) {

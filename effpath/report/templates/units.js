@@ -1,5 +1,5 @@
-// The unit browser, drawn from what catalogue.py gathered.
-const catalogue = JSON.parse(byId("catalogue").textContent), TILES = 48, CONTEXT = 15;
+// The unit browser, drawn from what unit_browser.py gathered.
+const browser = JSON.parse(byId("unit-data").textContent), TILES = 48, CONTEXT = 15;
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 const signed = (value) => `${value < 0 ? "−" : "+"}${Math.abs(value).toPrecision(2)}`;
 
@@ -10,7 +10,7 @@ function element(tag, attributes, ...children) {
 }
 
 function unitName(number) {
-  const step = catalogue.heads.indexOf(byId("unit-layer").value);
+  const step = browser.heads.indexOf(byId("unit-layer").value);
   return step < 0 ? `channel ${number}` : `head ${step}.${number}`;
 }
 
@@ -31,7 +31,7 @@ function phrase(words, place) {
 }
 
 function example([source, strength, place, ...box]) {
-  const { id, label, picture, words } = catalogue.sources[source];
+  const { id, label, picture, words } = browser.sources[source];
   const views = words ? [phrase(words, place)] : picture ? [cropped(picture, box)] : [];
   if (picture && !picture[2] && box[2] < 80) views.push(element("span", { className: "inset" }, cropped(picture, box, true)));
   const caption = [label, strength, !views.length && id].filter((each) => each || each === 0).join(" · ");
@@ -39,8 +39,8 @@ function example([source, strength, place, ...box]) {
 }
 
 function tile({ number, examples }) {
-  const [source, , place, ...box] = examples.find(([each]) => catalogue.sources[each].picture) ?? examples[0] ?? [];
-  const { picture, words } = catalogue.sources[source] ?? {};
+  const [source, , place, ...box] = examples.find(([each]) => browser.sources[each].picture) ?? examples[0] ?? [];
+  const { picture, words } = browser.sources[source] ?? {};
   const face = picture ? cropped(picture, box) : element("span", { className: "line face" }, words?.[place] ?? "");
   const link = element("a", { href: `#units?${new URLSearchParams({ "unit-layer": byId("unit-layer").value, unit: number })}` }, face, String(number));
   link.dataset.unit = number;
@@ -49,9 +49,9 @@ function tile({ number, examples }) {
 }
 
 function listUnits() {
-  const wanted = byId("unit-class").value, units = [...catalogue.layers[byId("unit-layer").value]];
+  const wanted = byId("unit-class").value, units = [...browser.layers[byId("unit-layer").value]];
   const valueFor = (pairs) => pairs.find(([row]) => String(row) === wanted)?.[1] ?? 0;
-  const mean = (pairs) => pairs.reduce((sum, [, value]) => sum + value, 0) / catalogue.classes.length;
+  const mean = (pairs) => pairs.reduce((sum, [, value]) => sum + value, 0) / browser.classes.length;
   const byEffect = units.some((unit) => valueFor(unit.effects));
   const interest = ({ use, effects, decides }) =>
     !wanted ? decides.length : byEffect ? valueFor(effects) : valueFor(use) - mean(use);
@@ -71,8 +71,8 @@ function bars(rows, largest, format) {
 
 function showUnit() {
   const layer = byId("unit-layer").value, number = byId("unit").value;
-  const { examples, use, users, effects, decides } = catalogue.layers[layer].find((unit) => String(unit.number) === number);
-  const named = (pairs) => pairs.map(([row, value]) => [catalogue.classes[row], value]);
+  const { examples, use, users, effects, decides } = browser.layers[layer].find((unit) => String(unit.number) === number);
+  const named = (pairs) => pairs.map(([row, value]) => [browser.classes[row], value]);
   const told = decides.map(([key, value, isEffect]) => {
     const name = all("option", byId("sample")).find((option) => option.value === key).text;
     const icon = all("#strip a").find((link) => link.dataset.sample === key)?.firstChild.cloneNode(true);
@@ -80,10 +80,10 @@ function showUnit() {
   }).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
   const measured = [...named(effects), ...told.filter((row) => row[2]).slice(0, 6)];
   const rows = measured.length ? measured : told.slice(0, 8);
-  const visible = examples.filter(([source]) => catalogue.sources[source].picture || catalogue.sources[source].words);
+  const visible = examples.filter(([source]) => browser.sources[source].picture || browser.sources[source].words);
   byId("unit-title").textContent = `${unitName(number)} of ${layer}`;
   byId("unit-examples").replaceChildren(...(examples.length ? (visible.length ? visible : examples).map(example) : ["No path passed through this unit, so it has no examples."]));
-  byId("unit-users").textContent = users > use.length ? `${users} of the ${catalogue.classes.length} classes do; these are the first.` : "";
+  byId("unit-users").textContent = users > use.length ? `${users} of the ${browser.classes.length} classes do; these are the first.` : "";
   byId("unit-use").replaceChildren(...(use.length ? bars(named(use), 1, percent) : ["None."]));
   byId("unit-effects").replaceChildren(...bars(rows, Math.max(...rows.map((row) => Math.abs(row[1]))), measured.length ? signed : percent));
   byId("unit-effect-note").textContent = measured.length

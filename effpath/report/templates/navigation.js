@@ -54,7 +54,7 @@ function follow(hash, { scroll }) {
 function go(section, changes, options) {
   const hash = address(section, changes);
   notePosition();
-  if (hash !== location.hash) history.pushState(null, "", hash);
+  if (hash !== location.hash && window === top) history.pushState(null, "", hash); // a notebook's history is not ours
   follow(hash, options);
   notePosition();
 }
@@ -75,6 +75,7 @@ function completed(event) {
   const link = event.target.closest?.('a[href^="#"]');
   if (!link) return null;
   const { section, choices } = parsed((link.dataset.to ??= link.getAttribute("href")));
+  if (!section) return void event.preventDefault(); // a unit, in a page with no unit browser
   link.setAttribute("href", address(section, choices));
   return { link, section, choices };
 }
@@ -98,7 +99,7 @@ function arrive() {
   follow(location.hash, { scroll: left === undefined });
   if (left !== undefined) scrollTo(0, left);
 }
-const notePosition = () => history.replaceState({ scrolled: scrollY }, "");
+const notePosition = () => window === top && history.replaceState({ scrolled: scrollY }, "");
 history.scrollRestoration = "manual";
 addEventListener("popstate", arrive);
 addEventListener("scrollend", notePosition);

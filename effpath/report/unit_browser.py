@@ -21,12 +21,12 @@ _MOST_CLASSES = 10
 _MOST_WORDS = 150_000
 
 
-def catalogue(
+def unit_browser(
     findings: Findings, units: ShownUnits, stories: Mapping[str, Story], room: int
 ) -> dict[str, Any]:
     """Every unit that the page mentions, and as many of each layer's most used as ``MOST_UNITS`` allows.
 
-    It takes ``room`` bytes at most, with the pictures that it adds to the album.
+    It takes ``room`` bytes at most, with the pictures that it adds to the picture_store.
     """
     wanted: dict[str, set[int]] = defaultdict(set)
     for unit in units.mentioned:
@@ -37,7 +37,7 @@ def catalogue(
             decides[each.name.id].append([key, _short(each.value), story.estimate is not None])
     rows, class_circuits = (
         {group: row for row, group in enumerate(findings.groups)},
-        findings.extras.class_circuits,
+        findings.content.class_circuits,
     )
     layers: dict[str, list[dict[str, Any]]] = {}
     sources, left_out = _Sources(units), 0
