@@ -21,6 +21,7 @@ _AS_OPTIONS: dict[str, Any] = {
     r"\bmax_edges=": "--max-edges",
     r"\bthreshold=(?!\d)": "--threshold",
     r"\bunits?=": "--unit",
+    r"\bagainst=None\b": "--against none",
     r"""\b(against|task|target)=(?:["']([\w-]+)["'])?""": lambda found: (
         f"--{found[1]} {found[2] or ''}".strip()
     ),

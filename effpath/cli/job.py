@@ -60,7 +60,7 @@ class Job:
     def classifier(self) -> LoadedModel:
         if self._model is None:
             raise InputError("This data needs a model to run through. Give --model.")
-        return load_model(self._model, **self._model_options)
+        return load_model(self._model, **{k: v for k, v in self._model_options.items() if v is not None})
 
     def open(self, path: Path, *, labelled: bool = True) -> Any:
         """``Data`` for the model, with its labels if ``labelled``; ``SamplePaths``; or a recording."""

@@ -52,7 +52,7 @@ def _pairs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dic
 
 
 def out(what: str, *, required: bool = True) -> Decorator:
-    return _together(click.option("-o", "--out", type=NEW_FILE, required=required, help=what), force)
+    return click.option("-o", "--out", type=NEW_FILE, required=required, help=what)
 
 
 def table(what: str) -> Decorator:
@@ -64,9 +64,6 @@ def data(what: str, *, required: bool = True) -> Decorator:
     return click.option("--data", type=FILE_OR_FOLDER, required=required, help=what.format(kinds))
 
 
-force = click.option(
-    "--force", "if_exists", flag_value="replace", default="error", help="Replace files that exist."
-)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 device = click.option("--device", default="cpu", show_default=True, help="Such as cuda or cuda:1.")
 
@@ -105,6 +102,11 @@ model_and_data = _together(
         "--workers", type=click.IntRange(min=0), metavar="N", default=0, help="Processes that load data."
     ),
     device,
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16", "float16", "float64", "auto"]),
+        help="The type of the weights. With auto, a Hugging Face model keeps its checkpoint's.",
+    ),
 )
 
 against = click.option(

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
 def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | int | None:
@@ -13,7 +13,7 @@ def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | in
     return text == "all" if text in ("all", "none") else options.COUNT(text)
 
 
-@click.command()
+@command()
 @options.data("The samples: {}; or a recording with gradients.")
 @options.out("The HDF5 file to write.")
 @click.option("--by-class", is_flag=True, help="Keep only the mean circuit of each class.")
@@ -53,7 +53,6 @@ def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | in
     help="Really replace the strongest units of N samples, and print what happens.",
 )
 @options.model_and_data
-@options.as_json
 def circuit(
     data: Path,
     out: Path,
@@ -68,9 +67,8 @@ def circuit(
     layers: tuple[str, ...],
     edges: bool | int | None,
     checked: int | None,
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Estimate the effect of each channel and head on each prediction.
 
     An effect is what the score would lose, to first order, if a stand-in took the unit's place. The score is
@@ -89,9 +87,7 @@ def circuit(
     from effpath.core.messages import InputError
     from effpath.paths.sample import SamplePaths
     from effpath.sources.data import Data
-    from effpath.store.files import checked_destination
 
-    checked_destination(out, if_exists)
     if sum(map(bool, (reference, baseline, zero))) > 1:
         raise InputError("--reference, --baseline and --zero each say what stands in for a unit. Give one.")
     job = Job(**job_options)
@@ -114,4 +110,4 @@ def circuit(
     figures = circuit_figures(found) | {"file": out}
     if checked:
         figures["predictions_changed"] = faithfulness_rows(effects.faithfulness(samples, checked))
-    show(figures, as_json)
+    return figures

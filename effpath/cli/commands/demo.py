@@ -4,12 +4,12 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 _FILES = {"weights": "weights.pt", "recording": "run.h5", "class_paths": "classes.h5"}
 
 
-@click.command()
+@command()
 @click.option(
     "-o",
     "--out",
@@ -18,7 +18,6 @@ _FILES = {"weights": "weights.pt", "recording": "run.h5", "class_paths": "classe
     show_default=True,
     help="The folder to write to.",
 )
-@options.force
 @click.option(
     "--against",
     type=click.Choice(["rest", "runner-up", "none"]),
@@ -27,8 +26,7 @@ _FILES = {"weights": "weights.pt", "recording": "run.h5", "class_paths": "classe
     help="What each digit's class is set against.",
 )
 @options.device
-@options.as_json
-def demo(out: Path, if_exists: Any, against: str, device: str, as_json: bool) -> None:
+def demo(out: Path, if_exists: Any, against: str, device: str) -> dict[str, Any]:
     """Train a small CNN on digits, and report on its paths.
 
     It records one batch with its paths selected by backward hooks, profiles the class paths, writes their
@@ -52,4 +50,4 @@ def demo(out: Path, if_exists: Any, against: str, device: str, as_json: bool) ->
         steps = Demonstration(place, None if against == "none" else against)
         with steps.write_files(weights, recording, class_paths, drafts) as classes:
             figures = steps.write_report(classes, report, if_exists)
-    show({**figures, "graphs": graphs[0].parent, **files, "report": report}, as_json)
+    return {**figures, "graphs": graphs[0].parent, **files, "report": report}

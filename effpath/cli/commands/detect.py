@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @click.option("--classes", type=options.FILE, help="Class paths, to fit a new detector on.")
 @click.option("--clean", type=options.FILE_OR_FOLDER, help="Clean samples to fit on, in any form of --data.")
 @click.option(
@@ -28,7 +28,6 @@ from effpath.cli.figures import show
 @options.data("The samples to score: {}; a recording; or paths of ranks 1 and 2.", required=False)
 @options.table("Write the scores of --data here.")
 @options.model_and_data
-@options.as_json
 def detect(
     classes: Path | None,
     clean: Path | None,
@@ -40,9 +39,8 @@ def detect(
     saved: Path | None,
     data: Path | None,
     table: Path | None,
-    as_json: bool,
     **model_and_data: Any,
-) -> None:
+) -> dict[str, Any]:
     """Fit a detector of unusual inputs, or score samples with one.
 
     Half of each set fits it. The other half sets its threshold and gives the printed figures. A detector
@@ -60,14 +58,11 @@ def detect(
     from effpath.cli.stored import opened
     from effpath.cli.writing import write_csv
     from effpath.core.messages import InputError
-    from effpath.store.files import checked_destination
 
     if saved and (not data or any((classes, clean, adversarial, reference, false_positive_rate, out))):
         raise InputError("--detector scores --data, and takes none of the options that fit a new detector.")
     if table and not data:
         raise InputError("--csv holds the scores of --data. Give that too.")
-    for file in filter(None, (out, table)):
-        checked_destination(file, if_exists)
     job, figures = Job(**model_and_data), {}
     if saved:
         detector = opened(saved, "detector")
@@ -86,4 +81,4 @@ def detect(
             write_csv(rows, rows[0], table, if_exists)
         flagged = None if detector.threshold is None else sum(row["flagged"] for row in rows)
         figures |= {"scored": len(rows), "flagged": flagged, "csv": table, "samples": rows}
-    show(figures, as_json)
+    return figures

@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @click.argument("first", type=options.FILE_OR_FOLDER)
 @click.argument("second", type=options.FILE_OR_FOLDER, required=False)
 @click.option(
@@ -17,11 +17,9 @@ from effpath.cli.figures import show
 )
 @click.option("--paired", is_flag=True, help="The two sets are the same samples, in the same order.")
 @options.table("Write the whole table here.")
-@options.force
 @options.comparing
 @options.method
 @options.model_and_data
-@options.as_json
 def differences(
     first: Path,
     second: Path | None,
@@ -34,9 +32,8 @@ def differences(
     circuits: bool,
     unit: Any,
     layers: tuple[str, ...],
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Rank the channels, heads or weights that set two groups apart.
 
     FIRST and SECOND are samples in any form of --data, sample paths or circuits.
@@ -53,14 +50,11 @@ def differences(
     from effpath.cli.job import Job
     from effpath.cli.writing import write_csv
     from effpath.core.messages import InputError
-    from effpath.store.files import checked_destination
 
     if bool(second) == bool(split):
         raise InputError("Give a second set of samples, or --split to divide the first, and not both.")
     if paired and (split or classes):
         raise InputError("--paired takes two whole sets. Leave out --split and --class.")
-    if table:
-        checked_destination(table, if_exists)
     files = [first, second] if second else [first]
     sets = groups.explained(Job(**job_options), files, circuits=circuits, target=target)
     sets = [groups.of_classes(each, classes) for each in sets]
@@ -75,4 +69,4 @@ def differences(
         "values": groups.values_of(one),
         "compared": len(rows),
     }
-    show(figures | {"significant": (found["p"] < 0.05).sum(), "csv": table, "units": rows}, as_json)
+    return figures | {"significant": (found["p"] < 0.05).sum(), "csv": table, "units": rows}

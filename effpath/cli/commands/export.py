@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @click.argument("file", type=options.FILE)
 @options.out("The .graphml, .gexf or .csv file to write.")
 @click.option("--class", "group", metavar="CLASS", help="This class, by name or index.")
@@ -35,7 +35,6 @@ from effpath.cli.figures import show
     show_default=True,
     help="Refuse a larger graph.",
 )
-@options.as_json
 def export(
     file: Path,
     out: Path,
@@ -46,9 +45,8 @@ def export(
     position: int | None,
     level: str | None,
     top: int | None,
-    as_json: bool,
     **graph_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Write one path or circuit as a graph: GraphML, GEXF or a CSV list of edges.
 
     \b
@@ -62,13 +60,11 @@ def export(
     from effpath.cli.stored import opened
     from effpath.cli.writing import GRAPH_SUFFIXES, write_graph
     from effpath.core.messages import InputError, some
-    from effpath.store.files import checked_destination
 
     if out.suffix.lower() not in GRAPH_SUFFIXES:
         raise InputError(
             f"The name of --out says the format, so it has to end in one of {some(GRAPH_SUFFIXES)}."
         )
-    checked_destination(out, if_exists)
     content = opened(file, "class_paths", "sample_paths", "recording", "circuits")
     if isinstance(content, effpath.ClassPaths | effpath.ClassCircuits):
         alone = sample is None and rank is None and position is None
@@ -85,4 +81,4 @@ def export(
     else:
         graph = path.to_networkx(level=level or "channel", **graph_options)
     write_graph(graph, out, if_exists, name=name)
-    show({"path": name, "nodes": len(graph), "edges": graph.number_of_edges(), "file": out}, as_json)
+    return {"path": name, "nodes": len(graph), "edges": graph.number_of_edges(), "file": out}

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @options.data("The samples: {}; or a recording.")
 @options.out("The HDF5 file to write.")
 @click.option(
@@ -23,7 +23,6 @@ from effpath.cli.figures import show
 @options.positions
 @options.method
 @options.model_and_data
-@options.as_json
 def extract(
     data: Path,
     out: Path,
@@ -31,9 +30,8 @@ def extract(
     ranks: tuple[int, ...],
     target: str | None,
     positions: list[int] | None,
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Write each sample's effective path to HDF5.
 
     \b
@@ -48,10 +46,8 @@ def extract(
     from effpath.paths.batch import PathBatch
     from effpath.paths.sample import SamplePaths
     from effpath.paths.sample_files import save_batches
-    from effpath.store.files import checked_destination
     from effpath.walk.path_warnings import PathWarnings
 
-    checked_destination(out, if_exists)
     if ranks and target is not None:
         raise InputError("--rank and --target each name the class to explain. Give one of them.")
     job = Job(**job_options)
@@ -76,4 +72,4 @@ def extract(
     save_batches(batches(), out, if_exists)
     doubts.warn()
     figures = {"samples": len(explained), "accuracy": accuracy.checked(), "paths": len(sizes)}
-    show(figures | {"mean_synapses": sum(sizes) / len(sizes), "file": out}, as_json)
+    return figures | {"mean_synapses": sum(sizes) / len(sizes), "file": out}

@@ -1,15 +1,15 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @click.argument("file", type=options.FILE)
-@options.as_json
-def info(file: Path, as_json: bool) -> None:
+def info(file: Path) -> dict[str, Any]:
     """Say what one of effpath's HDF5 files holds.
 
     \b
@@ -20,4 +20,4 @@ def info(file: Path, as_json: bool) -> None:
     from effpath.cli.summaries import SUMMARIES
 
     kind, content = kind_of(file), opened(file)
-    show({"kind": kind.replace("_", " "), "bytes": file.stat().st_size} | SUMMARIES[kind](content), as_json)
+    return {"kind": kind.replace("_", " "), "bytes": file.stat().st_size} | SUMMARIES[kind](content)

@@ -4,14 +4,13 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @click.argument("files", type=options.FILE, nargs=-1, required=True)
 @options.out("The HDF5 file to write.")
-@options.as_json
-def merge(files: tuple[Path, ...], out: Path, if_exists: Any, as_json: bool) -> None:
+def merge(files: tuple[Path, ...], out: Path, if_exists: Any) -> dict[str, Any]:
     """Add up class paths from separate jobs.
 
     The jobs must have had the same weights and settings.
@@ -23,11 +22,9 @@ def merge(files: tuple[Path, ...], out: Path, if_exists: Any, as_json: bool) -> 
     from effpath.cli.merging import merge_into
     from effpath.cli.stored import class_figures, opened
     from effpath.core.messages import InputError
-    from effpath.store.files import checked_destination
 
     resolved = [file.resolve() for file in files]
     if twice := next((file for file in files if resolved.count(file.resolve()) > 1), None):
         raise InputError(f"{twice} is given twice, so its samples would count twice. Give it once.")
-    checked_destination(out, if_exists)
     merge_into(out, [opened(file, "class_paths") for file in files], if_exists)
-    show(class_figures(opened(out)) | {"file": out}, as_json)
+    return class_figures(opened(out)) | {"file": out}

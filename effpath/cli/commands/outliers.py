@@ -4,21 +4,19 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @options.data("The samples: {}; a recording; sample paths; or circuits.")
 @click.option(
     "--clusters", "count", type=click.IntRange(min=2), metavar="N", help="Also divide each class in N."
 )
 @click.option("--top", type=options.COUNT, metavar="N", help="List only the N most unlike their class.")
 @options.table("Write the list here.")
-@options.force
 @options.comparing
 @options.method
 @options.model_and_data
-@options.as_json
 def outliers(
     data: Path,
     count: int | None,
@@ -30,9 +28,8 @@ def outliers(
     circuits: bool,
     unit: Any,
     layers: tuple[str, ...],
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """List the samples that are least like the others of their class.
 
     It needs no trusted data. To look for poison or wrong labels, give --target label.
@@ -47,10 +44,7 @@ def outliers(
     from effpath.cli import groups
     from effpath.cli.job import Job
     from effpath.cli.writing import write_csv
-    from effpath.store.files import checked_destination
 
-    if table:
-        checked_destination(table, if_exists)
     (found,) = groups.explained(Job(**job_options), [data], circuits=circuits, target=target)
     found = groups.of_classes(found, classes)
     compared: dict[str, Any] = {"layers": list(layers) or None} | ({"unit": unit} if unit else {})
@@ -60,4 +54,4 @@ def outliers(
     rows = groups.sample_rows(found, columns, by="unlikeness")[:top]
     if table:
         write_csv(rows, rows[0], table, if_exists)
-    show({"compared": len(found), "csv": table, "samples": rows}, as_json)
+    return {"compared": len(found), "csv": table, "samples": rows}

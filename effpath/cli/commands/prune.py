@@ -4,10 +4,10 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @options.data("Labelled samples: {}.")
 @options.out("The file for the new weights.")
 @click.option("--keep", metavar="CLASS", multiple=True, help="A class to keep. Repeatable.  [default: all]")
@@ -32,7 +32,6 @@ from effpath.cli.figures import show
 @click.option("--layer", "layers", metavar="NAME", multiple=True, help="Only this layer. Repeatable.")
 @options.table("Write every unit's importance here.")
 @options.model_and_data
-@options.as_json
 def prune(
     data: Path,
     out: Path,
@@ -44,9 +43,8 @@ def prune(
     unit: Any,
     layers: tuple[str, ...],
     table: Path | None,
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Switch off the channels and heads that some classes need least.
 
     The weights keep their shapes. The printed accuracy is that of choosing among the kept classes.
@@ -64,10 +62,7 @@ def prune(
     from effpath.cli.writing import write_csv, write_weights
     from effpath.core.messages import InputError
     from effpath.sources.data.labels import find_class
-    from effpath.store.files import checked_destination
 
-    for file in filter(None, (out, table)):
-        checked_destination(file, if_exists)
     job = Job(**job_options)
     samples = job.data(data)
     if not samples.labelled or samples.samples.task != "classification":
@@ -91,4 +86,4 @@ def prune(
     write_weights(edited, out, if_exists)
     if table:
         write_csv(ranking.to_dict("records"), ranking.columns, table, if_exists)
-    show(figures | {"csv": table, "file": out}, as_json)
+    return figures | {"csv": table, "file": out}

@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+@command()
 @options.data("The samples: {}.")
 @options.out("The HDF5 file to write.")
 @click.option(
@@ -20,7 +20,6 @@ from effpath.cli.figures import show
 @options.positions
 @options.method
 @options.model_and_data
-@options.as_json
 def record(
     data: Path,
     out: Path,
@@ -30,9 +29,8 @@ def record(
     paths: bool,
     compress: bool,
     positions: list[int] | None,
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Write every layer's inputs and outputs to HDF5.
 
     The other commands take the file as --data, with no model. Gradients are those of the loss against each
@@ -51,9 +49,7 @@ def record(
     from effpath.cli.losses import loss
     from effpath.core.class_indices import by_position
     from effpath.core.messages import InputError
-    from effpath.store.files import checked_destination
 
-    checked_destination(out, if_exists)
     if not paths and (positions or any(job_options[name] for name in ("theta", "last_layers", "against"))):
         raise InputError(
             "--theta, --last-layers, --against and --position say which paths are selected. "
@@ -88,4 +84,4 @@ def record(
             if labels is not None:
                 accuracy.add(scores.argmax(-1).cpu().numpy(), labels.numpy())
         figures = {"samples": run.samples, "accuracy": accuracy.checked()}
-    show(figures | {"bytes": out.stat().st_size, "file": out}, as_json)
+    return figures | {"bytes": out.stat().st_size, "file": out}

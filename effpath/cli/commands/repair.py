@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
 def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, int]]:
@@ -14,7 +14,7 @@ def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> lis
     return [(layer, int(index)) for layer, _, index in parts]
 
 
-@click.command()
+@command()
 @options.data("Clean samples, to measure the cost on: {}.")
 @options.out("The file for the new weights.")
 @click.option(
@@ -36,7 +36,6 @@ def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> lis
     help="Try the units, and take only the few without which --other no longer gets this class.",
 )
 @options.model_and_data
-@options.as_json
 def repair(
     data: Path,
     out: Path,
@@ -47,9 +46,8 @@ def repair(
     reference: Path | None,
     other: Path | None,
     undo: str | None,
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Switch chosen channels or heads off, and save the weights.
 
     \b
@@ -61,9 +59,7 @@ def repair(
     from effpath.cli.job import Job
     from effpath.cli.writing import write_weights
     from effpath.core.messages import InputError
-    from effpath.store.files import checked_destination
 
-    checked_destination(out, if_exists)
     units = [*(switching.listed_units(listed)[:top] if listed else ()), *named]
     if not units or (top and not listed):
         raise InputError("Name the units to switch off, with --units and --top, or with --off.")
@@ -80,4 +76,4 @@ def repair(
     if others:
         figures |= {f"other_{key}": value for key, value in switching.outcome(job, edited, others).items()}
     write_weights(edited, out, if_exists)
-    show(figures | {"file": out}, as_json)
+    return figures | {"file": out}

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -5,10 +6,15 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
+def _beside(given: Mapping[str, Any]) -> list[Path]:
+    ends = ["_numbers"] if given["counted"] else ["_numbers", ".classes.h5", ".classes.unfinished.h5"]
+    return [given["out"].with_name(given["out"].stem + end) for end in ends]
+
+
+@command(beside=_beside)
 @options.data("The samples: {}; a recording; or sample paths.", required=False)
 @options.out("The HTML file to write. Its numbers go in NAME_numbers beside it.")
 @click.option("--classes", "counted", type=options.FILE, help="Class paths.  [default: those of --data]")
@@ -27,7 +33,6 @@ from effpath.cli.figures import show
 @click.option("--brief", is_flag=True, help="Leave out circuits, examples, outliers and differences.")
 @options.method
 @options.model_and_data
-@options.as_json
 def report(
     data: Path | None,
     out: Path,
@@ -38,9 +43,8 @@ def report(
     most: int | None,
     title: str | None,
     brief: bool,
-    as_json: bool,
     **job_options: Any,
-) -> None:
+) -> dict[str, Any]:
     """Write a report on what the model saw, as one HTML file.
 
     Without --classes it profiles --data first, and keeps the class paths beside the report. Paths are
@@ -113,7 +117,7 @@ def report(
         )
         figures = class_figures(classes) | ({"accuracy": None} if by_prediction else {})
     scored = sample_count(content["paths"]) if data else 0
-    show(figures | {"samples_scored": scored, "class_paths": kept, "report": out}, as_json)
+    return figures | {"samples_scored": scored, "class_paths": kept, "report": out}
 
 
 def _short(model: str) -> str:

@@ -1,0 +1,112 @@
+"""What every command shares: its files are checked against each other first, and its figures are printed last."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from effpath.cli.figures import show
+from effpath.cli.options import NEW_FILE
+
+#: From a command's options, the files and folders that it writes beside those that they name.
+Beside = Callable[[Mapping[str, Any]], list[Path]]
+
+#: These change no result, so a script may give them again.
+_OVERRIDABLE = ("batch_size", "workers", "device")
+_OF_A_MODEL = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
+
+
+class Command(click.Command):
+    """Its callback returns the figures. One that writes files gets ``if_exists``, from ``--force``."""
+
+    def __init__(self, *args: Any, beside: Beside = lambda _: [], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._beside = beside
+        self._outputs = [
+            each for each in self.params if isinstance(each.type, click.Path) and not each.type.exists
+        ]
+        if self._outputs:
+            self.params.append(click.Option(["--force"], is_flag=True, help="Replace files that exist."))
+        self.params.append(click.Option(["--json"], is_flag=True, help="Print the figures as JSON."))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for option, times in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if times > 1 and not (
+                option.multiple or getattr(option, "is_flag", True) or option.name in _OVERRIDABLE
+            ):
+                raise click.UsageError(f"{option.opts[-1]} takes one value, and is given {times} times.", ctx)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> None:
+        as_json = ctx.params.pop("json")
+        if self._outputs:
+            ctx.params["if_exists"] = "replace" if ctx.params.pop("force") else "error"
+            self._check_files(ctx.params)
+        figures = super().invoke(ctx)
+        if self.name != "profile" or os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks
+            show(figures, as_json)
+
+    def _check_files(self, given: Mapping[str, Any]) -> None:
+        """Refuse, even with ``--force``, an output that is an input or another output."""
+        from effpath.store.files import checked_destination
+
+        written = [(each.opts[-1], given[str(each.name)]) for each in self._outputs if given[str(each.name)]]
+        written += [("--out", file) for file in self._beside(given)]
+        for place, (option, file) in enumerate(written):
+            for other, source in self._inputs(given):
+                if _replaces(file, source, other):
+                    raise ValueError(
+                        f"{option} would write over {file if source.is_dir() else source}, which {other} reads. "
+                        "Choose another name."
+                    )
+            for other, earlier in written[:place]:
+                if _same(file, earlier):
+                    raise ValueError(f"{other} and {option} would both write {file}. Give each its own name.")
+        for file in (given[str(each.name)] for each in self._outputs if each.type is NEW_FILE):
+            if file and not Path(f"{file}.parts").exists():  # with parts, the library decides what can resume
+                checked_destination(file, given["if_exists"])
+
+    def _inputs(self, given: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
+        """Each file or folder that is read, with the option that names it."""
+        for each in self.params:
+            value, option = given.get(str(each.name)), each.opts[-1]
+            option = option if option.startswith("-") else option.upper()
+            if value is None or each in self._outputs:
+                continue
+            if isinstance(each.type, click.Path):
+                for file in value if isinstance(value, tuple) else [value]:
+                    yield option, file
+                    yield option, file.parent / re.sub(r"images([-.]idx)\d", r"labels\g<1>1", file.name)
+            elif each.name in ("model", "preprocess"):
+                where, _, name = value.rpartition(":")
+                module = where if where.lower().endswith(".py") else where.replace(".", "/") + ".py"
+                yield option, Path(name if where == "hf" else module)
+            elif each.name in ("labels", "split", "sample") and isinstance(value, str):
+                yield option, Path(value)
+
+
+def _same(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():  # through links, and on a disk that ignores letter case
+        return first.samefile(second)
+    return first.resolve() == second.resolve()
+
+
+def _replaces(written: Path, source: Path, option: str) -> bool:
+    """Whether writing a file, or filling a folder, would lose ``source`` or a file that is read from it."""
+    if not (os.path.exists(written) and os.path.exists(source)):
+        return False
+    if _same(written, source) or any(_same(written, folder) for folder in source.resolve().parents):
+        return True
+    if not any(_same(source, folder) for folder in written.resolve().parents):
+        return False
+    from effpath.sources.data.images import SUFFIXES
+
+    return written.suffix.lower() in (_OF_A_MODEL if option == "--model" else SUFFIXES)
+
+
+def command(beside: Beside = lambda _: []) -> Callable[[Callable[..., Mapping[str, Any]]], Command]:
+    return click.command(cls=Command, beside=beside)

@@ -1,0 +1,73 @@
+"""No command loses a file, and none drops an option."""
+
+import os
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from effpath.cli import main
+from tests.cli.running import invoke, refusal, run
+
+pytestmark = pytest.mark.usefixtures("files")
+
+
+def contents():
+    return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("command", "reader"),
+    [
+        ("circuit MODEL --data data.npz -o data.npz", "--data"),
+        ("circuit MODEL --data data.npz -o ./pictures/../net.pt", "--weights"),
+        ("circuit MODEL --data data.npz --baseline noise.npy -o hard.npy", "--baseline"),
+        ("extract MODEL --data data.npz -o soft.txt", "--class-names"),
+        ("prune MODEL --data data.npz --share 0.3 -o net.py", "--model"),
+        ("prune --model net:build --data data.npz --share 0.3 -o net.py", "--model"),
+        ("repair --model hf:hub --data data.npz --off 0:1 -o hub/model.safetensors", "--model"),
+        ("extract --model timm:resnet18 --preprocess net.py:build --data data.npz -o net.py", "--preprocess"),
+        ("extract MODEL --data noise.npy --labels ids.csv -o ids.csv", "--labels"),
+        ("extract MODEL --data t-images-idx3-ubyte -o t-labels-idx1-ubyte", "--data"),
+        ("extract MODEL --data pictures -o pictures/0/a.png", "--data"),
+        ("differences r.classes.h5 --split ids.csv --csv ids.csv", "--split"),
+        ("outliers --data r.classes.h5 --csv r.classes.h5", "--data"),
+        ("merge r.classes.h5 -o r.classes.h5", "FILES"),
+        ("report --data r.classes.h5 -o r.html", "--data"),
+        ("report MODEL --data r_numbers/samples.csv -o r.html", "--data"),
+    ],
+)
+def test_force_replaces_no_input(command, reader):
+    others = "ids.csv r.classes.h5 r_numbers/samples.csv hub/model.safetensors pictures/0/a.png"
+    for name in [*others.split(), "t-images-idx3-ubyte", "t-labels-idx1-ubyte"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("mine")
+    os.link("noise.npy", "hard.npy")
+    Path("soft.txt").symlink_to("names.txt")
+    before = contents()
+    assert f"which {reader} reads" in refusal(f"{command} --force")
+    assert contents() == before
+
+
+def test_a_result_among_the_pictures_can_be_replaced(task):
+    Image.fromarray(task[3][0]).save("a.png")
+    for _ in range(2):
+        assert run("extract MODEL --data . -o p.h5 --force")["samples"] == 1
+
+
+@pytest.mark.parametrize("command", ["prune --share 0.3", "detect"])
+def test_two_outputs_need_two_names(command):
+    assert "both write" in refusal(f"{command} MODEL --data data.npz -o same --csv ./same --force")
+    assert not Path("same").exists()
+
+
+def test_every_flag_is_off_unless_given():
+    """click 8.2 switches on a flag that has any true default."""
+    flags = [each for sub in main.commands.values() for each in sub.params if getattr(each, "is_flag", False)]
+    assert flags and not any(isinstance(each.default, str) or each.default is True for each in flags)
+
+
+@pytest.mark.parametrize("twice", ["--target 0 --target=1", "--data noise.npy", "--out other.h5"])
+def test_an_option_that_takes_one_value_is_not_given_two(twice):
+    result = invoke(f"extract MODEL --data data.npz -o p.h5 {twice}")
+    assert (result.exit_code, "takes one value" in result.stderr) == (2, True)
