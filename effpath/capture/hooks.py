@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -15,19 +17,19 @@ from torch import nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.gradients import backward_number
-from effpath.capture.interrupts import Interrupts
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.threads import calling, in_own_work
 from effpath.capture.tracer import Tracer, quiet
 from effpath.core.errors import UnsupportedError
-from effpath.store.deferred_errors import uninterrupted
+from effpath.core.interrupts import Interrupts, guarded, stack
 
+_TRACING = ("effpath.capture.", "torch.overrides")
 _hooked: dict[nn.Module, ModelHooks] = {}
 _hooking = threading.RLock()
 _uncompiled = ExitStack()
 
 
-@contextmanager
+@guarded
 def observing(model: nn.Module, observer: Observer, parts: bool = False) -> Iterator[ModelHooks]:
     """Show ``observer`` every forward pass of ``model`` inside the block, and leave no hook behind.
 
@@ -35,7 +37,7 @@ def observing(model: nn.Module, observer: Observer, parts: bool = False) -> Iter
     """
     model, watcher = unwrap(model), _Watcher(observer, parts)
     with ExitStack() as undo:
-        with uninterrupted(), _hooking:
+        with _hooking:
             hooks = _hooked[model] = _hooked.get(model) or ModelHooks(model)
             hooks.watchers.append(watcher)
             undo.callback(_detach, hooks, watcher)
@@ -44,7 +46,7 @@ def observing(model: nn.Module, observer: Observer, parts: bool = False) -> Iter
 
 
 def _detach(hooks: ModelHooks, watcher: _Watcher) -> None:
-    with uninterrupted(), _hooking:
+    with _hooking:
         hooks.watchers.remove(watcher)
         if not hooks.watchers:
             _hooked.pop(hooks.model).remove()
@@ -101,7 +103,7 @@ class ModelHooks:
         if not self.paths or kwargs is None:  # another thread has just removed this hook
             return None
         self._check_thread(module)
-        if self._open and not _on_stack(self._open.caller):
+        if self._open and self._open.caller not in stack():
             self.end_pass()  # Ctrl-C ended the last pass, and was caught inside the block
         if module not in self.paths:
             return None  # a shallow copy shares its original's hooks
@@ -150,7 +152,7 @@ class ModelHooks:
 
     def _begin(self, call: Call, observers: list[Observer], caller: FrameType) -> _OpenPass:
         with ExitStack() as undo:
-            interrupts = undo.enter_context(Interrupts(caller))
+            interrupts = undo.enter_context(Interrupts(partial(_in_tracing, caller)))
             undo.enter_context(calling(self.paths))
             for observer in observers:
                 observer.prepare(call)
@@ -199,8 +201,11 @@ class ModelHooks:
         return {"paths": {}, "_open": None}
 
 
-def _on_stack(wanted: FrameType) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame is not wanted:
-        frame = frame.f_back
-    return frame is wanted
+def _in_tracing(caller: FrameType) -> bool:
+    """Whether effpath's code is running inside ``caller``, and not only the model's.
+
+    Tracing switches torch's modes on and off for every op. Ctrl-C between the two halves of such a switch would
+    leave torch in that state for the rest of the process.
+    """
+    frames = list(takewhile(lambda frame: frame is not caller, stack()))[1:]
+    return any(each.f_globals.get("__name__", "").startswith(_TRACING) for each in frames)

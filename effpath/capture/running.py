@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ from effpath.capture.names import unwrap
 from effpath.capture.threads import exclusive
 from effpath.capture.tracer import Tracer
 from effpath.core.inputs import all_tensors
+from effpath.core.interrupts import guarded
 from effpath.core.models import Model
 
 __all__ = ["ModelInputs", "evaluating", "traced"]
 
 
-@contextmanager
+@guarded
 def evaluating(model: Model) -> Iterator[nn.Module]:
     """Yield the unwrapped model in eval mode and without autograd. Each module gets its own mode back.
 

@@ -1,7 +1,7 @@
 """What ``effpath detect`` does with its sets of samples."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,7 @@ def _features(detector: Detector, job: Job, path: Path) -> tuple[np.ndarray, lis
 def _from_paths(detector: Detector, job: Job, path: Path) -> Iterator[tuple[Any, ...]]:
     samples = job.open(path, labelled=False)
     request = job.request(samples, rank=(1, 2) if detector.runner_up else (1,))
+    request = replace(request, old_contrast=detector.classes.header.origin.old_contrast)
     for found in job.paths(samples, request, shown=False):
         if not all(map(len, found)):
             raise InputError(f"{path} lacks a rank that the detector needs. Extract with --rank 1 --rank 2.")

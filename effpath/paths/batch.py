@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,6 +127,8 @@ class SampleFacts(NamedTuple):
     """The number explained: a contrast's value, and else the logit."""
     number: Array
     """The sample's place in the input. A sample has several paths if it has several labels or positions."""
+    near_tie: Array
+    """Whether a contrast's terms all but cancel, so that it kept only a few. It serves a warning, and is not stored."""
 
     @staticmethod
     def new(target: Array, predicted: Array, logit: Array, key: Array, **known: Array) -> SampleFacts:
@@ -146,6 +148,7 @@ class SampleFacts(NamedTuple):
             none,
             logit,
             number,
+            np.zeros(len(target), bool),
         )
         return defaults._replace(**known)
 
@@ -215,6 +218,8 @@ class Origin:
     against: int | str | None = None
     """The contrast: a class, ``"rest"``, ``"runner-up"``, or ``"chosen"`` for a class given for each sample."""
     task: str = "classification"
+    old_contrast: bool = field(default=False, compare=False)
+    """Whether a contrast with no positive total kept its largest term alone, as up to format version 2."""
 
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
@@ -240,7 +245,11 @@ class Origin:
             "against": "contrast",
             "task": "task",
         }
-        return differing_fields(self, other, names)
+        found = differing_fields(self, other, names)
+        mostly_lost = self.against is not None and (self.direction == -1 or (self.rank or 1) > 1)
+        if not found and mostly_lost and self.old_contrast != other.old_contrast:
+            found.append("the terms that a lost contrast keeps (one, in files of format version 2)")
+        return found
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"select": self.select.to_json(), "rank": self.rank and int(self.rank)}
@@ -248,6 +257,7 @@ class Origin:
     @staticmethod
     def from_json(plain: Mapping[str, Any]) -> Origin:
         names = plain["class_names"] and tuple(plain["class_names"])
+        plain = {"old_contrast": plain.get("against") is not None, **plain}
         return Origin(**{**plain, "select": selection.from_json(plain["select"]), "class_names": names})
 
 

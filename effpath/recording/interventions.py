@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,13 +14,14 @@ from effpath.capture.hooks import observing
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.tracer import quiet
 from effpath.core.errors import UnsupportedError
+from effpath.core.interrupts import guarded
 from effpath.core.structure import map_once, tensors
 from effpath.recording.layer_choice import Choice, Selectors, input_of
 
 Replacement = Tensor | Callable[[Any], Any] | None
 
 
-@contextmanager
+@guarded
 def intervene(
     model: nn.Module,
     layers: Selectors,
@@ -47,7 +47,7 @@ def intervene(
             yield
         finally:
             observer.active = False
-    choice.warn_of_unmet(stacklevel=4)
+    choice.warn_of_unmet(stacklevel=5)
 
 
 class _Intervention(Observer):

@@ -19,6 +19,7 @@ from effpath import __version__
 from effpath.capture.hooks import observing
 from effpath.capture.names import module_names, unwrap
 from effpath.core.fingerprints import model_fingerprint
+from effpath.core.interrupts import guarded
 from effpath.core.selection import Selection
 from effpath.recording.array_stores import ArrayStore, FileStore, MemoryStore
 from effpath.recording.calls import RecordedCall
@@ -31,7 +32,7 @@ from effpath.store.journal import Journalled
 from effpath.walk.request import Request, Task
 
 
-@contextmanager
+@guarded
 def record(
     model: nn.Module,
     file: str | os.PathLike[str] | None = None,
@@ -96,7 +97,7 @@ def record(
         recorder = Recorder(model, contents, settings)
         with observing(model, recorder, parts=True), recorder.running():
             yield Run(contents)
-    recorder.warn(stacklevel=4)
+    recorder.warn(stacklevel=5)
 
 
 def _switch(name: str, given: Any) -> bool:

@@ -1,10 +1,6 @@
-"""Keeping failed writes and Ctrl-C away from HDF5, which may lose either, or crash the process after it."""
+"""Keeping failed writes away from HDF5, which may lose one, or crash the process after it."""
 
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from effpath.store.disk import NewFile, writing_to
@@ -75,20 +71,3 @@ class ShieldedFile:
 
     def flush(self) -> None:
         """Nothing is buffered."""
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends. In one of h5py's callbacks it would be lost."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught.pop())

@@ -18,9 +18,9 @@ import numpy as np
 from h5py import h5l
 
 from effpath.core.errors import EffpathError, FileFormatError, NotRecordedError
+from effpath.core.interrupts import uninterrupted
 from effpath.store.damage import DamageError, RefusedError, check_fits, hdf5_errors, require
 from effpath.store.datasets import Dataset
-from effpath.store.deferred_errors import uninterrupted
 from effpath.store.disk import FileInUseError
 from effpath.store.writer import FORMAT_VERSION
 
@@ -67,7 +67,7 @@ class Reader:
 
     @contextmanager
     def _reading(self) -> Iterator[h5py.File]:
-        with uninterrupted(), self._naming_the_file():
+        with uninterrupted(), self._naming_the_file():  # in one of h5py's callbacks, Ctrl-C would be lost
             if not self._file or self._process != os.getpid() or self._was_overwritten():
                 self._open()
             yield self._file
@@ -167,11 +167,18 @@ class Reader:
                 raise DamageError(f"{name} is not JSON ({error})") from error
 
 
-def _open_hdf5(path: Path) -> h5py.File:
+def _open_hdf5(path: Path, locking: bool | None = None) -> h5py.File:
     try:
-        return h5py.File(path, "r")
+        return h5py.File(path, "r", locking=locking)
     except OSError as error:
         said = str(error).lower()
+        no_locks = "unable to lock" in said and error.errno not in (errno.EAGAIN, errno.EACCES, None)
+        if locking is None and (no_locks or "locking flag" in said):
+            return _open_hdf5(path, locking=False)  # the disk has none, or this process reads it without them
+        if no_locks:
+            raise OSError(
+                error.errno, f"{path} is on a disk that has no file locks. Set HDF5_USE_FILE_LOCKING=FALSE."
+            ) from error
         if error.errno == errno.EAGAIN or any(
             words in said for words in ("unable to lock", "already open", "locking flag")
         ):

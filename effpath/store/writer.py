@@ -15,8 +15,9 @@ import xxhash
 from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from effpath import __version__
+from effpath.core.interrupts import uninterrupted
 from effpath.store import checksums, chunks
-from effpath.store.deferred_errors import ShieldedFile, uninterrupted
+from effpath.store.deferred_errors import ShieldedFile
 from effpath.store.disk import NewFile
 
 FORMAT_VERSION = 2

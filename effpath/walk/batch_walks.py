@@ -59,6 +59,7 @@ class BatchWalks:
                 request.start,
                 against=request.contrast,
                 task=request.task,
+                old_contrast=request.old_contrast,
             )
             batch = PathBatch.joined([answer.finish(origin, keys) for answer in answers])
             batches.append(batch.take(batch.samples.number.argsort(kind="stable")))
@@ -82,8 +83,11 @@ class _OneWalk:
         columns["logit"] = logits.values.gather(1, explained.columns[:, :1])[:, 0]
         if question.position is not None:
             columns["position"] = question.position
+        self._started = (question.wanted.to(plan.device) & (explained.weights[:, 0] != 0)).cpu().numpy()
         self._columns = {name: each.cpu().numpy() for name, each in columns.items()}
 
     def finish(self, origin: Origin, keys: np.ndarray) -> PathBatch:
-        samples = SampleFacts.new(key=keys, **self._columns)
-        return PathBatch(self._plan.layers, self.collector.finish(), samples, origin).take(self._wanted)
+        found, near_tie = self.collector.finish(), np.zeros_like(self._started)
+        near_tie[self._started] = self.collector.walk.choice.near_tie.cpu().numpy()
+        samples = SampleFacts.new(key=keys, near_tie=near_tie, **self._columns)
+        return PathBatch(self._plan.layers, found, samples, origin).take(self._wanted)

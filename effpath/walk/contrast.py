@@ -3,6 +3,8 @@
 Seeds pass back through data movement, scales and shifts to the first sum. There each term is multiplied by its
 neuron's seed, terms that share a source are added, and the usual selection runs on the result. In every layer on the
 way, the target's neuron stands for all the seeded ones.
+
+A contrast is *lost* if its terms have no positive total. θ is then a share of its positive terms.
 """
 
 from __future__ import annotations
@@ -25,6 +27,8 @@ from effpath.walk.start import Start
 
 PASSED = MOVES | {"max_pool", "affine", "activation"}
 _EVERY_TERM = Cut(theta=1, floor=0)
+_FEW_TERMS = 3
+_NEAR_TIE = 0.1  # the total, as a share of the positive terms
 
 
 class Seeded(NamedTuple):
@@ -35,12 +39,58 @@ class Seeded(NamedTuple):
     seed: Tensor
 
 
+class TermChoice:
+    """Chooses among the terms of a contrast's first sum, and notes the near ties."""
+
+    def __init__(self, start: Start) -> None:
+        self._one_term_if_lost = start.one_term_if_lost
+        self.near_tie = torch.zeros_like(start.direction, dtype=torch.bool)
+        """For each row of the start: whether its terms all but cancel, so that a few reach θ of their total."""
+
+    def among(self, terms: Tensor, neurons: Critical) -> Picked:
+        """The critical ones of a row of terms for each neuron."""
+        if neurons.cut.theta >= 1 or self._one_term_if_lost:
+            return neurons.select_among(terms)
+        terms = terms.to(neurons.index.device)
+        directed = terms * neurons.direction[:, None]
+        wide = torch.float32 if terms.device.type == "mps" else torch.float64
+        total, positive = directed.sum(1, dtype=wide), directed.clamp(min=0).sum(1, dtype=wide)
+        picked = neurons.select_among(terms.masked_fill((total <= 0)[:, None] & (directed < 0), 0))
+        if len(terms) == len(self.near_tie):
+            count = torch.bincount(picked.target, minlength=len(terms))
+            few = (count <= _FEW_TERMS) & (2 * count < (directed > 0).sum(1))
+            self.near_tie = few & (total > 0) & (total < _NEAR_TIE * positive)
+        return picked
+
+    def among_listed(self, row: Tensor, terms: Tensor, neurons: Critical) -> Tensor:
+        """The places of the critical ones among terms that are listed row by row."""
+        counts = torch.bincount(row, minlength=len(neurons.index))
+        starts, width = counts.cumsum(0) - counts, max(int(counts.max()), 1)
+        table = terms.new_zeros(len(counts), width)
+        table[row, torch.arange(len(row), device=row.device) - starts[row]] = terms
+        picked = self.among(table, neurons)
+        return starts[picked.target] + picked.source % width
+
+    def of_single_logit(self, step: Step, critical: Critical) -> Links | None:
+        """The synapses of the first sum behind one logit that stands for two classes."""
+        every = replace(critical, cut=_EVERY_TERM)
+        raising = RULES[step.kind](step, every)
+        if raising is None or raising.direction is not None:  # no sum
+            return RULES[step.kind](step, critical)
+        lowering = RULES[step.kind](step, replace(every, direction=-critical.direction))
+        assert lowering is not None
+        targets = torch.cat([raising.target, lowering.target]).long()
+        row, order = torch.searchsorted(critical.index, targets).sort(stable=True)
+        terms = torch.cat([raising.contribution, lowering.contribution])[order]
+        return _some(raising, order[self.among_listed(row, terms, critical)])
+
+
 class Contrast:
     """The steps from a start to its first sums. ``visits`` gives what the walk finds in them."""
 
-    def __init__(self, start: Start, stop: int) -> None:
+    def __init__(self, start: Start, stop: int, choice: TermChoice) -> None:
         self._rows, self._width = start.elements.shape
-        self._direction = start.direction
+        self._direction, self._choice = start.direction, choice
         self._seeded: dict[Step, Seeded] = {}
         self._passed: dict[Step, dict[int, Tensor]] = {}
         """For each step that seeds pass through: by operand, which rows have seeds there."""
@@ -112,7 +162,9 @@ class Contrast:
             return None
         entry, element, seed = self._seeded[step]
         critical = neurons[step]
-        added = _AddedRows(**vars(critical), row=entry // self._width, element=element, seed=seed)
+        added = _AddedRows(
+            **vars(critical), row=entry // self._width, element=element, seed=seed, choice=self._choice
+        )
         try:
             links = RULES[step.kind](step, added)
         except _SourcesDiffer:
@@ -142,7 +194,7 @@ class Contrast:
         first = torch.full_like(keys, len(order)).scatter_reduce_(
             0, shared[order], torch.arange(len(order), device=order.device), "amin"
         )
-        chosen = _selected(keys // size, totals, replace(neurons[self.sums[0]], cut=cut))
+        chosen = self._choice.among_listed(keys // size, totals, replace(neurons[self.sums[0]], cut=cut))
         kept = torch.zeros_like(entry, dtype=torch.bool).index_fill_(0, order[first[chosen]], True)
         lengths = [len(each.source) for each in listed]
         found = {}
@@ -227,16 +279,6 @@ def _every_term(step: Step, seeded: Seeded) -> Links:
     )
 
 
-def _selected(row: Tensor, terms: Tensor, neurons: Critical) -> Tensor:
-    """Which of some terms, listed row by row, are critical."""
-    counts = torch.bincount(row, minlength=len(neurons.index))
-    starts, width = counts.cumsum(0) - counts, max(int(counts.max()), 1)
-    table = terms.new_zeros(len(counts), width)
-    table[row, torch.arange(len(row), device=row.device) - starts[row]] = terms
-    picked = neurons.select_among(table)
-    return starts[picked.target] + picked.source % width
-
-
 def _some(links: Links, which: Tensor) -> Links:
     columns = {name: each[which] for name, each in vars(links).items() if isinstance(each, Tensor)}
     return replace(links, **columns)  # type: ignore[arg-type]
@@ -264,6 +306,7 @@ class _AddedRows(Critical):
     row: Tensor
     element: Tensor
     seed: Tensor
+    choice: TermChoice
 
     def select(self, terms: Terms) -> Picked:
         shape, of_values, _, of_weights = zip(*terms.axes)
@@ -282,6 +325,6 @@ class _AddedRows(Critical):
         window = terms.windows[0].to(first.device)
         channels = torch.arange(width // len(window), device=first.device) * terms.channel_stride
         source = first[:, None] + (channels[:, None] + window).flatten()
-        picked = self.select_among(terms.values[source] * weights)
+        picked = self.choice.among(terms.values[source] * weights, self)
         weight = own[picked.target] * width + picked.source % width
         return Picked(picked.target, source.flatten()[picked.source], weight, picked.contribution)

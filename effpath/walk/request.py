@@ -41,6 +41,8 @@ class Request:
     positions: Tensor | None = None
     shared: tuple[int | str, ...] | None = None
     """The positions or keywords of the inputs that all samples share. ``None`` if the caller did not say."""
+    old_contrast: bool = False
+    """Whether a lost contrast keeps one term, to match stored paths: see ``Origin.old_contrast``."""
 
     @staticmethod
     def of(

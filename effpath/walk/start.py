@@ -24,6 +24,8 @@ class Start:
     """The weight of each element in the explained score."""
     direction: Tensor
     """For each row: +1 asks what raised that score, and -1 what lowered it."""
+    one_term_if_lost: bool = True
+    """Whether a first sum with no positive total keeps its largest term alone, as every other sum does."""
 
     @property
     def is_contrast(self) -> bool:
@@ -45,4 +47,7 @@ class Start:
             ] = -1  # as in the paper, a logit is explained in the direction of its sign
         columns = (logits.places.gather(1, explained.columns), explained.weights, direction)
         rows = wanted & (explained.weights[:, 0] != 0)
-        return Start(logits.value, *(columns if rows.all() else (each[rows] for each in columns)))
+        elements, seeds, direction = columns if rows.all() else (each[rows] for each in columns)
+        return Start(
+            logits.value, elements, seeds, direction, request.against is None or request.old_contrast
+        )

@@ -16,7 +16,7 @@ from effpath.core.errors import UnsupportedError
 from effpath.core.selection import Absolute, Cumulative, Forward, Selection
 from effpath.kernels.terms import Ask, Cut
 from effpath.trace import Step, Value
-from effpath.walk.contrast import PASSED, Contrast
+from effpath.walk.contrast import PASSED, Contrast, TermChoice
 from effpath.walk.plan import Plan
 from effpath.walk.rules import RULES, Critical, Links
 from effpath.walk.start import Start
@@ -42,11 +42,16 @@ class Walk:
         self._asks: dict[Value, list[Ask]] = defaultdict(list)
         self.opening: dict[Step, tuple[Critical, Links]] = {}
         """What a contrast finds between its scores and their first sum, where the rules take over."""
+        self.choice = TermChoice(start)
+        self._single_logit = set() if start.is_contrast or start.one_term_if_lost else {self._start}
+        """The values from a single logit back to its first sum, if that logit was asked for as a contrast."""
         if not start.is_contrast:
             direction = start.direction * start.seeds[:, 0].to(torch.int8)
             self._asks[self._start].append(Ask(start.elements[:, 0], direction))
         elif len(start.elements):
-            self.opening = Contrast(start, plan.stop).visits(lambda step: _cut(self._select.at(step.name)))
+            self.opening = Contrast(start, plan.stop, self.choice).visits(
+                lambda step: _cut(self._select.at(step.name))
+            )
 
     def back_to(self, index: int) -> Iterator[Visit]:
         """Visit the remaining steps, down to step number ``index``."""
@@ -74,7 +79,13 @@ class Walk:
         """The synapses into a step's critical neurons."""
         if step in self.opening:
             return self.opening[step][1]
-        return RULES[step.kind](step, critical) if step.index >= self._stop else None
+        if step.index < self._stop:
+            return None
+        if step.output in self._single_logit:
+            if step.kind not in PASSED:
+                return self.choice.of_single_logit(step, critical)
+            self._single_logit.update(each.base for each in step.inputs)
+        return RULES[step.kind](step, critical)
 
     def follow(self, step: Step, links: Links | None) -> None:
         """Make the sources of these synapses critical."""

@@ -3,6 +3,7 @@
 import signal
 import sys
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,6 +57,72 @@ def test_ctrl_c_is_never_lost_and_leaves_nothing_behind(tmp_path):
         assert not has_hooks(model) and torch.is_grad_enabled(), number
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert effpath.extract(model, x, against="rest") == expected
+
+
+def detect(model, x):
+    classes = effpath.profile(model, [(x, model(x).argmax(1))], against="rest", progress=False)
+    return lambda: effpath.Detector(model, classes).features(x)
+
+
+def intervene(model, x):
+    with effpath.intervene(model, "0", output=torch.neg):
+        model(x)
+
+
+def record(model, x):
+    with effpath.record(model, gradients=True):
+        model(x).sum().backward()
+
+
+JOBS = {
+    "extract": lambda model, x: lambda: effpath.extract(model, x, against="rest"),
+    "patch": lambda model, x: lambda: effpath.patch(model, x, {"0": [1]}),
+    "circuits": lambda model, x: lambda: effpath.circuits(model, x, edges=False),
+    "intervene": lambda model, x: lambda: intervene(model, x),
+    "record": lambda model, x: lambda: record(model, x),
+    "detect": detect,
+}
+SWITCHING = ("contextlib", "interrupts", "running", "threads", "hooks", "grad_mode", "detector")
+
+
+@contextmanager
+def ctrl_c_at_switch(number, events):
+    """Send the signal at a call, or the return of a built-in, in the code that changes and restores a model."""
+
+    def count(frame, event, _):
+        if event in ("call", "c_return") and Path(frame.f_code.co_filename).stem in SWITCHING:
+            events.setdefault(tuple((f.f_code, f.f_lasti) for f in (frame, frame.f_back) if f))
+            if len(events) == number:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(count)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("job", JOBS)
+def test_ctrl_c_while_a_model_is_changed_or_restored_leaves_it_as_it_was(job):
+    """The error is kept, as a notebook keeps it, so no finaliser comes to the rescue."""
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)), torch.randn(6, 4)
+    run, errors = JOBS[job](model, x), []
+    run()
+    with ctrl_c_at_switch(0, events := {}):
+        run()
+    for number in (numbers := range(1, len(events), 3)):
+        try:
+            with ctrl_c_at_switch(number, seen := {}):
+                run()
+        except KeyboardInterrupt as error:
+            errors.append(error)
+        where = list(seen)[-1]
+        assert not has_hooks(model) and all(each.training for each in model.modules()), where
+        assert torch.is_grad_enabled() and not torch._C._len_torch_dispatch_stack(), where
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, where
+    assert len(errors) > 0.9 * len(numbers) > 10
 
 
 def test_the_models_own_code_is_interrupted_at_once():

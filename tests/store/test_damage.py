@@ -1,5 +1,6 @@
 """Damaged, locked and replaced files, and effpath's own errors while it reads a sound one."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -113,6 +114,24 @@ def test_a_file_that_another_program_writes_is_in_use_and_not_damaged(tmp_path, 
             effpath.load(file)
         other.communicate(b"\n")
     assert len(effpath.load(file)) == 4
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_opens_on_a_disk_without_locks(number, monkeypatch):
+    plain, forced = h5py.File.__init__, False
+
+    def without_locks(self, name, *args, locking=None, **options):
+        if isinstance(name, Path) and (forced or locking is not False):
+            raise OSError(
+                number, f"Unable to synchronously open file (unable to lock file, errno = {number})"
+            )
+        plain(self, name, *args, locking=locking, **options)
+
+    monkeypatch.setattr(h5py.File, "__init__", without_locks)
+    assert len(effpath.load(FORMAT_1 / "paths.h5")) == 4
+    forced = True  # as by HDF5_USE_FILE_LOCKING=TRUE
+    with pytest.raises(OSError, match="HDF5_USE_FILE_LOCKING"):
+        effpath.load(FORMAT_1 / "paths.h5")
 
 
 @pytest.mark.parametrize("is_open", [False, True])

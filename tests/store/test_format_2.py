@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import effpath
-from tests.store.format_2 import make
+from tests.store.format_2 import make, make_contrast
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 FOLDER = Path(make.__file__).parent
@@ -40,6 +40,30 @@ def test_a_detector_with_a_reference():
     with effpath.load(FOLDER / "detector.h5") as detector:
         detector.model = MODEL
         np.testing.assert_allclose(detector.suspicion(X * 2), np.loadtxt(FOLDER / "suspicion.txt"), rtol=1e-3)
+
+
+def test_a_detector_of_contrasts_keeps_its_scores(tmp_path):
+    """Its runner-up paths are lost contrasts, of which it knows the largest term only."""
+    model, x = make_contrast.example()
+    expected = np.loadtxt(FOLDER / "contrast_suspicion.txt")
+    effpath.load(FOLDER / "contrast_detector.h5").save(tmp_path / "again.h5")
+    with effpath.record(model) as run:
+        model(x[:8] * 2)
+    for file in (FOLDER / "contrast_detector.h5", tmp_path / "again.h5"):
+        with effpath.load(file) as detector:
+            detector.model = model
+            np.testing.assert_allclose(detector.suspicion(x[:8] * 2), expected, rtol=1e-4)
+            np.testing.assert_allclose(detector.suspicion(run), expected, rtol=1e-4)
+            with pytest.warns(UserWarning, match="lost contrast"):
+                other = detector.suspicion(effpath.extract(model, x[:8] * 2, against="rest", rank=(1, 2)))
+            assert not np.allclose(other, expected, rtol=0.01)
+
+
+def test_class_paths_of_contrasts_merge_with_new_ones_unless_those_are_mostly_lost():
+    old, new = effpath.load(FOLDER / "contrast_detector.h5").classes, make_contrast.classes()
+    assert sum(old.merge(new).samples) == 120
+    with pytest.raises(effpath.MismatchError, match="lost contrast"):
+        effpath.load(FOLDER / "contrast_opposite.h5").merge(make_contrast.opposite())
 
 
 def test_a_recording_and_an_interrupted_one(tmp_path):

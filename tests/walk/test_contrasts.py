@@ -61,6 +61,7 @@ def with_changed_head(model, head, seed, target):
 @pytest.mark.parametrize("against", ["rest", "runner-up", "each"])
 @pytest.mark.parametrize("build", [cnn, transformer])
 def test_a_contrast_is_the_path_of_the_changed_head(build, against, direction, device):
+    """Where it is lost, that is the head without the weights whose terms speak against it."""
     model, x, head = build()
     model, x = model.to(device), x.to(device)
     logits = model(x).detach().cpu()
@@ -71,6 +72,16 @@ def test_a_contrast_is_the_path_of_the_changed_head(build, against, direction, d
     for i, path in enumerate(found):
         seed, score = seeds(logits[i], int(target[i]), int(other[i]) if against == "each" else against)
         changed = with_changed_head(model, head, seed.to(device), int(target[i]))
+        layer, read = changed.get_submodule(head), []
+        with (
+            layer.register_forward_pre_hook(lambda _, args, read=read: read.append(args[0])),
+            torch.no_grad(),
+        ):
+            changed(x[i : i + 1])
+            row, hidden = layer.weight[target[i]], read[0].reshape(-1, layer.in_features)[-1]
+            if (terms := row * hidden * (direction or 1)).sum() <= 0:
+                layer.bias[target[i]] += (row * hidden)[terms < 0].sum()
+                row[terms < 0] = 0
         (expected,) = effpath.extract(changed, x[i : i + 1], target=target[i], direction=direction or 1)
         assert (path.score, path.logit) == pytest.approx((score, logits[i, target[i]].item()))
         assert path.size(layer=head) and path.layers == expected.layers
@@ -270,6 +281,54 @@ def test_negative_logits_are_counted_in_one_warning():
 def test_a_difference_in_scores_points_to_against(scores):
     with pytest.raises(ValueError, match="against="):
         effpath.extract(nn.Linear(4, 3), torch.randn(5, 4), scores=scores)
+
+
+def head_of(*rows):
+    head = nn.Linear(len(rows[0]), len(rows), bias=False)
+    head.weight.data = torch.tensor(rows, dtype=torch.float32)
+    return head
+
+
+@pytest.mark.parametrize("against", [1, "rest"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        head_of([4, 3, 2, 1, 0, 0], [0, 0, 0, 0, 9, 9]),
+        head_of([4, 3, 2, 1, 0, 0], [0, 0, 0, 0, 5, 5]),
+        head_of([-4, -3, -2, -1, 9, 9]),
+        Lambda(lambda m, x: (m.one(x) / 2).sigmoid(), one=head_of([-4, -3, -2, -1, 9, 9])),
+        Lambda(
+            lambda m, x: torch.cat([m.a(x), m.b(x)], 1),
+            a=head_of([4, 3, 2, 1, 0, 0]),
+            b=head_of([0, 0, 0, 0, 9, 9]),
+        ),
+    ],
+    ids=["lost", "tied", "one logit", "one probability", "two layers"],
+)
+def test_a_lost_contrast_takes_theta_of_its_positive_terms(head, against, device):
+    head, x = copy.deepcopy(head).to(device), torch.ones(2, 6, device=device)
+    for theta, kept in {0.3: [0], 0.5: [0, 1], 0.8: [0, 1, 2], 1: [0, 1, 2, 3]}.items():
+        for path in effpath.extract(head, x, target=0, against=against, theta=theta):
+            assert path.input_map().nonzero()[0].tolist() == kept
+
+
+def test_a_plain_logit_with_no_positive_total_keeps_one_term_as_in_the_paper():
+    (path,) = effpath.extract(head_of([4, 3, 2, -20], [0, 0, 0, 0]), torch.ones(1, 4), target=0, direction=1)
+    assert path.synapses("linear").source.tolist() == [0]
+
+
+@pytest.mark.parametrize("rows", [([4, 3, 2, 1, 0], [0, 0, 0, 0, 1]), ([-4, -3, -2, -1, 1],)])
+def test_near_ties_and_empty_maps_are_counted_in_a_warning(rows):
+    head, x = head_of(*rows), torch.ones(4, 5)
+    x[1, 4], x[2, 4], x[3, :4] = 9.9, 20, 0
+    with pytest.warns(UserWarning) as caught:
+        paths = effpath.extract(head, x, target=0, against=1, batch_size=3)
+    assert [path.size() for path in paths] == [2, 1, 2, 0]
+    tie, empty = (str(each.message) for each in caught)
+    assert "1 of 4 paths explain a near tie" in tie
+    assert "1 of 4 paths end before they reach the input" in empty
+    with warnings.catch_warnings(action="error"):
+        effpath.extract(head, x[[0, 2]], target=0, against=1)
 
 
 def test_a_class_against_itself():

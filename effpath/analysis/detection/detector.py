@@ -6,12 +6,13 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from effpath.analysis.detection.features import Features
 from effpath.analysis.detection.files import OPTIONS, StoredDetector, read_detector, write_detector
@@ -123,8 +124,14 @@ class Detector:
                     f"This one is {list(x.shape)}. Pass the model's input as a tensor."
                 )
             return x
-        parts = self._path_features(x) if self.reference is None else self._all_features(x, self.reference)
-        return np.concatenate([np.empty((0, width)), *parts])
+        with nullcontext() if self.model is None or is_stored(x) else evaluating(self.model) as model:
+            reference = self.reference
+            parts = (
+                self._path_features(x, model)
+                if reference is None
+                else self._all_features(x, model, reference)
+            )
+            return np.concatenate([np.empty((0, width)), *parts])
 
     def fit(self, clean: Any, adversarial: Any = None) -> Detector:
         """Learn to tell the two apart or, from ``clean`` alone, how far a sample lies from clean ones.
@@ -254,7 +261,7 @@ class Detector:
 
     def _request(self) -> Request:
         origin = self.classes.header.origin
-        return Request.of(
+        request = Request.of(
             select=origin.select,
             rank=self._features.ranks,
             against=origin.against,
@@ -263,12 +270,14 @@ class Detector:
             scores=self.scores,
             shared=self.shared,
         )
+        return replace(request, old_contrast=origin.old_contrast)
 
-    def _path_features(self, x: Any) -> Iterator[np.ndarray]:
-        origin, contrasts = self.classes.header.origin, set()
-        for paths in path_batches(x, self.model, self._request(), self.batch_size):
+    def _path_features(self, x: Any, model: nn.Module | None) -> Iterator[np.ndarray]:
+        origin, contrasts, rules = self.classes.header.origin, set(), set()
+        for paths in path_batches(x, model, self._request(), self.batch_size):
             for batch in paths:
                 contrasts.add(batch.origin.against)
+                rules.add(batch.origin.old_contrast)
                 if differences := origin.differences(replace(batch.origin, against=origin.against)):
                     raise MismatchError(
                         f"The class paths and these samples differ in {differences[0]}. "
@@ -281,21 +290,29 @@ class Detector:
                 f"their scores cannot be compared with those of other inputs. Extract with against={origin.against!r}.",
                 stacklevel=3,
             )
+        elif rules - {origin.old_contrast}:
+            warnings.warn(
+                "Either the class paths or these paths were stored in format version 2, where a lost contrast kept "
+                "one term, so these scores cannot be compared with those of other inputs. Pass the model's "
+                "inputs, or profile and fit again.",
+                stacklevel=3,
+            )
 
-    def _all_features(self, x: Any, reference: CleanReference) -> Iterator[np.ndarray]:
+    def _all_features(
+        self, x: Any, model: nn.Module | None, reference: CleanReference
+    ) -> Iterator[np.ndarray]:
         if is_stored(x):
             raise NotRecordedError(
                 "A detector with a reference needs each input's effects and neighbours, which stored paths and "
                 "recordings lack. Pass the model's inputs, or fit a detector without reference=."
             )
-        if self.model is None:
+        if model is None:
             raise ValueError("A detector with a reference runs inputs through the model. Set detector.model.")
         request = self._request()
-        with evaluating(self.model) as model:
-            for inputs in input_batches(x, model):
-                of_paths = np.concatenate(list(self._path_features(inputs)))
-                for part, rows in small_parts(model, inputs, len(of_paths), request, self.batch_size):
-                    yield np.hstack([reference.features(model, part, request), of_paths[rows]])
+        for inputs in input_batches(x, model):
+            of_paths = np.concatenate(list(self._path_features(inputs, model)))
+            for part, rows in small_parts(model, inputs, len(of_paths), request, self.batch_size):
+                yield np.hstack([reference.features(model, part, request), of_paths[rows]])
 
     def _learn(self, loader: Iterable[Any]) -> CleanReference:
         origin = self.classes.header.origin

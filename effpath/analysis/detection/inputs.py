@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from effpath.capture.running import ModelInputs, evaluating
+from effpath.capture.running import ModelInputs
 from effpath.core.errors import MismatchError
 from effpath.effects.batches import is_loader
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
@@ -24,7 +24,7 @@ from effpath.walk.request import Request
 def path_batches(
     x: Any, model: nn.Module | None, request: Request, batch_size: int | None
 ) -> Iterator[Sequence[PathBatch]]:
-    """The paths of ``request``'s ranks, a batch at a time, so that they need not all be held."""
+    """The paths of ``request``'s ranks, a batch at a time. Use it inside ``evaluating``."""
     if (stored := _stored_paths(x)) is not None:
         yield from _paired(stored, request)
     elif isinstance(x, Run):
@@ -34,10 +34,9 @@ def path_batches(
             "This detector has no model to run inputs through. Set detector.model, or pass paths."
         )
     else:
-        with evaluating(model) as inner:
-            extractor = Extractor(inner, request, batch_size, DEFAULT_MEMORY)
-            for inputs in input_batches(x, inner):
-                yield from extractor(inputs)
+        extractor = Extractor(model, request, batch_size, DEFAULT_MEMORY)
+        for inputs in input_batches(x, model):
+            yield from extractor(inputs)
 
 
 def is_stored(x: Any) -> bool:
