@@ -44,6 +44,7 @@ class Interrupts:
         ours = signal.getsignal(signal.SIGINT) == self._receive
         if ours and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, self._handler)
+        self._must_wait = lambda: False  # it may refer to its owner, and keep that from being freed
         self.deliver()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
