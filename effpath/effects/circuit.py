@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 ESTIMATE = "effects are first-order estimates"
 
 
+class Columns(dict[str, Any]):
+    """A table as a dictionary of columns. Like a data frame, it has ``attrs``: how its units were found."""
+
+    def __init__(self, columns: Mapping[str, Any], attrs: Mapping[str, Any]) -> None:
+        super().__init__(columns)
+        self.attrs = dict(attrs)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Circuit(CircuitData):
     """What each channel and head does for one score: to first order, what is lost when its stand-in replaces it."""
@@ -106,25 +114,45 @@ class Circuit(CircuitData):
                 found[layer.name] = np.arange(layer.size * len(mine)) if layer.nodes == 1 else mine
         return found
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """How its units were found, for the functions that take them."""
+        found = {
+            name: getattr(self.settings, name) for name in ("task", "stand_in", "reference", "fingerprint")
+        }
+        return found | {"position": self.position, "key": self.key}
+
     def table(self, of: Literal["nodes", "edges", "units"] = "nodes") -> dict[str, Any]:
-        """Columns for ``pandas.DataFrame``, strongest first. Units are all of them, in forward order."""
+        """Columns for ``pandas.DataFrame``, strongest first. Units are all of them, in forward order.
+
+        A node that is a whole layer, as an MLP is, has the ``unit`` -1. ``index`` is the same as ``unit``.
+        """
         units = self.units
         if of == "units":
-            return {"layer": units.layers, "kind": units.kinds, "index": units.indices, "effect": self.array}
+            names = {
+                "layer": units.layers,
+                "kind": units.kinds,
+                "unit": units.indices,
+                "index": units.indices,
+            }
+            return Columns(names | {"effect": self.array}, self.attrs)
         if of == "edges":
             return self._edge_table()
         if of != "nodes":
             raise ValueError(f'A table is of "nodes", "edges" or "units", not {of!r}.')
         numbers = self.node_numbers()
         nodes = [units.node(number) for number in numbers.tolist()]
-        return {
+        index = np.array([-1 if unit is None else unit for _, unit in nodes], np.int64)
+        columns = {
             "node": self.nodes,
             "layer": [layer.name for layer, _ in nodes],
             "kind": units.node_kinds[numbers],
-            "index": np.array([-1 if unit is None else unit for _, unit in nodes], np.int64),
+            "unit": index,
+            "index": index,
             "depth": units.node_layers[numbers],
             "effect": units.node_effects(self.row)[numbers],
         }
+        return Columns(columns, self.attrs | {"layers": tuple(self.indices())})
 
     def _shown_edges(self) -> Array:
         assert self.edges is not None
@@ -163,7 +191,9 @@ class Circuit(CircuitData):
 
         graph = nx.MultiDiGraph(explains=self.explains, note=ESTIMATE)
         graph.add_nodes_from((row.pop("node"), row) for row in _rows(self.table()))
-        graph.add_node(SCORE, layer=SCORE, kind=SCORE, index=-1, depth=len(self.units.all), effect=self.score)
+        graph.add_node(
+            SCORE, layer=SCORE, kind=SCORE, unit=-1, index=-1, depth=len(self.units.all), effect=self.score
+        )
         if self.edges is None:
             warnings.warn(f"The graph has only nodes. {_NO_EDGES}", stacklevel=2)
             return graph

@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from effpath.effects.averaging import means
-from effpath.effects.circuit import ESTIMATE, Circuit, checked_circuits, cosines, stacked, units_of
+from effpath.effects.circuit import ESTIMATE, Circuit, Columns, checked_circuits, cosines, stacked, units_of
 from effpath.effects.circuit_data import CircuitSettings, Reference
 from effpath.effects.files import read_circuits, save_circuits
 from effpath.effects.units import Units
@@ -86,7 +86,12 @@ class _Several:
         tables = [each.table(of) for each in self.members]
         lengths = [len(table["effect"]) for table in tables]
         first = {name: np.repeat(column, lengths) for name, column in names.items()}
-        return first | {name: np.concatenate([each[name] for each in tables]) for name in (tables or [{}])[0]}
+        rest = {name: np.concatenate([each[name] for each in tables]) for name in (tables or [{}])[0]}
+        known = [each.attrs for each in self.members] or [{}]
+        shared = {
+            name: each for name, each in known[0].items() if all(other[name] == each for other in known)
+        }
+        return Columns(first | rest, shared)
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the circuits to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""

@@ -1,12 +1,14 @@
-"""Patching: running a batch with chosen channels or heads replaced by their stand-ins."""
+"""Patching: running a batch with chosen channels, heads or neurons replaced by their stand-ins."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,66 +16,109 @@ from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError, unknown_layer
 from effpath.effects.activation_sites import Key, Site, SiteFinder
-from effpath.effects.axes import Axes
+from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.batches import one_batch
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuit_sets import ClassCircuits
+from effpath.effects.circuit_data import Reference
 from effpath.effects.estimate import one_question
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.stand_ins import StandIns, check_one_kind, paired, reference_of
+from effpath.effects.unit_set import LayerUnits, UnitSet, is_one_set
 from effpath.effects.units import Units
 from effpath.walk.request import Request
+from effpath.walk.sample_digests import input_keys
 
-Chosen = Circuit | Mapping[str, Any]
 Edit = Callable[[Tensor], Tensor]
 
 
 def patch(
     model: nn.Module,
     x: Any,
-    units: Chosen | Iterable[Chosen],
+    units: Any,
     *,
     keep: bool = False,
     baseline: Any = None,
     reference: Any = None,
     scores: Callable[[Any], Tensor] | None = None,
+    task: str | None = None,
+    positions: Any = None,
 ) -> Tensor:
-    """The scores [sample, class] with some channels or heads replaced by their stand-ins. The model is not changed.
+    """Activation patching: the scores [sample, class] with some units replaced by their stand-ins.
 
     Args:
-        units: The nodes of a circuit, such as ``circuit.top(10)``, or a mapping from layer names to channels or
-            heads, as indices or a mask. Give one for all samples, or one for each.
-        keep: Replace all other units of those layers instead.
-        baseline, reference: The stand-ins, as for ``circuits``. By default they are the circuit's, or else zero.
-        scores: As for ``extract``.
+        units: Channels, heads or neurons: a table such as ``path.top(10)``, a circuit such as
+            ``circuit.top(10)``, a path, or a mapping from layer names to indices or masks. Give one for all
+            samples, or one for each. A table with the column ``position`` names its units at those positions.
+        keep: Replace all other units instead, in all the layers that these were chosen from.
+        baseline, reference: The stand-ins, as for ``circuits``. By default they are those that the units were
+            found with, or else zero.
+        scores, task, positions: As for ``extract``, with one position for each sample. By default the task
+            and the position are those that the units were found for.
     """
     check_one_kind(baseline, reference)
-    if isinstance(units, ClassCircuits):
-        raise TypeError("Pick from the class circuits, as in [classes[label].top(10) for label in labels].")
-    one = isinstance(units, Circuit | Mapping)
-    listed: list[Any] = [units] if one else list(units)  # type: ignore[arg-type]
-    if listed and isinstance(listed[0], Circuit):
-        reference = own_reference(listed[0], baseline, reference)
-    each = [chosen.indices() if isinstance(chosen, Circuit) else chosen for chosen in listed]
-    if wrong := [chosen for chosen in each if not isinstance(chosen, Mapping)]:
-        raise TypeError(
-            f"units must be circuits, or mappings from layers to units, not {type(wrong[0]).__name__}."
-        )
+    shared = is_one_set(units)
+    sets = [UnitSet.of(each, model) for each in ([units] if shared else units)]
+    own_stand_ins = baseline is None and reference is None
+    if own_stand_ins:
+        reference = _own_means(sets, keep)
+    request = Request.of(scores=scores, task=task or _own_task(sets, positions), positions=positions)
     with evaluating(model) as inner:
-        patcher = Patcher(inner, one_batch(x, model, "patch"), Request.of(scores=scores))
-        patcher.prepare([name for chosen in each for name in chosen], baseline, reference)
-        return patcher.scores(patcher.masks(each * patcher.samples if one else each, keep))
+        patcher = Patcher(inner, one_batch(x, model, "patch"), request)
+        position = _scored_positions(patcher, sets, shared)
+        patcher.prepare([name for each in sets for name in each.layers], baseline, reference)
+        each = sets * patcher.samples if shared else sets
+        return patcher.scores_of(patcher.replaced(each, keep, own_stand_ins and not reference), position)
 
 
 def own_reference(circuit: Circuit, baseline: Any, reference: Any) -> Any:
     """The reference to use with a circuit, so that its stand-ins never turn into zeros unnoticed."""
     if baseline is not None or reference is not None:
         return reference
-    if circuit.settings.stand_in == "baseline":
-        raise ValueError("The circuit was found with baseline=. Pass the baseline here too, or a reference=.")
-    return circuit.settings.reference
+    return _own_means(
+        [UnitSet(stand_in=circuit.settings.stand_in, reference=circuit.settings.reference)], True
+    )
+
+
+def _own_means(sets: list[UnitSet], keep: bool) -> Reference | None:
+    """The means that the sets were found with. A table's own stand-ins serve only for its own rows."""
+    for each in (each for each in sets if each.needs_stand_ins):
+        if keep or any(units.stand_in is None and len(units.unit) for units in each.layers.values()):
+            how = {"baseline": "baseline=", "mean": "reference="}.get(
+                str(each.stand_in), "baseline= or reference="
+            )
+            raise ValueError(f"The units were found with {how}. Pass the baseline here too, or a reference=.")
+    return sets[0].reference if sets else None
+
+
+def _own_task(sets: list[UnitSet], positions: Any) -> str:
+    """A mean over several tokens of a tagger has no position, and gets the scores of all."""
+    tasks = {each.task for each in sets if each.task} or {"classification"}
+    if len(tasks) > 1:
+        raise MismatchError(f"The units were found for the tasks {sorted(tasks)}. Pass task=.")
+    unplaced = positions is None and any(each.position is None for each in sets)
+    return "classification" if tasks == {"tokens"} and unplaced else tasks.pop()
+
+
+def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Tensor | None:
+    """The token whose scores each sample gets. Units that are tried on other prompts go by the last."""
+    request, own = patcher.request, [each.position for each in sets]
+    if not request.per_token or request.positions is not None or not own or None in own:
+        return patcher.question(request)[1]
+    if not shared:
+        patcher.check_count(sets)
+    elif request.task == "next-token" and not sets[0].at_positions and patcher.keys() != [sets[0].key]:
+        last = patcher.question(request)[1]
+        if last is not None and (last != own[0]).any():
+            warnings.warn(
+                f"The units were found for the scores after position {own[0]}, and these are the scores after "
+                "each sample's last token. Pass positions= to choose.",
+                stacklevel=3,
+            )
+        return last
+    found = torch.tensor(own).expand(patcher.samples)[:, None]
+    return patcher.question(replace(request, positions=found))[1]
 
 
 class _Patcher(SiteFinder):
@@ -142,19 +187,58 @@ class Patcher:
             self.model, paired(self.model, self.inputs, baseline), means, chosen, self.request
         )
 
-    def masks(self, each: list[Mapping[str, Any]], keep: bool) -> dict[str, Tensor]:
-        """For each layer, the units [sample, unit] to replace, from each sample's indices or masks."""
+    def keys(self) -> list[int]:
+        """The digest of each sample's input."""
+        return input_keys(self.plain.own_inputs, self.layout.placements).tolist()
+
+    def check_count(self, each: Sequence[Any]) -> None:
         if len(each) != self.samples:
             raise ValueError(
                 f"There are {len(each)} sets of units for {self.samples} samples: give one each, or one."
             )
-        masks: dict[str, Tensor] = {}
-        for sample, chosen in enumerate(each):
-            for name, units in chosen.items():
-                size, kind = self.axes(name).unit.size, self.site(name).kind
-                mask = masks.setdefault(name, torch.zeros(self.samples, size, dtype=torch.bool))
-                mask[sample] = as_mask(units, size, name, kind) ^ keep
-        return masks
+
+    def replaced(self, each: Sequence[UnitSet], keep: bool = False, own_stand_ins: bool = False) -> Pass:
+        """One pass in which each sample's units, or with ``keep`` all others, hold their stand-ins.
+
+        Those come from ``prepare`` or, with ``own_stand_ins``, from the sets' rows.
+        """
+        self.check_count(each)
+        edits = {}
+        for name in dict.fromkeys(name for chosen in each for name in chosen.layers):
+            layer = [chosen.layers.get(name) for chosen in each]
+            own = own_stand_ins and any(units and units.stand_in is not None for units in layer)
+            if not own and not any(units and units.at_positions for units in layer):
+                edits |= self._edits(name, self._mask(name, layer, keep))
+            elif len(self.sites(name)) > 1:
+                raise MismatchError(f"Layer {name!r} runs once for each time step, so it takes no positions.")
+            else:
+                edits[self.site(name)] = partial(self._at_positions, self.site(name), layer, keep, own)
+        return self.edited(edits)
+
+    def _mask(self, name: str, layer: list[LayerUnits | None], keep: bool) -> Tensor:
+        """[sample, unit]: the units to replace. A sample whose set does not name the layer keeps it whole."""
+        size, kind = self.axes(name).unit.size, self.site(name).kind
+        none = torch.zeros(size, dtype=torch.bool)
+        return torch.stack([none if each is None else each.mask(size, name, kind) ^ keep for each in layer])
+
+    def _at_positions(
+        self, site: Site, layer: list[LayerUnits | None], keep: bool, own: bool, tensor: Tensor
+    ) -> Tensor:
+        """Where samples have unequal shares, a sample's positions run through its rows."""
+        axes = self.layout.axes(site)
+        shape = axes.sample.size, axes.unit.size, math.prod(axes.positions)
+        owners = torch.arange(shape[0]) if axes.owners is None else axes.owners
+        chosen, values = torch.zeros(shape, dtype=torch.bool), torch.zeros(shape, dtype=tensor.dtype)
+        for sample, units in enumerate(layer):
+            if units is not None:
+                rows = owners == sample
+                count = int(rows.sum())
+                mask, listed = units.by_position(shape[1], count * shape[2], site.name, site.kind)
+                for table, mine in ((chosen, mask ^ keep), (values, listed)):
+                    table[rows] = mine.view(shape[1], count, shape[2]).transpose(0, 1).to(table.dtype)
+        new = axes.spread(values, SAMPLE, UNIT, POSITION) if own else self._stand_ins.at(site, axes, tensor)
+        where = axes.spread(chosen.to(tensor.device), SAMPLE, UNIT, POSITION)
+        return torch.where(where, new.to(tensor), axes.split(tensor)).reshape(tensor.shape)
 
     def edited(self, edits: Mapping[Site, Edit]) -> Pass:
         """One pass, in which each site's output goes through its edit."""
@@ -172,18 +256,18 @@ class Patcher:
         return run
 
     def patched(self, masks: Mapping[str, Tensor]) -> Pass:
-        def edit(site: Site, mask: Tensor) -> Edit:
+        """One pass in which the units [sample, unit] of each layer's mask hold their stand-ins."""
+        return self.edited({k: v for name, mask in masks.items() for k, v in self._edits(name, mask).items()})
+
+    def _edits(self, name: str, mask: Tensor) -> dict[Site, Edit]:
+        def edit(site: Site, tensor: Tensor) -> Tensor:
             axes = self.layout.axes(site)
-            return lambda tensor: axes.where(mask, self._stand_ins.at(site, axes, tensor), tensor)
+            return axes.where(mask, self._stand_ins.at(site, axes, tensor), tensor)
 
-        chosen = ((site, mask) for name, mask in masks.items() if mask.any() for site in self.sites(name))
-        return self.edited({site: edit(site, mask) for site, mask in chosen})
+        return {site: partial(edit, site) for site in self.sites(name) if mask.any()}
 
-    def scores(self, masks: Mapping[str, Tensor]) -> Tensor:
-        return self.scores_of(self.patched(masks))
-
-    def scores_of(self, run: Pass) -> Tensor:
-        return run.scores.reshape(-1)[self.layout.score_index(None).to(run.scores.device)]
+    def scores_of(self, run: Pass, position: Tensor | None = None) -> Tensor:
+        return run.scores.reshape(-1)[self.layout.score_index(position).to(run.scores.device)]
 
     def question(self, request: Request) -> tuple[Request, Tensor | None]:
         return one_question(self.layout, request, self.inputs.kwargs.get("attention_mask"))
@@ -203,22 +287,3 @@ def _rerouted(site: Site) -> MismatchError:
         f"Layer {site.name!r} gets other tokens once earlier units are replaced, as a routed expert does, so its "
         'own units cannot be replaced with them. Leave such layers out, as unit="head" does.'
     )
-
-
-def as_mask(units: Any, size: int, layer: str, what: str) -> Tensor:
-    """Truth values [unit], from indices or from a mask of any shape."""
-    given = torch.as_tensor(
-        sorted(units)
-        if isinstance(units, set | frozenset)
-        else np.asarray(units.cpu() if isinstance(units, Tensor) else units)
-    )
-    if given.dtype == torch.bool:
-        if given.numel() != size:
-            raise ValueError(f"Layer {layer!r} has {size:,} {what}s, and its mask has {given.numel():,}.")
-        return given.reshape(-1)
-    if given.is_floating_point() and not given.equal(given.round()):
-        raise ValueError(f"The {what}s of layer {layer!r} must be whole indices or a mask of truth values.")
-    index = given.long().reshape(-1)
-    if not size or (len(index) and not 0 <= index.min() <= index.max() < size):
-        raise ValueError(f"Layer {layer!r} has {size:,} {what}s, and an index lies outside them.")
-    return torch.zeros(size, dtype=torch.bool).index_fill_(0, index, True)

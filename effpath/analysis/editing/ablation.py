@@ -14,8 +14,9 @@ from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.activation_sites import Site
 from effpath.effects.batches import one_batch
-from effpath.effects.patching import Edit, Patcher, as_mask
+from effpath.effects.patching import Edit, Patcher
 from effpath.effects.stand_ins import check_one_kind
+from effpath.effects.unit_set import UnitSet, as_mask
 from effpath.paths.base import Path
 from effpath.walk.request import Request
 
@@ -73,7 +74,7 @@ def ablate(
         if unit == "neuron":
             return patcher.scores_of(patcher.edited(_neuron_edits(patcher, each, keep)))
         patcher.prepare([name for chosen in each for name in chosen], baseline, reference)
-        return patcher.scores(patcher.masks(each, keep))
+        return patcher.scores_of(patcher.replaced([UnitSet.of(chosen, inner) for chosen in each], keep))
 
 
 def _chosen(

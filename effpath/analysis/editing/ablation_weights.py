@@ -16,7 +16,7 @@ from effpath.capture.running import ModelInputs, traced
 from effpath.capture.tracer import quiet
 from effpath.core.errors import MismatchError
 from effpath.core.structure import map_tensors, tensors
-from effpath.effects.patching import as_mask
+from effpath.effects.unit_set import as_mask
 from effpath.paths.base import Path
 from effpath.paths.layers import Layers, check_match
 from effpath.trace import Step

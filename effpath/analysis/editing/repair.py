@@ -12,12 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from effpath.analysis.editing.switching import switch_off
+from effpath.analysis.editing.switching import chosen_units, held_at, switch_off
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import NonFiniteError
 from effpath.effects.activation_sites import SiteFinder
 from effpath.effects.passes import Pass
 from effpath.effects.stand_ins import reference_of
+from effpath.effects.unit_set import UnitSet, unit_table
 from effpath.walk.request import Request
 
 _CURED = -3.0
@@ -42,7 +43,7 @@ def choose_repair(
     model: nn.Module,
     attacked: Any,
     clean: Any,
-    units: pd.DataFrame,
+    units: Any,
     *,
     target: int,
     reference: Any = None,
@@ -59,24 +60,35 @@ def choose_repair(
     Args:
         attacked: One batch of inputs that bear the trigger, and do not belong to ``target``.
         clean: One batch of ordinary inputs. They need no labels.
-        units: The candidates, as the first rows of a table from ``differences``. Each takes a few passes.
+        units: The candidates, in any form that ``switch_off`` takes, such as the first rows of a table from
+            ``differences``. Each takes a few passes.
         target: The class that the trigger leads to.
         reference, scores: As for ``switch_off``.
         until: The share of fooled samples at which to stop.
     """
-    if not isinstance(units, pd.DataFrame):
-        raise TypeError(f"units must be a table, as from differences, not {type(units).__name__}.")
+    reference, units = held_at(chosen_units(units, model), reference), unit_table(units, model)
     if not 0 <= until <= 1:
         raise ValueError(f"until is a share of the attacked samples, from 0 to 1, not {until!r}.")
     request = Request.of(scores=scores)
     with evaluating(model) as inner:
-        means = reference_of(inner, reference, None, request)
+        means = reference_of(
+            inner,
+            reference,
+            list(UnitSet.of(units, model).layers) if "neuron" in set(units.get("kind", ())) else None,
+            request,
+        )
     usual = _log_probabilities(model, clean, request)
     if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= target < usual.shape[1]:
         raise ValueError(f"target is one of the model's classes, 0 to {usual.shape[1] - 1}, not {target!r}.")
 
     def without(rows: list[int]) -> _Outcome:
-        edited = switch_off(model, attacked, units.iloc[rows], reference=means, scores=scores)
+        chosen = UnitSet(
+            {
+                name: each._replace(stand_in=None)
+                for name, each in UnitSet.of(units.iloc[rows], model).layers.items()
+            }
+        )
+        edited = switch_off(model, attacked, chosen, reference=means, scores=scores)
         theirs, others = (_log_probabilities(edited, each, request) for each in (attacked, clean))
         rest = theirs.index_fill(1, torch.tensor(int(target)), -math.inf).logsumexp(1)
         return _Outcome(

@@ -1,28 +1,29 @@
-"""A copy of a model whose weights hold some channels or heads at zero, or at their means."""
+"""A copy of a model whose weights hold some channels, heads or neurons at zero, or at their means."""
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from effpath.analysis.editing.weight_edits import WeightEdits
 from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.lowering.sums import stored_order
+from effpath.capture.names import op_name
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import UnsupportedError, unknown_layer
-from effpath.core.models import module_of
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, SiteFinder
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
 from effpath.effects.passes import Pass, parameter_names
-from effpath.effects.patching import as_mask
 from effpath.effects.stand_ins import reference_of
+from effpath.effects.unit_set import LayerUnits, UnitSet
 from effpath.trace import Step, Value
 from effpath.trace.indexing import restride, strides_of
 from effpath.walk.request import Request
@@ -31,60 +32,58 @@ from effpath.walk.request import Request
 def switch_off(
     model: nn.Module,
     x: Any,
-    units: pd.DataFrame | Mapping[str, Any] | Circuit,
+    units: Any,
     *,
     reference: Any = None,
     scores: Callable[[Any], Tensor] | None = None,
 ) -> nn.Module:
-    """A copy of the model with some channels or heads switched off. Only its weights differ from the model's.
+    """A copy of the model with some channels, heads or neurons switched off. Only its weights differ.
 
-    A channel then gives zero, and so does a batch norm that alone reads it. A head adds nothing to the
-    projection after it. What no state dict can express, such as one use of a tied weight, is refused.
+    A channel then gives zero, and so does a batch norm that alone reads it. A head or an MLP neuron adds
+    nothing to the layers that read it, at any position. What no state dict can express, such as one use of a
+    tied weight, is refused.
 
     Args:
         x: A small batch. One pass over it shows which weights make each unit.
-        units: Rows of a table from ``differences`` or ``importance``, a mapping from layer names to indices,
-            or the nodes of a circuit, as in ``circuit.top(5)``.
+        units: As for ``patch``: rows of a table, as from ``differences``, ``circuit.top(5)``, a path or a mapping.
         reference: Inputs, or a loader. Each unit is then held at its mean over them, and not at zero. A
             circuit brings its own.
         scores: As for ``extract``.
     """
-    wanted, request = _indices(units), Request.of(scores=scores)
-    if isinstance(units, Circuit) and reference is None:
-        reference = units.settings.reference
+    wanted, request = chosen_units(units, model), Request.of(scores=scores)
+    reference = held_at(wanted, reference)
     with evaluating(model) as inner:
-        means = reference_of(inner, reference, None, request)
         finder = _Finder(parameter_names(inner))
-        editor = _WeightEditor(
-            Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(module_of(model)), means
+        editor = _WeightEditor(Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(model))
+        chosen = [(editor.site(name), each) for name, each in wanted.layers.items() if np.size(each.unit)]
+        unusual = any(site.given_name for site, _ in chosen)
+        means = reference_of(
+            inner, reference, [site.name for site, _ in chosen] if unusual else None, request
         )
-        chosen = [(editor.site(name), index) for name, index in wanted.items()]
-        chosen.sort(key=lambda each: each[0].kind != "head")  # a head's mean goes into its projection's bias
-        for site, index in chosen:
-            editor.switch_off(site, index)
+        chosen.sort(
+            key=lambda each: each[0].kind != "head" and not each[0].given_name
+        )  # their means go into biases
+        for site, each in chosen:
+            editor.switch_off(site, each, means)
     with torch.inference_mode(False):
         return editor.edits.copy((_name(call), each) for call, read in finder.reads.items() for each in read)
 
 
-def _indices(units: Any) -> Mapping[str, Any]:
-    if isinstance(units, Circuit):
-        if units.chosen is None:
-            raise ValueError("A whole circuit holds every unit. Choose some, as in circuit.top(5).")
-        units = units.indices()
-    elif isinstance(units, pd.DataFrame):
-        if missing := {"layer", "unit"} - set(units):
-            raise ValueError(
-                f'A table of units needs the columns "layer" and "unit". It lacks {min(missing)!r}.'
-            )
-        if "weight" in set(units.get("kind", ())):
-            raise ValueError("The table lists weights, and only channels and heads can be switched off.")
-        units = {str(layer): np.array(rows["unit"]) for layer, rows in units.groupby("layer")}
-    if not isinstance(units, Mapping):
-        raise TypeError(
-            "units must be a table, a mapping from layer names to indices, or a circuit's top nodes, not "
-            f"{type(units).__name__}."
+def chosen_units(units: Any, model: nn.Module) -> UnitSet:
+    if isinstance(units, Circuit) and units.chosen is None:
+        raise ValueError("A whole circuit holds every unit. Choose some, as in circuit.top(5).")
+    return UnitSet.of(units, model)
+
+
+def held_at(units: UnitSet, reference: Any) -> Any:
+    """The reference whose means the units are held at, or ``None`` for zero."""
+    if reference is None and units.needs_stand_ins:
+        warnings.warn(
+            "The units were found against a baseline or means, which says nothing of what zero does, and are "
+            "now set to zero. Pass reference= to hold them at their means.",
+            stacklevel=3,
         )
-    return units
+    return units.reference if reference is None else reference
 
 
 def _name(call: Call) -> str:
@@ -109,8 +108,8 @@ class _Finder(SiteFinder):
 class _WeightEditor:
     """Turns units into edits of the weights that make or read them."""
 
-    def __init__(self, run: Pass, finder: _Finder, edits: WeightEdits, means: Reference | None) -> None:
-        self._layout, self._calls, self.edits, self._means = run.layout, finder.calls, edits, means
+    def __init__(self, run: Pass, finder: _Finder, edits: WeightEdits) -> None:
+        self._layout, self._finder, self._calls, self.edits = run.layout, finder, finder.calls, edits
         self._trace = finder.own_tracer.trace
         self._sites = {site.value.base: site for site in run.sites if site.kind in ("channel", "head")}
         self._readers: dict[Value, list[Step]] = {step.output: [] for step in self._trace.steps}
@@ -125,13 +124,35 @@ class _WeightEditor:
         values = {step.name: step.output for step in self._trace.steps} | self._trace.outputs
         if name not in values:
             raise unknown_layer(name, known)
-        if values[name].base in self._sites:
-            return self._sites[values[name].base]
+        value = values[name].base
+        if value in self._sites:
+            return self._sites[value]
+        readers = [step for step, _ in self._readers_after_views(value)]
+        if value in self._finder.made_by and readers and all(map(self._is_plain_product, readers)):
+            return Site(self._finder.made_by[value], "channel", value, value.step, given_name=name)
         writers = ", ".join(repr(site.name) for site in self._writers(values[name])) or "no weighted layer"
         raise UnsupportedError(
-            f"Layer {name!r} is no weighted layer and no attention step, so no weights make its channels. "
-            f"They come from {writers}: name those, or use effpath.patch."
+            f"Layer {name!r} is no weighted layer and no attention step, and not only weighted layers read it, "
+            f"so no weights belong to its channels. They come from {writers}: name those, or use effpath.patch."
         )
+
+    def _readers_after_views(
+        self, value: Value, views: tuple[Step, ...] = ()
+    ) -> list[tuple[Step, tuple[Step, ...]]]:
+        """The steps that read a value, each with the views through which it does."""
+        return [
+            found
+            for step in self._readers[value]
+            for found in (
+                self._readers_after_views(step.output, (*views, step))
+                if step.kind == "view"
+                else [(step, views)]
+            )
+        ]
+
+    def _is_plain_product(self, step: Step) -> bool:
+        convolution = step.kind == "convolution" and not step.args["transposed"] and step.args["groups"] == 1
+        return step.output in self._sites and (step.kind == "linear" or convolution)
 
     def _writers(self, value: Value) -> list[Site]:
         """The nearest layers with units: for a residual stream, all that add to it."""
@@ -143,22 +164,21 @@ class _WeightEditor:
                 needed.update(step.inputs)
         return found[::-1]
 
-    def switch_off(self, site: Site, index: Any) -> None:
-        off = as_mask(index, self._layout.axes(site).unit.size, site.name, site.kind)
+    def switch_off(self, site: Site, units: LayerUnits, means: Reference | None) -> None:
+        off = units.mask(self._layout.axes(site).unit.size, site.name, site.kind)
         if not off.any():
             return
-        if self._means is not None and site.name not in self._means.means:
+        if means is not None and site.name not in means.means:
             raise ValueError(f"Layer {site.name!r} never ran for the reference, so it has no mean.")
-        mean = None if self._means is None else torch.as_tensor(self._means.means[site.name])
-        (self._head if site.kind == "head" else self._channel)(site, off, mean)
+        mean = None if means is None else torch.as_tensor(means.means[site.name])
+        (self._unread if site.kind == "head" or site.given_name else self._channel)(site, off, mean)
 
     def _channel(self, site: Site, off: Tensor, mean: Tensor | None) -> None:
         weight = self._weight(site)
         weight.masked_fill_(off[_channel_of_weights(site.value.base.step, weight)].to(weight.device), 0)
         level = torch.zeros(len(off)) if mean is None else mean[:, 0]
         layer, norm = self._batch_norm_after(site)
-        if site.bias is not None:
-            bias = self._bias(site, len(off))
+        if (bias := self._bias(site, len(off))) is not None:
             bias[off] = level[off].to(bias)
         elif mean is not None and norm is None:
             raise _no_bias(site, site)
@@ -168,7 +188,7 @@ class _WeightEditor:
             for name in ("running_mean",) if norm.bias is None else ("weight", "bias"):
                 if getattr(norm, name) is not None:
                     self.edits.draft(layer, getattr(norm, name))[off] = 0
-        elif site.bias is None and norm.running_mean is not None:
+        elif bias is None and norm.running_mean is not None:
             centre = self.edits.draft(layer, norm.running_mean)
             centre[off] = (norm.running_mean - level.to(centre))[off]
 
@@ -182,35 +202,36 @@ class _WeightEditor:
                 return _name(call), norm
         return "", None
 
-    def _head(self, site: Site, off: Tensor, mean: Tensor | None) -> None:
-        """Heads may share their queries', keys' and values' weights, but never those that read them."""
-        value, moves = site.value.base, []
-        while len(readers := self._readers[value]) == 1 and readers[0].kind == "view":
-            moves.append(readers[0])
-            value = readers[0].output
-        if len(readers) != 1 or readers[0].kind != "linear" or readers[0].output not in self._sites:
-            found = ", ".join(repr(step.name) for step in readers) or "nothing"
+    def _unread(self, site: Site, off: Tensor, mean: Tensor | None) -> None:
+        """Zero the weights that read heads or neurons. Heads may share those that make them, but never these."""
+        readers, axes = self._readers_after_views(site.value.base), self._layout.axes(site)
+        if not readers or not all(self._is_plain_product(step) for step, _ in readers):
+            found = ", ".join(repr(step.name) for step, _ in readers) or "nothing"
             raise UnsupportedError(
                 f"The heads of {site.name!r} are read by {found}, and not by one linear layer, so no weights "
                 "belong to one head alone. Use effpath.patch."
             )
-        projection, axes = self._sites[readers[0].output], self._layout.axes(site)
-        weight = self._weight(projection)
-        element, summed = _inputs_of_weights(readers[0], weight)
-        for step in reversed(moves):
-            moved = restride(element.flatten(), step.output.shape, step.args["strides"], step.args["offset"])
-            element = moved.view(element.shape)
-        head, feature = (element // each.stride % each.size for each in (axes.unit, axes.feature))
-        if len(head.unique()) != len(off):
-            raise UnsupportedError(
-                f"The heads of {site.name!r} share the weights of {projection.name!r}. Use effpath.patch."
-            )
-        if mean is not None:
-            if projection.bias is None:
-                raise _no_bias(site, projection)
-            added = (weight * (mean[head, feature] * off[head]).to(weight)).sum(summed).flatten()
-            self._bias(projection, len(added)).add_(added)
-        weight.masked_fill_(off[head].to(weight.device), 0)
+        for reader, views in readers:
+            projection = self._sites[reader.output]
+            weight = self._weight(projection)
+            element, summed = _inputs_of_weights(reader, weight)
+            for step in reversed(views):
+                moved = restride(
+                    element.flatten(), step.output.shape, step.args["strides"], step.args["offset"]
+                )
+                element = moved.view(element.shape)
+            unit, feature = (element // each.stride % each.size for each in (axes.unit, axes.feature))
+            if len(unit.unique()) != len(off):
+                raise UnsupportedError(
+                    f"The {site.kind}s of {site.name!r} share the weights of {projection.name!r}. Use effpath.patch."
+                )
+            if mean is not None:
+                added = (weight * (mean[unit, feature] * off[unit]).to(weight)).sum(summed).flatten()
+                windowed = reader.kind == "convolution" and weight[0, 0].numel() > 1  # its padding stays zero
+                if windowed or (bias := self._bias(projection, len(added))) is None:
+                    raise _no_bias(site, projection)
+                bias.add_(added)
+            weight.masked_fill_(off[unit].to(weight.device), 0)
 
     def _weight(self, site: Site) -> Tensor:
         """A draft of a layer's weight, with its axes in the order of the step's labels."""
@@ -223,8 +244,18 @@ class _WeightEditor:
         draft = self.edits.draft(_name(self._calls[step]), site.weight)
         return draft.permute(stored_order(site.weight)) if step.kind == "linear" else draft
 
-    def _bias(self, site: Site, channels: int) -> Tensor:
-        bias = self.edits.draft(_name(self._calls[site.value.base.step]), site.bias)
+    def _bias(self, site: Site, channels: int) -> Tensor | None:
+        """A draft of a layer's bias. Some layers, such as Falcon's, add theirs in a call of its own."""
+        call, found = self._calls[site.value.base.step], site.bias
+        if found is None and len(readers := self._readers[site.value.base]) == 1:
+            after = self._calls.get(readers[0])
+            if after and after.function and op_name(after.function) == "add" and "alpha" not in after.kwargs:
+                constants, last = self._finder.reads[after], self._layout.axes(site).unit.stride == 1
+                if last and [each.shape for each in constants] == [(channels,)]:
+                    call, found = after, constants[0]
+        if found is None:
+            return None
+        bias = self.edits.draft(_name(call), found)
         if len(bias) != channels:
             raise UnsupportedError(f"The channels of layer {site.name!r} share one bias. Use effpath.patch.")
         return bias
@@ -246,7 +277,10 @@ def _channel_of_weights(step: Step, weight: Tensor) -> Tensor:
 
 
 def _inputs_of_weights(step: Step, weight: Tensor) -> tuple[Tensor, list[int]]:
-    """For each weight of a linear step, the first input element that it reads. And the axes that are summed."""
+    """For each weight of a step, the first input element that it reads. And the axes that are summed."""
+    if step.kind == "convolution":
+        stride = math.prod(step.inputs[0].shape[2 - weight.ndim :])
+        return _along(1, weight) * stride, [*range(1, weight.ndim)]
     of_input, of_weight, _ = step.args["labels"]
     strides = dict(zip(of_input, strides_of(step.inputs[0].shape)))
     summed = [axis for axis, label in enumerate(of_weight) if label in strides]
@@ -256,5 +290,5 @@ def _inputs_of_weights(step: Step, weight: Tensor) -> tuple[Tensor, list[int]]:
 def _no_bias(site: Site, owner: Site) -> UnsupportedError:
     return UnsupportedError(
         f"A state dict cannot hold a {site.kind} of {site.name!r} at its mean, since {owner.name!r} has no "
-        "bias to put it in. Leave out reference=, to set it to zero."
+        "bias that could hold it. Leave out reference=, to set it to zero."
     )
