@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Edges
+from effpath.paths.together import check_together
 
 _SHARED_FACTS = ("target", "against", "predicted", "label", "position")
 
@@ -42,8 +42,8 @@ def _scaled(circuit: Circuit, factor: float, dtype: np.dtype | type) -> Circuit:
 
 
 def _added(first: Circuit, second: Circuit) -> Circuit:
-    if first.settings is not second.settings and (differences := first.settings.differences(second.settings)):
-        raise MismatchError(f"These circuits have no mean, since they differ in {' and '.join(differences)}.")
+    if first.settings is not second.settings:
+        check_together(first, second, "These circuits have no mean")
     units = first.units.joined(second.units)
     first, second = first.within(units), second.within(units)
     return replace(

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from effpath.core.errors import MismatchError, NotRecordedError
-from effpath.effects.circuit_data import PORTS, CircuitData, Edges
+from effpath.effects.circuit_data import PORTS, CircuitData, CircuitSettings, Edges
 from effpath.effects.files import save_circuits
 from effpath.effects.units import NODE_KINDS, SCORE, Units
 from effpath.kernels.jit import Array
+from effpath.paths.results import Result
 from effpath.store.files import IfExists
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Columns(dict[str, Any]):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Circuit(CircuitData):
+class Circuit(CircuitData, Result):
     """What each channel and head does for one score: to first order, what is lost when its stand-in replaces it."""
 
     @property
@@ -223,14 +224,9 @@ class Circuit(CircuitData):
         """Write the circuit to HDF5. ``effpath.load`` gives it back."""
         save_circuits([self], "one", None, file, if_exists)
 
-    def close(self) -> None:
-        """Circuits are read whole, so there is nothing to close."""
-
-    def __enter__(self) -> Circuit:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    @property
+    def origins(self) -> list[CircuitSettings]:
+        return [self.settings]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Circuit):

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from effpath.core.errors import differing_fields
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
 
@@ -42,22 +41,12 @@ class CircuitSettings:
     own_layers: bool = False
     """Whether ``layers=`` chose the units."""
     class_names: tuple[str, ...] | None = None
+    architecture: str | None = None
+    """A digest of the model's modules. Older files have none."""
     reference: Reference | None = field(default=None, compare=False, repr=False)
 
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)
-
-    def differences(self, other: CircuitSettings) -> list[str]:
-        """What would keep effects of the two from being averaged."""
-        names = {
-            "fingerprint": "model weights",
-            "against": "contrast",
-            "stand_in": "stand-ins",
-            "steps": "steps",
-            "own_layers": "the use of layers=",
-            "task": "task",
-        }
-        return differing_fields(self, other, names)
 
 
 class Edges(NamedTuple):

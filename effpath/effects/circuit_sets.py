@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -16,14 +16,15 @@ from effpath.effects.circuit_data import CircuitSettings, Reference
 from effpath.effects.files import read_circuits, save_circuits
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
-from effpath.paths.batch import checked_annotations
+from effpath.paths.batch import checked_annotations, objects
+from effpath.paths.results import ByClass, BySample, Result
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader, require
 
 CLASS_FIELDS = ("label", "target", "predicted")
 
 
-class _Several:
+class _Several(Result):
     """What the two kinds of set share. Arrays have a row for each circuit."""
 
     def __init__(self, members: Iterable[Circuit]) -> None:
@@ -53,8 +54,8 @@ class _Several:
         return self.settings.reference
 
     @property
-    def class_names(self) -> tuple[str, ...] | None:
-        return self.settings.class_names if self.members else None
+    def origins(self) -> list[CircuitSettings]:
+        return list(dict.fromkeys(each.settings for each in self.members))
 
     @property
     def scores(self) -> Array:
@@ -98,57 +99,29 @@ class _Several:
         groups = list(self) if isinstance(self, Mapping) else None
         save_circuits(self.members, "samples" if groups is None else "groups", groups, file, if_exists)
 
-    def close(self) -> None:
-        """Circuits are read whole, so there is nothing to close."""
 
-    def __enter__(self) -> Any:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class Circuits(_Several, Sequence[Circuit]):
+class Circuits(_Several, BySample[Circuit]):
     """One circuit for each sample. Index it with a number, a slice, a list of numbers or a mask; join with ``+``."""
 
-    @overload
-    def __getitem__(self, index: int) -> Circuit: ...
-    @overload
-    def __getitem__(self, index: slice | Sequence[int] | Array) -> Circuits: ...
-    def __getitem__(self, index: Any) -> Circuit | Circuits:
-        if isinstance(index, slice) or np.ndim(index):
-            chosen = np.arange(len(self))[index if isinstance(index, slice | list) else np.asarray(index)]
-            return Circuits(self.members[i] for i in chosen)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no circuit {index} among {len(self)}.")
-        return self.members[index]
+    noun = "circuit"
 
-    def __add__(self, other: Iterable[Circuit]) -> Circuits:
-        return Circuits((*self, *other))
+    @classmethod
+    def of(cls, circuits: Circuit | Iterable[Circuit]) -> Self:
+        """From any iterable of circuits."""
+        return cls([circuits] if isinstance(circuits, Circuit) else circuits)
 
-    def __eq__(self, other: object) -> bool:
-        return self.members == other.members if isinstance(other, Circuits) else NotImplemented
+    def __iter__(self) -> Iterator[Circuit]:
+        return iter(self.members)
 
-    def _column(self, name: str) -> Array:
-        found = (getattr(each, name) for each in self.members)
-        return np.array([-1 if each is None else each for each in found], np.int64)
+    def _member(self, number: int) -> Circuit:
+        return self.members[number]
 
-    @property
-    def targets(self) -> Array:
-        return self._column("target")
-
-    @property
-    def predicted(self) -> Array:
-        return self._column("predicted")
-
-    @property
-    def labels(self) -> Array:
-        """-1 where a sample has none."""
-        return self._column("label")
-
-    @property
-    def ids(self) -> list[int | str | None]:
-        return [each.id for each in self.members]
+    def column(self, name: str) -> Array:
+        found = [getattr(each, name) for each in self.members]
+        if name == "id":
+            return objects(found)
+        kind = {"score": np.float64, "key": np.uint64}.get(name, np.int64)
+        return np.array([-1 if each is None else each for each in found], kind)
 
     def annotate(
         self, *, labels: Any = None, ids: Any = None, class_names: Sequence[str] | None = None
@@ -200,7 +173,7 @@ class Circuits(_Several, Sequence[Circuit]):
         return f"<Circuits: {len(self):,} samples, {len(self.units):,} units; {ESTIMATE}>"
 
 
-class ClassCircuits(_Several, Mapping[Any, Circuit]):
+class ClassCircuits(_Several, ByClass[Circuit]):
     """The mean circuit of each class or group. A class is found by its number or its name."""
 
     def __init__(self, circuits: Mapping[Any, Circuit]) -> None:

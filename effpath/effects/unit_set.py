@@ -180,13 +180,7 @@ def _of_path(path: Any, model: nn.Module) -> UnitSet:
     names = [name for name in table.weighted if name in table.enterable][:-1]
     attrs = {}
     if isinstance(path, SamplePath):
-        origin, key = path.batch.origin, int(path.batch.samples.key[path.row])
-        attrs = {
-            "task": origin.task,
-            "position": path.position,
-            "fingerprint": origin.fingerprint,
-            "key": key,
-        }
+        attrs = {"task": path.task, "position": path.position, "key": path.key}
     return _described({name: _rows(path.channels(name)) for name in names}, attrs)
 
 
@@ -204,9 +198,8 @@ def _of_table(table: Any, model: nn.Module) -> UnitSet:
         raise ValueError(f"The column {column!r} has an index below 0, which lies outside every layer.")
     position = np.full(len(given), EVERY)
     if "position" in table:
-        position = _whole_numbers(
-            np.nan_to_num(np.asarray(table["position"], float), nan=EVERY), "position", len(given)
-        )
+        filled = np.nan_to_num(np.asarray(table["position"], float), nan=EVERY)
+        position = _whole_numbers(filled, "position", len(given))
         if (position < EVERY).any():
             raise ValueError("The column 'position' counts from 0. Leave it empty, or -1, for all positions.")
     stand_in = np.asarray(table["stand_in"], float) if "stand_in" in table else None

@@ -11,6 +11,7 @@ import numpy as np
 from effpath.core.errors import NotRecordedError
 from effpath.kernels.jit import Array
 from effpath.paths.base import Path
+from effpath.paths.batch import Origin
 from effpath.paths.layers import (
     EDGE_UNIT,
     EDGE_UNITS,
@@ -66,7 +67,10 @@ class ClassPath(Combinable):
         units: tuple[Unit, ...],
         read: Callable[[str], Tally],
         connected: bool = True,
+        origins: Sequence[Origin] = (),
     ) -> None:
+        self.origins = origins
+        """The model and the settings behind the paths that were counted."""
         self.name = name
         self.samples = samples
         """How many paths were counted."""
@@ -143,7 +147,8 @@ class ClassPath(Combinable):
             )
 
         connected = how == "union" and self.connected and other.connected
-        return ClassPath(f"{self.name} {sign} {other.name}"[:200], samples, layers, units, read, connected)
+        name, origins = f"{self.name} {sign} {other.name}"[:200], {*self.origins, *other.origins}
+        return ClassPath(name, samples, layers, units, read, connected, list(origins))
 
     def _shown_units(self) -> tuple[Unit, ...]:
         return self.units

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
 from typing import Any, Literal
 
@@ -16,11 +16,13 @@ from effpath.core.fingerprints import content_digest
 from effpath.core.selection import Selection
 from effpath.kernels.jit import Array
 from effpath.paths import similarity
+from effpath.paths.batch import Origin
 from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.class_path import ClassPath, check_kept
 from effpath.paths.counts import Counter, Counts, Group, Grouping, Header, group_keys, merged_jobs
 from effpath.paths.examples import Examples
 from effpath.paths.layers import UNITS, Unit, checked_unit
+from effpath.paths.results import ByClass
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.paths.tally import Sum
@@ -35,7 +37,7 @@ def _grouping(keys: list[Group], paths: SamplePaths) -> Grouping:
     return "like classes" if any(each[rows].tolist() == numbers for each in known) else "numbers"
 
 
-class ClassPaths(Mapping[Group, ClassPath]):
+class ClassPaths(ByClass[ClassPath]):
     """A mapping from each class, or group, to its ``ClassPath``. From a file, each is read when it is used."""
 
     def __init__(self, counts: Counts) -> None:
@@ -70,9 +72,9 @@ class ClassPaths(Mapping[Group, ClassPath]):
     def __getitem__(self, group: Any) -> ClassPath:
         header = self.header
         key = header.key(group)
-        read = self.counts.read
+        read = partial(self.counts.read, key)
         return ClassPath(
-            header.name(key), header.samples[key], header.layers, header.units, lambda unit: read(key, unit)
+            header.name(key), header.samples[key], header.layers, header.units, read, origins=self.origins
         )
 
     def __iter__(self) -> Iterator[Group]:
@@ -83,7 +85,6 @@ class ClassPaths(Mapping[Group, ClassPath]):
 
     @property
     def names(self) -> list[str]:
-        """Each class's name, in the order of the rows of every measure."""
         return [self.header.name(key) for key in self]
 
     @property
@@ -113,13 +114,8 @@ class ClassPaths(Mapping[Group, ClassPath]):
         return self.header.origin.select
 
     @property
-    def against(self) -> int | str | None:
-        """The contrast that the paths explain, or ``None`` for plain logits."""
-        return self.header.origin.against
-
-    @property
-    def task(self) -> str:
-        return self.header.origin.task
+    def origins(self) -> list[Origin]:
+        return [self.header.origin]
 
     @cached_property
     def examples(self) -> Examples:
@@ -147,6 +143,7 @@ class ClassPaths(Mapping[Group, ClassPath]):
             header.layers,
             header.units,
             lambda unit: Sum(read(key, unit) for key in header.samples).total(),
+            origins=self.origins,
         )
 
     def jaccard(
@@ -204,12 +201,6 @@ class ClassPaths(Mapping[Group, ClassPath]):
     def close(self) -> None:
         """Close the file that the paths are read from, if there is one."""
         self.counts.close()
-
-    def __enter__(self) -> ClassPaths:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ClassPaths):

@@ -6,16 +6,17 @@ import bisect
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any, Self
 
 import numpy as np
 
 from effpath.core.selection import Selection
 from effpath.kernels.jit import Array
-from effpath.paths.batch import LayerPaths, PathBatch, checked_annotations
+from effpath.paths.batch import LayerPaths, Origin, PathBatch, checked_annotations
 from effpath.paths.class_path import ClassPath, Combinable
 from effpath.paths.flow import Flow
 from effpath.paths.layers import EDGE_UNIT, UNITS, Level
+from effpath.paths.results import BySample, Result
 from effpath.paths.sample_files import save_batches
 from effpath.paths.tally import Tally, tally_batch
 from effpath.store.files import IfExists
@@ -23,7 +24,7 @@ from effpath.store.files import IfExists
 _NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
 
-class SamplePath(Combinable):
+class SamplePath(Combinable, Result):
     """The neurons, synapses and weights that carry one score of one sample."""
 
     def __init__(self, batch: PathBatch, row: int) -> None:
@@ -94,6 +95,15 @@ class SamplePath(Combinable):
         return self.batch.samples.id[self.row]
 
     @property
+    def key(self) -> int:
+        """A digest of the sample's input, the same as its circuit has."""
+        return int(self.batch.samples.key[self.row])
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [self.batch.origin]
+
+    @property
     def thumbnail(self) -> Array | None:
         return self.batch.samples.thumbnail[self.row]
 
@@ -157,7 +167,7 @@ class SamplePath(Combinable):
         def read(unit: str) -> Tally:
             return next(tally_batch(alone, unit, np.zeros(1, np.int64), 1))
 
-        return ClassPath(f"sample {self.id}", 1, self.layer_table, UNITS, read)
+        return ClassPath(f"sample {self.id}", 1, self.layer_table, UNITS, read, origins=self.origins)
 
     def _facts(self) -> tuple[Any, ...]:
         explained = self.target, self.against, self.position
@@ -179,23 +189,25 @@ class SamplePath(Combinable):
         )
 
 
-class SamplePaths(Sequence[SamplePath]):
+class SamplePaths(BySample[SamplePath]):
     """Sample paths in order. Index it with a number, a slice, a list of numbers or a mask; join with ``+``."""
+
+    noun = "path"
 
     def __init__(self, batches: Iterable[PathBatch] = ()) -> None:
         self.batches = [batch for batch in batches if len(batch)]
         self.starts = [0, *itertools.accumulate(map(len, self.batches))]
 
-    @staticmethod
-    def of(paths: SamplePath | Iterable[SamplePath]) -> SamplePaths:
+    @classmethod
+    def of(cls, paths: SamplePath | Iterable[SamplePath]) -> Self:
         """From any iterable of sample paths."""
-        if isinstance(paths, SamplePaths):
+        if isinstance(paths, cls):
             return paths
         listed = [paths] if isinstance(paths, SamplePath) else list(paths)
         if wrong := [each for each in listed if not isinstance(each, SamplePath)]:
             raise TypeError(f"Expected sample paths, not {type(wrong[0]).__name__}.")
         runs = itertools.groupby(listed, lambda path: path.batch)
-        return SamplePaths(batch.take(np.array([path.row for path in run])) for batch, run in runs)
+        return cls(batch.take(np.array([path.row for path in run])) for batch, run in runs)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -203,30 +215,12 @@ class SamplePaths(Sequence[SamplePath]):
     def __iter__(self) -> Iterator[SamplePath]:
         return (SamplePath(batch, row) for batch in self.batches for row in range(len(batch)))
 
-    @overload
-    def __getitem__(self, index: int) -> SamplePath: ...
-    @overload
-    def __getitem__(self, index: slice | Sequence[int] | Array) -> SamplePaths: ...
-    def __getitem__(self, index: Any) -> SamplePath | SamplePaths:
-        if isinstance(index, slice) or np.ndim(index):
-            chosen = np.arange(len(self))[index if isinstance(index, slice | list) else np.asarray(index)]
-            return SamplePaths.of(self[i] for i in chosen.tolist())
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no path {index} among {len(self)}.")
-        position = int(index) % len(self)
-        number = bisect.bisect(self.starts, position) - 1
-        return SamplePath(self.batches[number], position - self.starts[number])
+    def _member(self, number: int) -> SamplePath:
+        batch = bisect.bisect(self.starts, number) - 1
+        return SamplePath(self.batches[batch], number - self.starts[batch])
 
-    def __add__(self, other: Iterable[SamplePath]) -> SamplePaths:
-        return SamplePaths(self.batches + SamplePaths.of(other).batches)
-
-    def __radd__(self, other: Iterable[SamplePath]) -> SamplePaths:
-        return SamplePaths.of(other) + self
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, SamplePaths | list | tuple):
-            return NotImplemented
-        return len(self) == len(other) and all(a == b for a, b in zip(self, other))
+    def __add__(self, other: Iterable[SamplePath]) -> Self:
+        return type(self)(self.batches + self.of(other).batches)
 
     def column(self, name: str) -> Array:
         return np.concatenate(
@@ -238,38 +232,12 @@ class SamplePaths(Sequence[SamplePath]):
         return zip(self.batches, map(slice, self.starts, self.starts[1:]))
 
     @property
-    def targets(self) -> Array:
-        return self.column("target")
-
-    @property
-    def predicted(self) -> Array:
-        return self.column("predicted")
-
-    @property
-    def labels(self) -> Array:
-        """-1 where a sample has none."""
-        return self.column("label")
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(batch.origin for batch in self.batches))
 
     @property
     def logits(self) -> Array:
         return self.column("logit")
-
-    @property
-    def scores(self) -> Array:
-        return self.column("score")
-
-    @property
-    def positions(self) -> Array:
-        """-1 where a path explains no one token."""
-        return self.column("position")
-
-    @property
-    def ids(self) -> list[int | str]:
-        return self.column("id").tolist()
-
-    @property
-    def class_names(self) -> tuple[str, ...] | None:
-        return next(filter(None, (batch.origin.class_names for batch in self.batches)), None)
 
     def annotate(
         self,
@@ -294,15 +262,6 @@ class SamplePaths(Sequence[SamplePath]):
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the paths to HDF5. An existing file is refused, or with ``"replace"`` swapped for a whole one."""
         save_batches(self.batches, file, if_exists)
-
-    def close(self) -> None:
-        """Sample paths are read whole, so there is nothing to close."""
-
-    def __enter__(self) -> SamplePaths:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         how = f", {self.batches[0].origin.select}{self.batches[0].origin.question}" if self.batches else ""

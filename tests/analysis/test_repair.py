@@ -63,7 +63,7 @@ def test_units_that_do_not_help_are_left_with_a_warning():
         ({"target": 2}, "0 to 1"),
         ({"target": True}, "0 to 1"),
         ({"until": 5}, "share"),
-        ({"units": {"0": [1]}}, "must be a table"),
+        ({"units": 3}, "must be a table"),
         ({"clean": CLEAN / 0}, "NaN"),
     ],
 )

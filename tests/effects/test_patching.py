@@ -61,8 +61,8 @@ def test_a_circuit_brings_its_means_and_a_block_is_replaced_whole():
         ({"first": [0.5]}, ValueError, "whole indices"),
         ({"frist": [0]}, KeyError, "Nearest names: 'first'"),
         ([{"first": [0]}] * 2, ValueError, "2 sets of units for 3"),
-        ([1, 2, 3], TypeError, "mappings"),
-        (effpath.ClassCircuits({}), TypeError, "Pick from the class circuits"),
+        ([1, 2, 3], TypeError, "or a mapping"),
+        (effpath.ClassCircuits({}), TypeError, "Pick from the classes"),
     ],
 )
 def test_wrong_units_are_refused(units, error, words):

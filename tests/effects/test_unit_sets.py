@@ -123,7 +123,7 @@ def test_a_table_brings_its_own_stand_ins():
     torch.testing.assert_close(effpath.patch(model, x, table, task="next-token"), expected[:, -1])
     torch.testing.assert_close(effpath.patch(model, x, table, task="next-token", positions=2), expected[:, 2])
     with pytest.raises(effpath.MismatchError, match="has 5 positions"):
-        effpath.patch(model, x, neurons(ACT, [3], [5]))
+        effpath.patch(model, x, neurons(ACT, [3], [5]), task="next-token")
 
 
 def test_a_next_token_circuit_gives_the_scores_after_each_prompt():
