@@ -121,6 +121,22 @@ def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Te
     return patcher.question(replace(request, positions=found))[1]
 
 
+def pass_of_any_task(
+    model: nn.Module, inputs: ModelInputs, finder: Callable[[], SiteFinder], scores: Any = None
+) -> tuple[Pass, Request]:
+    """A pass for work that explains no score, so that a model with scores for each token needs no ``task=``."""
+    errors = []
+    for task in ("classification", "tokens"):
+        request = Request.of(scores=scores, task=task)
+        run = Pass(model, inputs, finder(), request)
+        try:
+            if run.layout:
+                return run, request
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 class _Patcher(SiteFinder):
     def __init__(self, edits: Mapping[Key, Edit]) -> None:
         super().__init__({}, dict.fromkeys(edits, ""))

@@ -71,23 +71,16 @@ def choose_repair(
         raise ValueError(f"until is a share of the attacked samples, from 0 to 1, not {until!r}.")
     request = Request.of(scores=scores)
     with evaluating(model) as inner:
-        means = reference_of(
-            inner,
-            reference,
-            list(UnitSet.of(units, model).layers) if "neuron" in set(units.get("kind", ())) else None,
-            request,
-        )
+        neurons = "neuron" in set(units.get("kind", ()))
+        layers = list(UnitSet.of(units, model).layers) if neurons else None
+        means = reference_of(inner, reference, layers, request)
     usual = _log_probabilities(model, clean, request)
     if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= target < usual.shape[1]:
         raise ValueError(f"target is one of the model's classes, 0 to {usual.shape[1] - 1}, not {target!r}.")
 
     def without(rows: list[int]) -> _Outcome:
-        chosen = UnitSet(
-            {
-                name: each._replace(stand_in=None)
-                for name, each in UnitSet.of(units.iloc[rows], model).layers.items()
-            }
-        )
+        layers = UnitSet.of(units.iloc[rows], model).layers
+        chosen = UnitSet({name: each._replace(stand_in=None) for name, each in layers.items()})
         edited = switch_off(model, attacked, chosen, reference=means, scores=scores)
         theirs, others = (_log_probabilities(edited, each, request) for each in (attacked, clean))
         rest = theirs.index_fill(1, torch.tensor(int(target)), -math.inf).logsumexp(1)

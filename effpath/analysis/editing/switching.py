@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,11 +22,11 @@ from effpath.effects.activation_sites import Site, SiteFinder
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
 from effpath.effects.passes import Pass, parameter_names
+from effpath.effects.patching import pass_of_any_task
 from effpath.effects.stand_ins import reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet
 from effpath.trace import Step, Value
 from effpath.trace.indexing import restride, strides_of
-from effpath.walk.request import Request
 
 
 def switch_off(
@@ -50,11 +50,14 @@ def switch_off(
             circuit brings its own.
         scores: As for ``extract``.
     """
-    wanted, request = chosen_units(units, model), Request.of(scores=scores)
+    wanted = chosen_units(units, model)
     reference = held_at(wanted, reference)
     with evaluating(model) as inner:
-        finder = _Finder(parameter_names(inner))
-        editor = _WeightEditor(Pass(inner, ModelInputs.of(x), finder, request), finder, WeightEdits(model))
+        run, request = pass_of_any_task(
+            inner, ModelInputs.of(x), lambda: _Finder(parameter_names(inner)), scores
+        )
+        finder = cast(_Finder, run.finder)
+        editor = _WeightEditor(run, finder, WeightEdits(model))
         chosen = [(editor.site(name), each) for name, each in wanted.layers.items() if np.size(each.unit)]
         unusual = any(site.given_name for site, _ in chosen)
         means = reference_of(
@@ -127,6 +130,9 @@ class _WeightEditor:
         value = values[name].base
         if value in self._sites:
             return self._sites[value]
+        before = self._sites.get(value.step.inputs[0].base) if value.step.inputs else None
+        if before and before.kind == "channel" and self._later_bias(before):
+            return before
         readers = [step for step, _ in self._readers_after_views(value)]
         if value in self._finder.made_by and readers and all(map(self._is_plain_product, readers)):
             return Site(self._finder.made_by[value], "channel", value, value.step, given_name=name)
@@ -179,7 +185,8 @@ class _WeightEditor:
         level = torch.zeros(len(off)) if mean is None else mean[:, 0]
         layer, norm = self._batch_norm_after(site)
         if (bias := self._bias(site, len(off))) is not None:
-            bias[off] = level[off].to(bias)
+            added_later = site.bias is None and mean is not None  # the mean was then taken before it
+            bias[off] = level[off].to(bias) + bias[off] * added_later
         elif mean is not None and norm is None:
             raise _no_bias(site, site)
         if norm is None:
@@ -244,18 +251,21 @@ class _WeightEditor:
         draft = self.edits.draft(_name(self._calls[step]), site.weight)
         return draft.permute(stored_order(site.weight)) if step.kind == "linear" else draft
 
+    def _later_bias(self, site: Site) -> tuple[Step, Tensor] | None:
+        """The step that adds a layer's bias, and that bias, where it is a call of its own, as in Falcon."""
+        readers, unit = self._readers[site.value.base], self._layout.axes(site).unit
+        call = self._calls.get(readers[0]) if len(readers) == 1 and site.bias is None else None
+        if call is None or op_name(call.function) != "add" or "alpha" in call.kwargs or unit.stride != 1:
+            return None
+        constants = self._finder.reads[call]
+        return (readers[0], constants[0]) if [each.shape for each in constants] == [(unit.size,)] else None
+
     def _bias(self, site: Site, channels: int) -> Tensor | None:
-        """A draft of a layer's bias. Some layers, such as Falcon's, add theirs in a call of its own."""
-        call, found = self._calls[site.value.base.step], site.bias
-        if found is None and len(readers := self._readers[site.value.base]) == 1:
-            after = self._calls.get(readers[0])
-            if after and after.function and op_name(after.function) == "add" and "alpha" not in after.kwargs:
-                constants, last = self._finder.reads[after], self._layout.axes(site).unit.stride == 1
-                if last and [each.shape for each in constants] == [(channels,)]:
-                    call, found = after, constants[0]
+        """A draft of a layer's bias, if it has one."""
+        step, found = self._later_bias(site) or (site.value.base.step, site.bias)
         if found is None:
             return None
-        bias = self.edits.draft(_name(call), found)
+        bias = self.edits.draft(_name(self._calls[step]), found)
         if len(bias) != channels:
             raise UnsupportedError(f"The channels of layer {site.name!r} share one bias. Use effpath.patch.")
         return bias
