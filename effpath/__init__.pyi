@@ -6,6 +6,7 @@ from .analysis.editing.ablation import ablate as ablate
 from .analysis.editing.repair import choose_repair as choose_repair
 from .analysis.editing.switching import switch_off as switch_off
 from .analysis.faithfulness.measure import faithfulness as faithfulness
+from .analysis.groups.comparison import compare as compare
 from .analysis.groups.differences import differences as differences
 from .analysis.groups.importance import importance as importance
 from .analysis.groups.outliers import clusters as clusters

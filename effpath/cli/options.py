@@ -64,7 +64,6 @@ def data(what: str, *, required: bool = True) -> Decorator:
     return click.option("--data", type=FILE_OR_FOLDER, required=required, help=what.format(kinds))
 
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 device = click.option("--device", default="cpu", show_default=True, help="Such as cuda or cuda:1.")
 
 #: The keywords of ``Job``.

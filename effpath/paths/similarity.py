@@ -113,9 +113,12 @@ def scores(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str) -
     return both
 
 
-def jaccard(first: Counts, second: Counts, unit: str, layer: str | None) -> Array:
+def jaccard(first: Counts, second: Counts, unit: str, *layers: str | None) -> Array:
+    """[class of the first, class of the second], over some layers together. ``None`` is all weighted ones."""
     both = either = np.zeros((len(first.header.samples), len(second.header.samples)))
-    for name in compared(first.header.layers, second.header.layers, unit, layer):
+    for name in (
+        n for each in layers for n in compared(first.header.layers, second.header.layers, unit, each)
+    ):
         shared, mine, theirs = shared_units(first, second, unit, name)
         both, either = both + shared, either + mine[:, None] + theirs - shared
     return both / np.where(either, either, np.nan)

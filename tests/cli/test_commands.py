@@ -173,13 +173,26 @@ def test_compare_agrees_with_sets(task):
         jaccard(sets[row["class"]], sets[row["other"]]) for row in pairs
     ]
     assert len(pairs) == 3
-    assert run("compare c.h5 wide.h5")["classes"] == [
-        {"class": name, "jaccard": jaccard(sets[name], wide[name])} for name in NAMES
+    assert all(row["differ"] == (row["jaccard"] < row["low"]) and row["low"] < row["floor"] for row in pairs)
+    assert [(row["class"], row["jaccard"]) for row in run("compare c.h5 wide.h5")["classes"]] == [
+        (name, jaccard(sets[name], wide[name])) for name in NAMES
     ]
+    both, last = run("compare c.h5 --layer 0 --layer 3"), run("compare c.h5 --layer 3")
+    assert both["pairs"] == pairs != last["pairs"] and (both["layer"], last["layer"]) == (["0", "3"], "3")
     noise = effpath.extract(task[0], torch.tensor(np.load("noise.npy")[:, None]) / 255)
     overlaps = [len(synapses([p]) & sets[NAMES[p.target]]) / len(synapses([p])) for p in noise]
     assert [row["overlap"] for row in run("compare c.h5 p.h5")["samples"]] == pytest.approx(sorted(overlaps))
     assert "and 20 more" in invoke("compare c.h5 p.h5").stdout
+
+
+def test_compare_names_the_layer_at_which_two_checkpoints_part(task):
+    run("extract MODEL --data data.npz --rank 1 --rank 2 -o before.h5")
+    state = torch.load("net.pt")
+    torch.save(state | {"3.weight": state["3.weight"] + 0.01 * torch.randn(3, 64)}, "net.pt")
+    run("extract MODEL --data data.npz -o after.h5")
+    found = run("compare before.h5 after.h5")
+    assert found["first_layer"] == "3" and [row["changed"] > 0 for row in found["layers"]] == [False, True]
+    assert "The models part at layer 3" in invoke("compare before.h5 after.h5").stdout
 
 
 def test_export_loads_again_and_keeps_text_as_text(task):

@@ -4,53 +4,57 @@ from typing import Any
 import click
 
 from effpath.cli import options
-from effpath.cli.figures import show
+from effpath.cli.command import command
 
 
-@click.command()
-@click.argument("classes", type=options.FILE)
+@command()
+@click.argument("first", type=options.FILE)
 @click.argument("other", type=options.FILE, required=False)
 @click.option("--unit", type=options.UNIT, help="What to compare.  [default: synapse; for text, weight]")
-@click.option("--layer", metavar="NAME", help="Compare one layer.  [default: all weighted layers]")
+@click.option(
+    "--layer",
+    "layers",
+    metavar="NAME",
+    multiple=True,
+    help="Only this layer. Repeatable.  [default: all weighted layers]",
+)
 @click.option(
     "--measure",
     type=click.Choice(["overlap", "likelihood"]),
     help="How samples are scored against their class.  [default: overlap]",
 )
-@options.as_json
 def compare(
-    classes: Path, other: Path | None, unit: Any, layer: str | None, measure: str | None, as_json: bool
-) -> None:
-    """Compare class with class, or sample with class.
+    first: Path, other: Path | None, unit: Any, layers: tuple[str, ...], measure: Any
+) -> dict[str, Any]:
+    """Compare classes, samples with their class, or two checkpoints.
 
-    CLASSES alone gives the Jaccard index of each two classes. If OTHER holds class paths too, each class is
-    set against its namesake there. If it holds sample paths or a recording, each sample is scored against
-    the class that its path explains.
+    Class paths alone give the Jaccard index of each two classes, beside its noise floor. With other class
+    paths, each class is set against its namesake. With sample paths or a recording, each sample is scored
+    against the class that its path explains. Two checkpoints' paths of the same samples give the first layer
+    at which the models part.
 
     \b
     Examples:
       effpath compare classes.h5 --layer conv2
-      effpath compare epoch-1.h5 epoch-90.h5 --unit weight
       effpath compare classes.h5 paths.h5 --json
+      effpath compare epoch-1.h5 epoch-90.h5 --unit weight
     """
     import effpath
-    from effpath.cli import comparisons
-    from effpath.cli.stored import finest, found_like, of_rank, opened, ranks_of
-    from effpath.core.messages import InputError
+    from effpath.cli.stored import found_like, of_rank, opened, origin_of, ranks_of
 
-    first = opened(classes, "class_paths")
-    second = None if other is None else opened(other, "class_paths", "sample_paths", "recording")
-    unit = unit or finest(first.units)
-    if second is None or isinstance(second, effpath.ClassPaths):
-        if measure:
-            raise InputError("--measure is for samples. Classes are compared by their Jaccard index.")
-        figures = (
-            comparisons.class_pairs(first, unit, layer)
-            if second is None
-            else comparisons.namesakes(first, second, unit, layer)
-        )
-    else:
-        stored = isinstance(second, effpath.SamplePaths)
-        paths = of_rank(second, ranks_of(second)[0]) if stored else found_like(second, first.header.origin)
-        figures = comparisons.samples(first, paths, unit, layer, measure or "overlap")
-    show({"unit": unit, "layer": layer} | figures, as_json)
+    one = opened(first, "class_paths", "sample_paths")
+    two = other and opened(other, "class_paths", "sample_paths", "recording")
+    if isinstance(two, effpath.Run):
+        two = found_like(two, origin_of(one))
+    one, two = (
+        of_rank(s, ranks_of(s)[0]) if s and isinstance(s, effpath.SamplePaths) else s for s in (one, two)
+    )
+    found = effpath.compare(one, two, unit=unit, layers=layers or None, measure=measure)
+    figures = {
+        "unit": found.unit,
+        "layer": layers[0] if len(layers) == 1 else layers or None,
+        f"mean_{found.measure}": found.mean,
+        "first_layer": found.first_layer,
+        "verdict": found.verdict,
+    }
+    return figures | {name: table.to_dict("records") for name, table in found.tables.items()}

@@ -1,0 +1,228 @@
+"""``compare``: class with class, sample with class, or one checkpoint with another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from effpath.analysis.groups import checkpoints
+from effpath.core.errors import MismatchError, unknown_layer
+from effpath.paths import similarity
+from effpath.paths.class_path import check_kept
+from effpath.paths.classes import ClassPaths
+from effpath.paths.counts import Group
+from effpath.paths.layers import UNITS, Layers, Unit, checked_unit, compared
+from effpath.paths.noise_floor import NoiseFloor, frequencies_of, halves, pair_floors
+from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.paths.similarity import Similarity
+from effpath.paths.tally import MEMBERS
+
+MOST_PAIRS = 200
+"""The most alike pairs of classes get a noise floor. Each costs a merge of two class paths."""
+Measure = Literal["overlap", "likelihood"]
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """What ``compare`` found. A table that does not apply is ``None``."""
+
+    unit: Unit
+    measure: str
+    """``"jaccard"``, ``"overlap"`` or ``"likelihood"``: the name of the tables' main column."""
+    mean: float
+    verdict: str
+    layers: pd.DataFrame
+    pairs: pd.DataFrame | None = None
+    classes: pd.DataFrame | None = None
+    samples: pd.DataFrame | None = None
+    first_layer: str | None = None
+    """For two checkpoints: the first layer at which they are seen to part."""
+    unseen: tuple[str, ...] = ()
+    """The layers before it in which they may have parted, since their paths share no neuron there."""
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        names = ("pairs", "classes", "layers", "samples")
+        return {name: table for name in names if (table := getattr(self, name)) is not None}
+
+    def _repr_html_(self) -> str:
+        tables = (f"<b>{name}</b>{table.to_html(max_rows=40)}" for name, table in self.tables.items())
+        return f"<p>{escape(self.verdict)}</p>{''.join(tables)}"
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {self.unit}s, with tables of {', '.join(self.tables)}: {self.verdict}>"
+
+
+def compare(
+    first: ClassPaths | SamplePath | Iterable[SamplePath],
+    second: ClassPaths | SamplePath | Iterable[SamplePath] | None = None,
+    *,
+    unit: Unit | None = None,
+    layers: Sequence[str] | None = None,
+    measure: Measure | None = None,
+) -> Comparison:
+    """Compare paths, and say in a ``verdict`` whether and where they differ. Each form has a table of ``layers``.
+
+    - Class paths alone: ``pairs`` has the Jaccard index of each two classes beside its noise floor, and ``classes``
+      each class's index with itself, between halves of its samples.
+    - Two sets of class paths: ``classes`` has each class's index with its namesake, beside its noise floor.
+    - Class paths and sample paths: ``samples`` has each sample's score against the class that it explains.
+    - Two checkpoints' paths of the same samples: ``first_layer`` is where the models part.
+
+    Args:
+        unit: What is compared. By default, the finest that all the paths keep.
+        layers: The layers to compare, by default all weighted ones.
+        measure: How samples are scored against their class: ``"overlap"``, the default, or ``"likelihood"``.
+    """
+    one = first if isinstance(first, ClassPaths) else SamplePaths.of(first)
+    other = second if second is None or isinstance(second, ClassPaths) else SamplePaths.of(second)
+    if isinstance(other, ClassPaths) and isinstance(one, SamplePaths):
+        one, other = other, one
+    if any(isinstance(each, SamplePaths) and not len(each) for each in (one, other)):
+        raise ValueError("There are no paths to compare.")
+    kept = [each.units for each in (one, other) if isinstance(each, ClassPaths)]
+    unit = unit or max(UNITS, key=lambda each: sum(each in units for units in kept))
+    for units in kept:
+        check_kept(checked_unit(unit), units)
+    named = None if layers is None else list(dict.fromkeys([layers] if isinstance(layers, str) else layers))
+    if named == []:
+        raise ValueError("Name at least one layer, or leave layers out for all weighted ones.")
+    if isinstance(one, ClassPaths) and isinstance(other, SamplePaths):
+        return _with_classes(one, other, unit, named, measure or "overlap")
+    if measure:
+        raise ValueError(
+            "measure= scores samples against their class. These are compared by their Jaccard index."
+        )
+    if isinstance(one, SamplePaths):
+        if not isinstance(other, SamplePaths):
+            raise ValueError(
+                "Sample paths compare with class paths, or another checkpoint's. Give those too."
+            )
+        return _checkpoints(one, other, unit, named)
+    assert not isinstance(other, SamplePaths)
+    names = _compared(one.header.layers, (one if other is None else other).header.layers, unit, named)
+    return _class_pairs(one, unit, names) if other is None else _namesakes(one, other, unit, names)
+
+
+def _compared(first: Layers, second: Layers, unit: Unit, named: list[str] | None) -> list[str]:
+    return [name for each in named or [None] for name in compared(first, second, unit, each)]
+
+
+def _class_pairs(classes: ClassPaths, unit: Unit, layers: list[str]) -> Comparison:
+    counts, header = classes.counts, classes.header
+    groups, names, filled = list(classes), np.array(classes.names, object), np.flatnonzero(classes.samples)
+    if len(filled) < 2:
+        raise ValueError("Fewer than two classes have a path, so there is no pair. Profile more classes.")
+    rows, columns = (filled[each] for each in np.triu_indices(len(filled), 1))
+    values = similarity.jaccard(counts, counts, unit, *layers)[rows, columns]
+    order = np.argsort(-values, kind="stable")
+    tested = [(groups[rows[i]], groups[columns[i]]) for i in order[:MOST_PAIRS]]
+    floors, by_layer = pair_floors(counts, counts, tested, unit, layers)
+    pairs = pd.DataFrame(
+        {"class": names[rows[order]], "other": names[columns[order]], "jaccard": values[order]}
+    )
+    pairs = pairs.join(_floor_table(floors).drop(columns="jaccard"))
+
+    def with_itself(group: Group) -> tuple[str, int, float, float, float]:
+        samples = header.samples[group]
+        tallies = (counts.read_layer(group, unit, header.layers.index(name)) for name in layers)
+        return (
+            header.name(group),
+            samples,
+            *halves(np.sum([frequencies_of(t, samples) for t in tallies], 0), samples),
+        )
+
+    own = pd.DataFrame(
+        [with_itself(groups[i]) for i in filled], columns=["class", "samples", "itself", "low", "high"]
+    )
+    which = "pairs of classes" if len(tested) == len(pairs) else "most alike pairs of classes"
+    verdict = _floor_verdict(floors, which, unit)
+    return Comparison(
+        unit, "jaccard", pairs["jaccard"].mean(), verdict, _layer_table(layers, by_layer), pairs, own
+    )
+
+
+def _namesakes(first: ClassPaths, second: ClassPaths, unit: Unit, layers: list[str]) -> Comparison:
+    groups = [
+        key for key, samples in first.header.samples.items() if samples and second.header.samples.get(key)
+    ]
+    if not groups:
+        raise MismatchError("No class has a path in both. Profile the same classes.")
+    for group in groups:
+        name, theirs = first.header.name(group), second.header.name(group)
+        if name != theirs and name in (second.header.origin.class_names or ()):
+            raise MismatchError(
+                f"Class {group} is {name!r} in one and {theirs!r} in the other. Use one order of classes."
+            )
+    floors, by_layer = pair_floors(first.counts, second.counts, [(g, g) for g in groups], unit, layers)
+    table = _floor_table(floors)
+    table.insert(0, "class", [first.header.name(group) for group in groups])
+    verdict = _floor_verdict(floors, "classes", unit)
+    members = ([each.counts.read(group, MEMBERS) for each in (first, second)] for group in groups)
+    if common := sum(int(one.has(other.keys).sum()) for one, other in members):
+        verdict += (
+            f" Both counted {common:,} of the same samples, which raises the index, so small changes go unseen. "
+            "To find the layer at which two checkpoints part, compare their sample paths."
+        )
+    return Comparison(
+        unit, "jaccard", table["jaccard"].mean(), verdict, _layer_table(layers, by_layer), classes=table
+    )
+
+
+def _floor_table(floors: Sequence[NoiseFloor]) -> pd.DataFrame:
+    return pd.DataFrame(floors).assign(differ=[each.differ for each in floors])
+
+
+def _layer_table(layers: Sequence[str], floors: np.ndarray) -> pd.DataFrame:
+    """Means over the pairs, and how many of them differ."""
+    tables = [_floor_table([NoiseFloor(*pair) for pair in each]) for each in floors]
+    rows = [{**table.drop(columns="differ").mean(), "differ": int(table["differ"].sum())} for table in tables]
+    return pd.DataFrame([{"layer": name} | row for name, row in zip(layers, rows)])
+
+
+def _floor_verdict(floors: Sequence[NoiseFloor], which: str, unit: Unit) -> str:
+    differ = sum(each.differ for each in floors)
+    verdict = f"{differ} of {len(floors)} {which} differ in their {unit}s by more than the choice of samples explains."
+    rest = "The others" if differ else "They"
+    return verdict + (f" {rest} are alike, or have too few samples to tell." if differ < len(floors) else "")
+
+
+def _with_classes(
+    classes: ClassPaths, paths: SamplePaths, unit: Unit, named: list[str] | None, measure: Measure
+) -> Comparison:
+    for name in named or ():
+        if name not in classes.weighted_layers:
+            raise unknown_layer(name, classes.weighted_layers)
+    found = classes.similarity(paths, unit=unit, measure=measure)
+    columns = [found.layers.index(name) for name in named or found.layers]
+    found = Similarity(found.values[:, columns], found.sizes[:, columns], named or found.layers)
+    names = [classes.header.name(target) for target in paths.targets.tolist()]
+    samples = pd.DataFrame({"id": paths.ids, "class": names, measure: found.overall})
+    layers = pd.DataFrame({"layer": found.layers, measure: pd.DataFrame(found.values).mean()})
+    mean = samples[measure].mean()
+    verdict = f"The samples' {unit}s have a mean {measure} of {mean:.3g} with those of their classes."
+    samples = samples.sort_values(measure, kind="stable", ignore_index=True)
+    return Comparison(unit, measure, mean, verdict, layers, samples=samples)
+
+
+def _checkpoints(first: SamplePaths, second: SamplePaths, unit: Unit, named: list[str] | None) -> Comparison:
+    pairs = checkpoints.paired(first, second)
+    names = _compared(pairs[0][0].layer_table, pairs[0][1].layer_table, unit, named)
+    table = checkpoints.by_layer(pairs, unit)
+    parting = checkpoints.parting(pairs, table)
+    counted = table[table["layer"].isin(names)]
+    mean = counted["both"].sum() / (counted["either"].sum() or np.nan)
+    table = table[table["layer"].isin(names if named else [*names, parting.layer])].reset_index(drop=True)
+    table.insert(1, "jaccard", table.pop("both") / table.pop("either"))
+    verdict = parting.verdict
+    if len(pairs) < (given := max(len(first), len(second))):
+        verdict += (
+            f" This rests on {len(pairs):,} of {given:,} paths: the others are of other inputs, repeat one, or "
+            "explain another class in each model."
+        )
+    return Comparison(unit, "jaccard", mean, verdict, table, first_layer=parting.layer, unseen=parting.unseen)
