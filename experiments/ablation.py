@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import effpath
 from experiments import benchmark, fashion
-from experiments.results import Results
+from experiments.tables import Results
 
 MODELS = {
     "LeNet": ("lenet", 500),

@@ -24,7 +24,7 @@ from torch import Tensor
 import effpath
 from experiments import backdoors
 from experiments.backdoors import Backdoor
-from experiments.results import Results
+from experiments.tables import Results
 
 SUSPECTS, CANDIDATES, SPLITS = 20, 60, 10
 

@@ -24,7 +24,7 @@ from effpath.extraction import live
 from effpath.walk import collect, rules
 from effpath.walk.request import Request
 from experiments import fashion, measuring, photos
-from experiments.results import Results
+from experiments.tables import Results
 
 WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ResNet-18": ("resnet18.a1_in1k", 8, {}),

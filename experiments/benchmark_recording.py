@@ -18,7 +18,7 @@ import torchvision
 
 import effpath
 from experiments import measuring
-from experiments.results import Results
+from experiments.tables import Results
 
 BATCH = 8
 

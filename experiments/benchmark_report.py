@@ -20,7 +20,7 @@ import effpath
 from effpath.sources.data import load_data
 from effpath.sources.models import load_model
 from experiments import measuring
-from experiments.results import Results
+from experiments.tables import Results
 
 BATCH = 16  # as in the commands
 

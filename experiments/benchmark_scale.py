@@ -31,7 +31,7 @@ from effpath.paths.class_files import save_counts
 from effpath.paths.counts import Counts, Group
 from effpath.paths.tally import Sum, Tally, stored_units
 from experiments import measuring, photos
-from experiments.results import Results
+from experiments.tables import Results
 
 IMAGENET, IMAGENET_CLASSES = 1_281_167, 1000
 EVERY, FEW = ("synapse", "weight", "neuron", "channel"), ("weight", "channel")

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 import effpath
 from experiments import cifar
-from experiments.results import Results
+from experiments.tables import Results
 
 SHARES = (0.005, 0.01, 0.02, 0.05)
 PATCHED = 4

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import effpath
 from experiments import benchmark, circuits_ioi, measuring
-from experiments.results import Results
+from experiments.tables import Results
 
 MODELS = {"ResNet-50": ("resnet50.a1_in1k", 8), "GPT-2": (circuits_ioi.NAME, 16)}
 

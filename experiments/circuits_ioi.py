@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import effpath
 from experiments import measuring
-from experiments.results import Results
+from experiments.tables import Results
 
 NAME = "openai-community/gpt2"
 PUBLISHED = {

@@ -16,7 +16,7 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 
 import effpath
 from experiments import photos
-from experiments.results import Results
+from experiments.tables import Results
 
 SUBJECTS = ("The film", "Her new novel", "This restaurant", "The last episode of the series")
 VERDICTS = (

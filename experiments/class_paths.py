@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import effpath
 from experiments import fashion
-from experiments.results import Results
+from experiments.tables import Results
 
 
 def main() -> None:

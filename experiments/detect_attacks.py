@@ -23,8 +23,8 @@ from experiments.protocol import (
     Trial,
     against_negatives,
 )
-from experiments.results import Results
 from experiments.roc import advantage, detection
+from experiments.tables import Results
 
 FIVE = list(ATTACKS)
 #: What the names of each part's features hold.

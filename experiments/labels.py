@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import effpath
 from experiments import backdoors
-from experiments.results import Results
+from experiments.tables import Results
 
 SHARE = 0.1
 

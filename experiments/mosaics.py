@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import effpath
 from experiments import cifar
-from experiments.results import Results
+from experiments.tables import Results
 
 LAST_BLOCK = "layer3"
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import effpath
 from experiments import backdoors
-from experiments.results import Results
+from experiments.tables import Results
 
 KEPT = ((0, 1, 2), (3, 4, 5), (7, 8, 9))
 SHARES = (0.1, 0.3, 0.5)

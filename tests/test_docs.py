@@ -11,6 +11,8 @@ from effpath.walk.rules.custom import USER_RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RESULTS = sorted((ROOT / "experiments" / "results").glob("*.md"))
+OTHER_PAGES = [ROOT / folder / "README.md" for folder in ("data", "experiments", "experiments/golden")]
 
 
 def code(page):
@@ -21,15 +23,27 @@ def code(page):
     return kept
 
 
+def setup_of(page):
+    """The quick start's block that trains a model, for the pages that say they use it."""
+    if "(quickstart.md#use-your-own-model)" not in page.read_text(encoding="utf-8"):
+        return ""
+    quick_start = (ROOT / "docs" / "quickstart.md").read_text(encoding="utf-8")
+    return re.search(r"## Use your own model.*?```python\n(.*?)```", quick_start, re.DOTALL)[1]
+
+
 @pytest.mark.filterwarnings("ignore:.*no correctly predicted")
 @pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(USER_RULES.clear)
-    exec(compile(code(page), str(page), "exec"), {"__name__": "docs"})
+    names = {"__name__": "docs"}
+    exec(setup_of(page), names)
+    exec(compile(code(page), str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "data" / "README.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *RESULTS, *OTHER_PAGES], ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
@@ -37,6 +51,14 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize(
+    "index, pages", [("README.md", PAGES[1:]), ("experiments/README.md", RESULTS)], ids=["manual", "results"]
+)
+def test_every_page_is_in_its_index(index, pages):
+    text = (ROOT / index).read_text(encoding="utf-8")
+    assert [page.name for page in pages if f"({page.parent.name}/{page.name})" not in text] == []
 
 
 def test_the_reference_has_every_export_and_the_format_every_step():

@@ -374,5 +374,6 @@ def test_the_manual_names_every_option():
     assert {name for name in options if name.startswith("--")} == manual - {
         "---",
         "--debug",
+        "--help",
         "--nproc-per-node",
     }

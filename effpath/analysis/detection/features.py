@@ -1,4 +1,19 @@
-"""What a detector measures of each sample's paths, layer by layer."""
+"""What a detector measures of each sample's paths, layer by layer.
+
+``measure="overlap"`` is the share of a path's units that lie in the union of the class that it explains. The
+layer's size stands beside it, to mark empty layers, and is not fitted on. ``measure="counts"`` gives:
+
+- Size: log(1 + the number of units).
+- Contribution: the log of the sum of the synapses' absolute contributions.
+- Likelihood: the mean over the units of log((count + 0.1) / samples in the class), plain and weighted by each
+  unit's absolute contribution.
+- Rarity: log(0.1 + Σ 1 / (1 + count)), about the log of the number of units that the class hardly uses.
+
+Counts are those of the predicted class, the runner-up and all classes, so a linear model can form likelihood
+ratios. For synapses, all but the contribution are also taken for the neurons that they start at. An empty
+layer's features read 0, and the classifier sees the clean mean in their place. The last columns say whether the
+predicted class and the runner-up have a class path.
+"""
 
 from __future__ import annotations
 

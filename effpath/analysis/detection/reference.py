@@ -1,4 +1,21 @@
-"""What a detector learns from clean, labelled inputs: class circuits and neighbours."""
+"""What a detector learns from clean, labelled inputs: class circuits and neighbours.
+
+Effects are those of an input's circuit against the rest, with the reference's means as stand-ins. Each layer gives:
+
+- The log of the effects' Euclidean length, their sum, and the sum over the length.
+- Their cosine to the mean effects of the predicted class, and of the runner-up.
+- Summed over the units at each position: the log of their length, and their absolute sum over that length.
+
+Neighbours are sought in each weighted layer's output, averaged over a grid of at most 4 by 4 or over the tokens,
+reduced to at most 128 principal components, and whitened by the covariance within classes. Each layer gives:
+
+- The mean cosine to the 5 nearest samples of the predicted class, of the runner-up, and of all but the predicted.
+- The log of the squared distance to the predicted class's mean, and how much larger that is for the runner-up.
+- The log of the length of what the components leave out.
+
+A sample of the reference is not its own neighbour, but keeps its share in the means and the whitening. Paths give
+most features and each says little, so beside these the logistic regression penalises their weights more.
+"""
 
 from __future__ import annotations
 
