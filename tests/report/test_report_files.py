@@ -1,12 +1,10 @@
 import json
 import re
 
-import numpy as np
 import pytest
 import torch
 
 import effpath
-from effpath.analysis.faithfulness.curves import Curve, Faithfulness
 from effpath.effects.circuits import circuits
 from effpath.report import findings, page
 from tests.report.digits import SCRIPT, digits
@@ -191,29 +189,3 @@ def test_synonyms_leave_the_page_and_stay_in_the_tables(tmp_path):
         == names[:3]
     )
     assert effpath.show(paths[0]).title.startswith("Why ant rather than")
-
-
-@pytest.mark.parametrize(
-    ("changed", "figure", "controls"),
-    [
-        ([0.25, 0.75, 1], "75% of 8 predictions change when the 2 most", "12%, and a wrong class's 50%."),
-        (
-            [0, 0.125, 0.125],
-            "5.0 → 1.0 is how the mean score moves when the 2 most",
-            "4.5, and a wrong class's 6.0.",
-        ),
-    ],
-)
-def test_the_first_finding_gives_both_controls(changed, figure, controls, tmp_path):
-    rows = {
-        "ranked": ([4, 1, 0], changed),
-        "random": ([5, 4.5, 3.5], [0, 0.125, 0.375]),
-        "wrong class": ([5.5, 6, 7], [0.25, 0.5, 0.5]),
-    }
-    curves = {name: Curve(*np.array([*row, [0, 0, 0]])) for name, row in rows.items()}
-    found = Faithfulness(
-        np.array([0.1, 0.2, 0.5]), np.array([1, 2, 5]), 10, "channel", 8, 5.0, curves, curves
-    )
-    effpath.write_report(digits().classes, tmp_path / "r.html", faithfulness=found)
-    expected = f"{figure} decisive of 10 channels are switched off. Random ones give {controls}"
-    assert expected in Parsed(tmp_path / "r.html").text

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from effpath.analysis.faithfulness.trials import Trial
+from effpath.analysis.faithfulness.verdict import Verdict, judged
 from effpath.kernels.jit import Array
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
-RANKINGS = ("ranked", "random", "wrong class")
-_COLOURS = ("#1f66a8", "#9aa5b0", "#d9532c")
+_COLOURS = ("#1f66a8", "#9aa5b0", "#d9532c", "#1b8a6b")
 
 
 class Curve(NamedTuple):
@@ -30,28 +31,62 @@ class Curve(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Faithfulness:
-    """``replaced`` and ``kept`` each hold the curves ``"ranked"``, ``"random"`` and ``"wrong class"``."""
+    """``replaced`` and ``kept`` each hold the curves ``"ranked"``, ``"random"`` and ``"wrong class"``.
+
+    Where it was measured, they also hold ``"gradient"``: the ranking by gradient × value.
+    """
 
     shares: Array
     counts: Array
     """How many units each share is."""
     units: int
     unit: str
-    """``"channel"``, ``"head"``, or ``"unit"`` for both."""
+    """``"channel"``, ``"head"``, ``"neuron"``, or ``"unit"`` for channels and heads."""
     samples: int
     score: float
     """The mean score with nothing replaced."""
     replaced: Mapping[str, Curve]
     kept: Mapping[str, Curve]
+    trials: Mapping[str, Trial]
+    """What happened to each sample, for ``"replaced"`` and ``"kept"``."""
+
+    @staticmethod
+    def of(trials: Mapping[str, Trial], counts: Array, units: int) -> Faithfulness:
+        def curves(trial: Trial) -> dict[str, Curve]:
+            return {
+                name: Curve(
+                    after.score.mean(1),
+                    (after.predicted != trial.before.predicted).mean(1),
+                    (after.predicted == (trial.wrong_target if name == "wrong class" else trial.target)).mean(
+                        1
+                    ),
+                )
+                for name, after in trial.rankings.items()
+            }
+
+        replaced, scores = trials["replaced"], trials["replaced"].before.score
+        facts = counts / units, counts, units, replaced.noun, len(scores), float(scores.mean())
+        return Faithfulness(*facts, curves(replaced), curves(trials["kept"]), trials)
+
+    def broken(self, mode: str = "replaced", ranking: str = "ranked") -> Array:
+        """For each share, the share of the samples in which the model was broken, not just its answer changed."""
+        return self.trials[mode].rankings[ranking].broken.mean(1)
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether the units are needed, and whether they are enough. Print it."""
+        return judged(self)
 
     def table(self) -> dict[str, list[Any]]:
         """Columns for ``pandas.DataFrame``."""
-        names = ("units are", "ranking", "share", "count", *Curve._fields)
+        names = ("units are", "ranking", "share", "count", *Curve._fields, "broken")
         rows = [
             (mode, ranking, *values)
             for mode in ("replaced", "kept")
             for ranking, curve in getattr(self, mode).items()
-            for values in np.column_stack([self.shares, self.counts, *curve]).tolist()
+            for values in np.column_stack(
+                [self.shares, self.counts, *curve, self.broken(mode, ranking)]
+            ).tolist()
         ]
         table = dict(zip(names, map(list, zip(*rows))))
         return table | {"count": list(map(int, table["count"]))}
@@ -90,7 +125,8 @@ class Faithfulness:
                     [f"{mode}, {ranking}", *map("{:.3g} ({:.0%})".format, curve.score, curve.changed)]
                 )
         widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join([head, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([head, *lines, str(self.verdict)])
 
 
 def _percent(share: float) -> str:

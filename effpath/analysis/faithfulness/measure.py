@@ -11,20 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from effpath.analysis.faithfulness.curves import RANKINGS, Curve, Faithfulness
+from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.rankings import JudgedExplanation, merits
+from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, TrialPlan
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.attribution import matching
 from effpath.effects.batches import is_loader, one_batch, parts_of
 from effpath.effects.circuit import Circuit
-from effpath.effects.estimate import fixed
-from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher, own_reference
 from effpath.effects.stand_ins import check_one_kind, paired, reference_of
 from effpath.effects.units import UnitLayer
-from effpath.kernels.jit import Array
-from effpath.walk.explained_score import ExplainedScore, explained_score
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
 
@@ -50,7 +47,8 @@ def faithfulness(
 ) -> Faithfulness:
     """Replace rising shares of the units in ranked order, and keep only those, beside two controls.
 
-    The controls are random units, and the same procedure aimed at a wrong class. Each share takes six passes.
+    The controls are random units, and the same procedure aimed at a wrong class. Samples' paths, and circuits
+    with steps, are also set beside gradient × value. Each share takes two passes for each ranking.
 
     Args:
         found: Circuits or paths: one for each sample of ``x``, one for each class, or one for all. Circuits rank
@@ -81,11 +79,14 @@ def faithfulness(
     request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
     inputs, generator = one_batch(x, model, "faithfulness"), torch.Generator().manual_seed(seed)
     with evaluating(model) as inner:
-        parts: list[_Part] = []
+        parts: list[ScoredBatch] = []
         for batch in parts_of(inner, inputs, paired(inner, inputs, baseline), batch_size, request):
             patcher = Patcher(inner, batch.inputs, request)
             batch.check(patcher.layout)
-            parts.append(_Part(patcher, batch.baseline, parts[-1].span.stop if parts else 0, explanation))
+            done = parts[-1].span.stop if parts else 0
+            if explanation.per == "sample" and len(explanation.found) < done + patcher.samples:
+                raise _miscounted(explanation, f"at least {done + patcher.samples}")
+            parts.append(ScoredBatch(patcher, batch.baseline, done))
         if explanation.per == "sample":
             _check_pairing(explanation, parts)
         ranked = _ranked_layers(explanation, parts, unit, layers)
@@ -98,77 +99,50 @@ def faithfulness(
         wrong = explanation.wrong(
             settled, 2 if outputs == 1 and request.task == "classification" else outputs, generator
         )
-        aimed_wrong = [
-            (p.patcher.inputs, p.baseline, wrong.part(p.span.start, p.patcher.samples)) for p in parts
-        ]
-        members = explanation.members(settled.target), explanation.redone(inner, aimed_wrong, means)
-
+        members = {
+            "ranked": explanation.members(settled.target),
+            "wrong class": explanation.redone(inner, _asked(parts, wrong), means),
+        }
+        if simple := explanation.by_gradient(inner, _asked(parts, settled), means):
+            members["gradient"] = simple
         total = sum(layer.size for layer in ranked)
         counts = np.unique(np.maximum(np.round(asked * total), 1).astype(np.int64))
-        ties = torch.rand(len(settled.target), total, generator=generator).numpy()
-        measured = []
-        for part in parts:
-            part.patcher.prepare(names, part.baseline, means)
-            own, other = (merits(each[part.span], part.patcher, names) for each in members)
-            other = -other if wrong.direction == -1 and isinstance(first, Circuit) else other
-            rankings = ((own, settled), (np.zeros_like(own), settled), (other, wrong))
-            measured.append(
-                [
-                    part.curves(np.lexsort((ties[part.span], -m)), r.target[part.span], ranked, counts)
-                    for m, r in rankings
-                ]
+        directions = {"ranked": explanation.directions(len(settled.target))}
+        directions["wrong class"] = np.full(len(settled.target), wrong.direction or 1)
+        directions["gradient"] = directions["ranked"]
+
+        def ranking(part: ScoredBatch, name: str) -> Intervention:
+            merit = np.zeros((part.patcher.samples, total))
+            if name != "random":
+                merit = merits(members[name][part.span], part.patcher, names)
+                if isinstance(members[name][0], Circuit):
+                    merit = merit * directions[name][part.span, None]
+            ties = torch.rand(merit.shape, generator=generator).numpy()
+            places = torch.from_numpy(np.lexsort((ties, -merit)).argsort(1))
+            by_layer = dict(zip(names, places.split([layer.size for layer in ranked], 1)))
+            return lambda count, keep: part.patcher.patched(
+                {layer: (place < count) ^ keep for layer, place in by_layer.items()}
             )
-            part.patcher.prepare([], None, None)
-    curves = np.concatenate([np.array(each) for each in measured], axis=-1).mean(-1)
-    kinds = {layer.kind for layer in ranked}
-    return Faithfulness(
-        counts / total,
-        counts,
-        total,
-        kinds.pop() if len(kinds) == 1 else "unit",
-        len(ties),
-        float(torch.cat([part.explained.score for part in parts]).mean()),
-        *({name: Curve(*each[mode].T) for name, each in zip(RANKINGS, curves)} for mode in (0, 1)),
-    )
 
-
-class _Part:
-    """Some of the samples, which run as one batch."""
-
-    def __init__(
-        self, patcher: Patcher, baseline: ModelInputs | None, first: int, explanation: JudgedExplanation
-    ) -> None:
-        self.patcher, self.baseline, self.span = patcher, baseline, slice(first, first + patcher.samples)
-        if explanation.per == "sample" and len(explanation.found) < self.span.stop:
-            raise _miscounted(explanation, f"at least {self.span.stop}")
-        request, position = patcher.question(patcher.request.part(first, patcher.samples))
-        self._index = patcher.layout.score_index(position)
-        self.explained = explained_score(patcher.plain.logits(self._index), request)
-        self.request = replace(
-            fixed(request, self.explained), positions=None if position is None else position[:, None]
+        kinds = {layer.kind for layer in ranked}
+        plan = TrialPlan(
+            noun=kinds.pop() if len(kinds) == 1 else "unit",
+            counts=counts.tolist(),
+            rankings=["ranked", "random", *list(members)[1:]],
+            ranking=ranking,
+            prepare=lambda part: part.patcher.prepare(names, part.baseline, means),
+            direction=directions["ranked"],
+            wrong_target=wrong.target.numpy(),
         )
-
-    def _aim(self, run: Pass) -> ExplainedScore:
-        return explained_score(run.logits(self._index), self.request)
-
-    def curves(self, order: Array, aimed_at: Tensor, layers: Sequence[UnitLayer], counts: Array) -> Array:
-        """[replaced or kept, count, measure, sample], for units in ``order`` [sample, unit]."""
-        places = torch.from_numpy(order.argsort(1)).split([layer.size for layer in layers], 1)
-
-        def measures(keep: bool, count: int) -> Array:
-            masks = {layer.name: (place < count) ^ keep for layer, place in zip(layers, places)}
-            after = self._aim(self.patcher.patched(masks))
-            found = (
-                after.score,
-                after.predicted != self.explained.predicted,
-                after.predicted.cpu() == aimed_at,
-            )
-            return np.array([each.cpu().numpy() for each in found], np.float64)
-
-        return np.array([[measures(keep, count) for count in counts.tolist()] for keep in (False, True)])
+        return Faithfulness.of(plan.run(parts, ("replaced", "kept")), counts, total)
 
 
-def _check_pairing(explanation: JudgedExplanation, parts: Sequence[_Part]) -> None:
+def _asked(parts: Sequence[ScoredBatch], request: Request) -> list[tuple[ModelInputs, Any, Request]]:
+    """Each part's inputs and baseline, with its rows of a request."""
+    return [(p.patcher.inputs, p.baseline, request.part(p.span.start, p.patcher.samples)) for p in parts]
+
+
+def _check_pairing(explanation: JudgedExplanation, parts: Sequence[ScoredBatch]) -> None:
     """Other inputs, such as noisy copies, may be meant. The same ones in another order rarely are."""
     if len(explanation.found) != parts[-1].span.stop:
         raise _miscounted(explanation, f"{parts[-1].span.stop}")
@@ -202,7 +176,7 @@ def _joined(requests: Sequence[Request]) -> Request:
 
 
 def _ranked_layers(
-    explanation: JudgedExplanation, parts: Sequence[_Part], unit: str | None, patterns: Any
+    explanation: JudgedExplanation, parts: Sequence[ScoredBatch], unit: str | None, patterns: Any
 ) -> list[UnitLayer]:
     first, patcher = explanation.first, parts[0].patcher
     layers = list(first.units if isinstance(first, Circuit) else patcher.units())

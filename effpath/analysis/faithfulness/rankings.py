@@ -96,6 +96,29 @@ class JudgedExplanation:
         by_class = {each: self.found[each] for each in target.unique().tolist()}
         return [by_class[each] for each in target.tolist()]
 
+    def directions(self, samples: int) -> Array:
+        """For each sample, -1 if its path shows what lowered the score, and else 1."""
+        members = self.found if self.per == "sample" else [self.first] * samples
+        return np.array([each.direction if isinstance(each, SamplePath) else 1 for each in members])
+
+    def by_gradient(
+        self, model: Any, parts: Sequence[tuple[ModelInputs, Any, Request]], reference: Any
+    ) -> list[Circuit] | None:
+        """Each sample's circuit from one plain gradient, unless that is what is being judged."""
+        first = self.first
+        plain = isinstance(first, Circuit) and first.settings.steps == 1
+        if self.per != "sample" or plain:
+            return None
+        layers = first.layers if isinstance(first, Circuit) and first.settings.own_layers else None
+        try:
+            return [
+                each
+                for x, other, request in parts
+                for each in CircuitJob(request, layers=layers).run(model, x, other, reference)
+            ]
+        except ValueError:  # paths need no gradients, and a quantised model has none
+            return None
+
     def redone(
         self, model: Any, parts: Sequence[tuple[ModelInputs, Any, Request]], reference: Any
     ) -> list[Any]:

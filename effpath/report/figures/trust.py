@@ -8,6 +8,7 @@ _CURVES = {
     "ranked": ("the explanation's units", INK, "solid"),
     "random": ("random units", GREY, "dash"),
     "wrong class": ("those for a wrong class", GREEN, "dot"),
+    "gradient": ("gradient × value", GREEN, "dashdot"),
 }
 
 

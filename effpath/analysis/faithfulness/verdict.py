@@ -1,0 +1,148 @@
+"""The verdict: whether an explanation's units are needed and enough, and whether its map passes a deletion test."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from effpath.analysis.faithfulness.trials import LOST, REGAINED, Trial
+from effpath.kernels.jit import Array
+
+ENOUGH_SAMPLES = 8
+CHANCE = 0.1
+"""The highest p-value at which random choices count as beaten."""
+Status = Literal["passed", "failed", "undecided"]
+
+
+class Check(NamedTuple):
+    """One test, in words."""
+
+    status: Status
+    claim: str
+    """As "The neurons are needed"."""
+    reason: str
+    """What was done, and what came of it for the explanation and its controls."""
+    trial: Trial
+    caveat: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """``str`` gives it as a few sentences, with any test that did not pass first."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def scope(self) -> str:
+        samples = min((len(each.trial.target) for each in self.checks), default=0)
+        if not samples:
+            return "The explanation was not tested."
+        if samples == 1:
+            return "Only one sample was tested, which says nothing of others."
+        if samples < ENOUGH_SAMPLES:
+            return f"Only {samples} samples were tested, too few to speak for others."
+        return ""
+
+    def __str__(self) -> str:
+        checks = sorted(self.checks, key=lambda each: each.status == "passed")
+        parts = [part for each in checks for part in (f"{each.claim}: {each.reason}", each.caveat)]
+        return " ".join(filter(None, [*parts, self.scope]))
+
+
+class _Tested(Protocol):
+    @property
+    def trials(self) -> Mapping[str, Trial]: ...
+
+
+def judged(faithfulness: _Tested | None, deletion: Trial | None = None) -> Verdict:
+    checks = [_units(each) for each in (faithfulness.trials.values() if faithfulness else ())]
+    return Verdict((*checks, *([_map(deletion)] if deletion else [])))
+
+
+def _count(hits: Array, among: Array | None = None) -> str:
+    """As "7 of 8". ``among`` says which samples count."""
+    hits = hits if among is None else hits[..., among]
+    return f"{hits.sum():,} of {hits.size:,}"
+
+
+def _chance(wins: Array) -> float:
+    """The p-value of so many wins [draw, sample], if each sample's rank among its random draws were uniform."""
+    spread = np.ones(1)
+    for _ in range(wins.shape[1]):
+        spread = np.convolve(spread, np.full(len(wins) + 1, 1 / (len(wins) + 1)))
+    return round(float(spread[wins.sum() :].sum()), 9)
+
+
+def _units(trial: Trial) -> Check:
+    kept, units, usable = trial.action == "kept", f"{trial.noun}s", trial.usable
+    word, ranked = "enough" if kept else "needed", trial.at_step("ranked")
+    unknown = f"It is open whether the {units} are {word}"
+    if not usable.any():
+        return Check("undecided", unknown, "the stand-ins alone give as high a score.", trial)
+    passed, random = trial.passed(ranked), trial.met(trial.random)
+    controls = {"random ones": random}
+    if "wrong class" in trial.rankings:
+        controls["a wrong class's"] = trial.met(trial.at_step("wrong class"))
+    counts = {name: _count(each, usable) for name, each in controls.items()}
+    caveats = []
+    if "gradient" in trial.rankings:
+        simple = trial.passed(trial.at_step("gradient"))
+        counts["gradient × value"] = _count(simple, usable)
+        caveats += ["Plain gradient × value does better."] * bool(simple.sum() > passed.sum())
+    if wrecked := int((trial.met(ranked) & ranked.broken).sum()):
+        caveats.append(f"In {wrecked} more it broke the model, which does not count.")
+    amount = trial.amount(trial.step)
+    did = (
+        f"keeping only the top {amount} brings back {REGAINED:.0%} of the score"
+        if kept
+        else f"replacing the top {amount} takes away the answer or {LOST:.0%} of its score"
+    )
+    beside = "; ".join(f"{name} {count}" for name, count in counts.items())
+    reason = f"{did} in {_count(passed, usable)} ({beside})."
+
+    rate = passed[usable].mean()
+    level = [name for name, each in controls.items() if each[..., usable].mean() > rate / 2]
+    status: Status = "failed"
+    if rate <= 0.5:
+        claim = f"The {units} are not {word}" if wrecked <= passed.sum() else unknown
+        status = "failed" if wrecked <= passed.sum() else "undecided"
+    elif level:
+        claim = f"The {units} are hardly better {'kept' if kept else 'replaced'} than {level[0]}"
+    elif _chance((trial.share(ranked) > trial.share(trial.random))[:, usable]) > CHANCE:
+        status, claim = "undecided", f"{unknown}, as chance is not ruled out"
+    else:
+        status, claim = "passed", f"The {units} are {word}"
+        if kept and trial.wrong_target is not None:
+            forced = trial.at_step("wrong class").predicted == trial.wrong_target
+            if (forced & (trial.before.predicted != trial.wrong_target)).mean() >= 0.5:
+                caveats.append(f"A wrong class's {units} force that class too, in {_count(forced)}.")
+    return Check(status, claim, reason, trial, " ".join(caveats))
+
+
+def _map(trial: Trial) -> Check:
+    ranked = trial.at_step("ranked")
+    lost = np.where(ranked.broken, -np.inf, trial.share(ranked))
+    random, reverse = lost > trial.share(trial.random), lost > trial.share(trial.at_step("reverse"))
+    reason = (
+        f"deleting its top {trial.amount(trial.step)} costs the score more than random ones in "
+        f"{_count(random)}, and than its lowest in {_count(reverse)}"
+    )
+    caveats = []
+    if "gradient" in trial.rankings:
+        simple = trial.share(trial.at_step("gradient"))
+        reason += f", and at least as much as those of gradient × input in {_count(lost >= simple)}"
+        caveats += ["Plain gradient × input does better."] * bool(
+            (lost < simple).sum() > (lost > simple).sum()
+        )
+    if ranked.broken.any():
+        caveats.append(f"In {_count(ranked.broken)} it broke the model, which does not count.")
+    status: Status = "passed"
+    claim = "The map passes a deletion test"
+    if min(random.mean(), reverse.mean(), (lost > 0).mean()) <= 0.5:
+        status, claim = "failed", "The map fails a deletion test"
+    elif _chance(random) > CHANCE:
+        status, claim = "undecided", "The map's deletion test does not rule out chance"
+    return Check(status, claim, reason + ".", trial, " ".join(caveats))
