@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from effpath.capture.running import ModelInputs, evaluating, traced
+from effpath.capture.batches import first_batch
+from effpath.capture.running import evaluating, traced
 from effpath.core.structure import tensors
 from effpath.trace.graph import ancestors
 from effpath.walk.scores import scores_value
@@ -28,7 +29,7 @@ def unsupported_ops(
     ``scores``, every floating-point output counts.
     """
     with evaluating(model) as inner:
-        tracer, output = traced(inner, ModelInputs.of(x, inner), window=0)
+        tracer, output = traced(inner, first_batch(x, inner), window=0)
         if scores is None:
             ends = [
                 value

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,9 +32,12 @@ class ModelInputs(NamedTuple):
     def of(x: Any, model: nn.Module | None = None) -> ModelInputs:
         """From one argument, a tuple of arguments or a mapping of keywords.
 
-        A list counts as a tuple, unless ``model`` takes one list. NumPy arrays become tensors, unless a tensor
-        comes before them.
+        A list counts as a tuple, unless ``model`` takes one list. Data frames and lists of numbers become
+        arrays, and arrays become tensors unless a tensor comes before them.
         """
+        if isinstance(x, ModelInputs):
+            return x
+        x = _with_arrays(np.array(x) if type(x) is list and is_rows(x) else x, model)
         if isinstance(x, Mapping):
             inputs = ModelInputs((), dict(x))
         elif isinstance(x, tuple | list) and not isinstance(x, PackedSequence) and not _takes_whole(model, x):
@@ -141,11 +145,52 @@ def _takes_whole(model: nn.Module | None, items: Sequence[Any]) -> bool:
     """Whether ``forward`` takes these tensors or arrays as one list, by its annotation or its number of arguments."""
     if model is None or not items or not all(isinstance(each, Tensor) or is_numbers(each) for each in items):
         return False
-    parameters = list(inspect.signature(unwrap(model).forward).parameters.values())
+    parameters = list(parameters_of(model).values())
     if not parameters or any(each.kind is each.VAR_POSITIONAL for each in parameters):
         return False
     annotated = re.match(r"(<class ')?([\w.]+\.)?(list|List|Sequence)\b", str(parameters[0].annotation))
     return bool(annotated) or (len(items) > 1 and len(parameters) == 1)
+
+
+def parameters_of(model: nn.Module | None) -> Mapping[str, inspect.Parameter]:
+    """The parameters of ``forward``. A scripted model may not tell."""
+    try:
+        return {} if model is None else inspect.signature(unwrap(model).forward).parameters
+    except ValueError:
+        return {}
+
+
+def is_frame(item: Any) -> bool:
+    """Whether it is a data frame, of pandas or another library."""
+    return hasattr(type(item), "columns") and hasattr(item, "to_numpy")
+
+
+def is_rows(item: Any) -> bool:
+    """Whether it is a list of plain numbers, or of such lists."""
+    if not isinstance(item, list | tuple) or not item:
+        return False
+    return all(isinstance(each, Real) for each in item) or all(map(is_rows, item))
+
+
+def _with_arrays(item: Any, model: nn.Module | None) -> Any:
+    """Data frames as arrays. Whole numbers stay whole only for a model that can look them up."""
+    if type(item) in (tuple, list) and any(map(is_frame, item)):
+        return type(item)(_with_arrays(each, model) for each in item)
+    if type(item) is dict:
+        return {key: _with_arrays(each, model) for key, each in item.items()}
+    if not is_frame(item):
+        return item
+    columns = []
+    for name in item.columns:
+        column = item[name].to_numpy()
+        if not is_numbers(column):
+            raise ValueError(
+                f"Column {name!r} of the data frame holds more than numbers. Encode it, or leave it out."
+            )
+        columns.append(column)
+    array = np.stack(columns, 1)
+    codes = array.dtype.kind in "iu" and model and any(isinstance(m, nn.Embedding) for m in model.modules())
+    return array.astype(np.int64 if codes else np.float64)
 
 
 def _float_type(model: nn.Module | None) -> torch.dtype:

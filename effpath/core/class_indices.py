@@ -1,5 +1,7 @@
 """Classes as users give them: a number, one for each sample, or a row for each."""
 
+from collections.abc import Sequence
+from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
@@ -22,6 +24,33 @@ def whole_numbers(given: Any, name: str) -> Tensor:
     if numbers.is_floating_point() and not (numbers.isfinite().all() and numbers.equal(numbers.round())):
         raise ValueError(f"{name} must be whole class indices, not {numbers.flatten()[:3].tolist()}.")
     return numbers if numbers.dtype == torch.bool else numbers.long()
+
+
+def by_name(given: Any, name: str, class_names: Sequence[str] | None) -> Any:
+    """``given`` with each class's name turned into its index. Numbers stay as they are."""
+    if isinstance(given, Tensor) or not any(isinstance(e, str) for e in np.asarray(given, object).flat):
+        return given
+    words = np.asarray(given, object)
+    if class_names is None:
+        raise ValueError(
+            f"{name} must be class indices, not {words.flat[0]!r}: the classes' names are not known. "
+            "Pass class_names=."
+        )
+    indices: dict[str, list[int]] = {}
+    for index, each in enumerate(map(str, class_names)):
+        indices.setdefault(each, []).append(index)
+
+    def index_of(word: Any) -> Any:
+        if not isinstance(word, str):
+            return word
+        if word not in indices:
+            nearest = ", ".join(map(repr, get_close_matches(word, indices, cutoff=0)))
+            raise ValueError(f"{name} {str(word)!r} is no class's name. The nearest are {nearest}.")
+        if len(indices[word]) > 1:
+            raise ValueError(f"The classes {indices[word]} are all named {word!r}. Give {name} as an index.")
+        return indices[word][0]
+
+    return np.array([index_of(each) for each in words.flat]).reshape(words.shape)
 
 
 def class_indices(given: Any, name: str, samples: int, classes: int, what: str = "classes") -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 
 from effpath.capture.running import evaluating
+from effpath.core.models import Model
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import CLASS_FIELDS, Circuits, ClassCircuits
 from effpath.effects.live import CircuitJob
@@ -22,18 +23,18 @@ ByClass = Literal["label", "target", "predicted"]
 
 
 @overload
-def circuits(model: nn.Module | Run, x: Any = None, *, mean: None = None, **options: Any) -> Circuits: ...
+def circuits(model: Model | Run, x: Any = None, *, mean: None = None, **options: Any) -> Circuits: ...
 @overload
-def circuits(model: nn.Module | Run, x: Any = None, *, mean: ByClass, **options: Any) -> ClassCircuits: ...
+def circuits(model: Model | Run, x: Any = None, *, mean: ByClass, **options: Any) -> ClassCircuits: ...
 def circuits(  # type: ignore[misc]
-    model: nn.Module | Run,
+    model: Model | Run,
     x: Any = None,
     *,
     target: Any = None,
     rank: int | None = None,
     against: Any = "rest",
     scores: Callable[[Any], Tensor] | None = None,
-    task: str = "classification",
+    task: str | None = None,
     positions: Any = None,
     baseline: Any = None,
     reference: Any = None,
@@ -51,10 +52,11 @@ def circuits(  # type: ignore[misc]
 
     Args:
         model: An unedited model or, with no ``x``, a recording that has gradients.
-        x: A batch, as for ``extract``, or a loader that yields ``x``, ``(x, labels)`` or mappings.
+        x: A batch or a loader, as for ``extract``.
         target: The class to explain, one for each sample, or ``"label"``. The default is the predicted class.
         against: The contrast: ``"rest"``, ``"runner-up"``, a class, one for each sample, or ``None`` for the logit.
-        rank, scores, task, positions, shared: As for ``extract``. A circuit explains one score of each sample.
+        rank, scores, task, positions, shared, class_names: As for ``extract``. A circuit explains one score
+            of each sample.
         baseline: Paired inputs of the shape of ``x``, on which the units' values are their stand-ins.
         reference: Inputs, or a loader, over which each unit's mean is its stand-in. With neither, that is zero.
             For a recording, the baseline and the reference are recordings too.
@@ -64,7 +66,6 @@ def circuits(  # type: ignore[misc]
             nodes. By default a batch gets all of them, if they are few enough, and a loader gets none.
         by_position: Keep the effects of all layers, or of those named, by token or place too.
         mean: Give the mean circuit of each ``"label"``, ``"target"`` or ``"predicted"`` class, in flat memory.
-        class_names: One name for each of the model's classes.
         batch_size: The most samples for one pass.
         progress: Show a progress bar over a loader's batches.
     """
@@ -77,21 +78,21 @@ def circuits(  # type: ignore[misc]
     if not isinstance(rank, Integral | None):
         raise TypeError(f"circuits takes one rank, not {rank!r}.")
     check_one_kind(baseline, reference)
-    to_labels = isinstance(target, str) and target == "label"
-    if task in ("regression", "multi-label") and isinstance(against, str) and against == "rest":
-        against = None  # such outputs do not compete
-    request = Request.of(
-        target=None if to_labels else target,
+    request = Request.about(
+        model,
+        x,
+        target=target,
         rank=rank,
         against=against,
         scores=scores,
         task=task,
         positions=positions,
         shared=shared,
+        class_names=class_names,
     )
     if not isinstance(layers, str | type | nn.Module | None):
         layers = list(layers)
-    job = CircuitJob(request, to_labels, int(steps), layers, edges, by_position, class_names, batch_size)
+    job = CircuitJob(request, int(steps), layers, edges, by_position, batch_size)
     if isinstance(model, Run):
         if x is not None:
             raise TypeError("A recording holds its own inputs, so circuits takes no x with it.")
@@ -103,5 +104,5 @@ def circuits(  # type: ignore[misc]
 def _gathered(found: Iterator[Circuit], mean: str | None) -> Circuits | ClassCircuits:
     result = Circuits(found) if mean is None else ClassCircuits.by_class(found, mean)
     if not len(result):
-        raise ValueError("There are no samples: the loader gave no batch.")
+        raise ValueError("There are no samples: the recording has no batch.")
     return result

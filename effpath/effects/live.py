@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 from torch import nn
-from tqdm.auto import tqdm
 
-from effpath.capture.running import ModelInputs
-from effpath.core.class_indices import whole_numbers
+from effpath.capture.batches import InputBatch, is_loader, shown
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import model_fingerprint
-from effpath.effects.batches import BatchPart, batches_of, is_loader, parts_of
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import CircuitSettings
 from effpath.effects.circuit_sets import Circuits
 from effpath.effects.estimate import Estimate
 from effpath.effects.graph_cuts import Cutter
 from effpath.effects.passes import Layout, chosen_sites
-from effpath.effects.stand_ins import StandIns, paired, reference_of
+from effpath.effects.stand_ins import StandIns, reference_of
 from effpath.kernels.jit import Array
 from effpath.recording.layer_choice import Selectors
+from effpath.walk.batch_splitting import check_part, parts_of
 from effpath.walk.request import Request
 
 
@@ -34,12 +31,10 @@ class CircuitJob:
     """Which circuits are wanted."""
 
     request: Request
-    to_labels: bool = False
     steps: int = 1
     layers: Selectors | None = None
     edges: bool | int | Circuit | None = False
     by_position: Any = False
-    class_names: Sequence[str] | None = None
     batch_size: int | None = None
 
     def run(
@@ -47,9 +42,7 @@ class CircuitJob:
     ) -> Iterator[Circuit]:
         """The circuit of each sample in turn. Use it inside ``evaluating``."""
         loader = is_loader(x)
-        if baseline is not None and is_loader(baseline) != loader:
-            raise TypeError("x and baseline= must both be batches, or both be loaders that run in step.")
-        means = reference_of(model, reference, self.layers, self.request)
+        means = reference_of(model, reference, self.layers, self.request, self.batch_size)
         settings = CircuitSettings(
             type(model).__name__,
             means.fingerprint if means else model_fingerprint(model),
@@ -62,62 +55,34 @@ class CircuitJob:
             reference=means,
         )
         job = replace(self, edges=False) if loader and self.edges is None else self
-        others = repeat(None) if baseline is None else (each.inputs for each in batches_of(baseline, model))
         first, known = 0, None
-        for inputs, labels, ids in batches_of(
-            tqdm(x, "circuits", unit="batch") if progress and loader else x, model
-        ):
-            if (other := next(others, None)) is None and baseline is not None:
-                raise MismatchError("The baseline's loader ended before the input's.")
-            found = job._batch(model, inputs, paired(model, inputs, other), labels, settings, first)
-            for circuit in job.labelled(found, labels, ids, first):
+        for part in parts_of(model, shown(x, "circuits", progress), self.request, self.batch_size, baseline):
+            found = job._part(model, part, settings, first)
+            for circuit in job.labelled(found, part.labels, part.about.get("ids"), first):
                 yield (known := _sharing(circuit, known))
             first += len(found)
         self.request.check_samples(first)
-
-    def aimed_at(self, labels: Any, first: int, samples: int) -> Request:
-        """The request for one batch."""
-        request = self.request.part(first, samples)
-        if not self.to_labels:
-            return request
-        if labels is None:
-            raise ValueError(
-                'target="label" needs labels: pass a loader of (x, labels), or the labels as target=.'
-            )
-        return replace(request, ranks=(None,), target=whole_numbers(labels, "label"))
 
     def labelled(self, found: list[Circuit], labels: Any, ids: Any, first: int) -> Circuits:
         return Circuits(found).annotate(
             labels=labels if self.request.task == "classification" else None,
             ids=range(first, first + len(found)) if ids is None else ids,
-            class_names=self.class_names,
+            class_names=self.request.class_names,
         )
 
-    def _batch(
-        self,
-        model: nn.Module,
-        inputs: ModelInputs,
-        baseline: ModelInputs | None,
-        labels: Any,
-        settings: CircuitSettings,
-        first: int,
+    def _part(
+        self, model: nn.Module, part: InputBatch, settings: CircuitSettings, first: int
     ) -> list[Circuit]:
-        found: list[Circuit] = []
-        for part in parts_of(model, inputs, baseline, self.batch_size, self.request):
-            chosen = (
-                None if self.layers is None else chosen_sites(model, part.inputs, self.layers, self.request)
-            )
-            stand_ins = StandIns.of(model, part.baseline, settings.reference, chosen, self.request)
+        chosen = None if self.layers is None else chosen_sites(model, part.inputs, self.layers, self.request)
+        stand_ins = StandIns.of(model, part.baseline, settings.reference, chosen, self.request)
 
-            def ask(layout: Layout, low: int = len(found), part: BatchPart = part) -> Request:
-                part.check(layout)
-                mine = labels[low : low + layout.samples] if self.to_labels and labels is not None else None
-                return self.aimed_at(mine, first + low, layout.samples)
+        def ask(layout: Layout) -> Request:
+            check_part(part, layout.placements)
+            return self.request.part(first, layout.samples, part.labels)
 
-            found += self._estimated(
-                partial(Estimate, model, part.inputs, self.request, ask, stand_ins, chosen), settings
-            )
-        return found
+        return self._estimated(
+            partial(Estimate, model, part.inputs, self.request, ask, stand_ins, chosen), settings
+        )
 
     def _estimated(self, estimate: Callable[..., Estimate], settings: CircuitSettings) -> list[Circuit]:
         edges = self.edges

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,16 +17,16 @@ from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError, unknown_layer
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
-from effpath.effects.batches import one_batch
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
 from effpath.effects.estimate import one_question
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
-from effpath.effects.stand_ins import StandIns, check_one_kind, paired, reference_of
+from effpath.effects.stand_ins import StandIns, check_one_kind, reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet, is_one_set
 from effpath.effects.units import Units
+from effpath.walk.batch_splitting import parts_of
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
 
@@ -65,11 +65,31 @@ def patch(
         reference = _own_means(sets, keep)
     request = Request.of(scores=scores, task=task or _own_task(sets, positions), positions=positions)
     with evaluating(model) as inner:
-        patcher = Patcher(inner, one_batch(x, model, "patch"), request)
-        position = _scored_positions(patcher, sets, shared)
-        patcher.prepare([name for each in sets for name in each.layers], baseline, reference)
-        each = sets * patcher.samples if shared else sets
-        return patcher.scores_of(patcher.replaced(each, keep, own_stand_ins and not reference), position)
+        names, found = [name for each in sets for name in each.layers], []
+        for patcher, mine in patchers(inner, x, request, sets, shared, baseline):
+            position = _scored_positions(patcher, mine, shared)
+            reference = patcher.prepare(names, patcher.baseline, reference)
+            found.append(
+                patcher.scores_of(patcher.replaced(mine, keep, own_stand_ins and not reference), position)
+            )
+        return torch.cat(found)
+
+
+def patchers(
+    model: nn.Module, x: Any, request: Request, units: list[Any], shared: bool, baseline: Any
+) -> Iterator[tuple[Patcher, list[Any]]]:
+    """A patcher for each batch of ``x``, with its samples' entries of ``units``, or the one that is ``shared``."""
+    first = 0
+    for part in parts_of(model, x, request, baseline=baseline):
+        patcher = Patcher(model, part.inputs, request, part.baseline)
+        low, first = first, first + patcher.samples
+        if not shared and len(units) < first:
+            break
+        patcher.request = request.part(low, patcher.samples)
+        yield patcher, units * patcher.samples if shared else units[low:first]
+    if not shared and len(units) != first:
+        raise ValueError(f"There are {len(units)} sets of units for {first} samples: give one each, or one.")
+    request.check_samples(first)
 
 
 def own_reference(circuit: Circuit, baseline: Any, reference: Any) -> Any:
@@ -106,9 +126,12 @@ def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Te
     request, own = patcher.request, [each.position for each in sets]
     if not request.per_token or request.positions is not None or not own or None in own:
         return patcher.question(request)[1]
-    if not shared:
-        patcher.check_count(sets)
-    elif request.task == "next-token" and not sets[0].at_positions and patcher.keys() != [sets[0].key]:
+    if (
+        shared
+        and request.task == "next-token"
+        and not sets[0].at_positions
+        and patcher.keys() != [sets[0].key]
+    ):
         last = patcher.question(request)[1]
         if last is not None and (last != own[0]).any():
             warnings.warn(
@@ -156,8 +179,10 @@ class _Patcher(SiteFinder):
 class Patcher:
     """One plain pass shows where a batch's units lie. Each patch then takes one pass. Use it inside ``evaluating``."""
 
-    def __init__(self, model: nn.Module, inputs: ModelInputs, request: Request) -> None:
-        self.model, self.inputs, self.request = model, inputs, request
+    def __init__(
+        self, model: nn.Module, inputs: ModelInputs, request: Request, baseline: ModelInputs | None = None
+    ) -> None:
+        self.model, self.inputs, self.request, self.baseline = model, inputs, request, baseline
         self.plain = Pass(model, inputs, SiteFinder(parameter_names(model)), request)
         self.layout, self.samples = self.plain.layout, self.plain.layout.samples
         self._sites: dict[str, list[Site]] = {}
@@ -193,32 +218,24 @@ class Patcher:
     def axes(self, name: str) -> Axes:
         return self.layout.axes(self.site(name))
 
-    def prepare(self, names: Iterable[str], baseline: Any, reference: Any) -> None:
-        """Find the stand-ins of these layers."""
+    def prepare(self, names: Iterable[str], baseline: Any, reference: Any) -> Reference | None:
+        """Find the stand-ins of these layers. Give the reference's means, which serve later batches too."""
         sites = [self.site(name) for name in dict.fromkeys(names)]
         usual = not any(site.given_name for site in sites)
         means = reference_of(self.model, reference, None if usual else [s.name for s in sites], self.request)
         chosen = None if usual else {site.key: site.name for site in sites}
-        self._stand_ins = StandIns.of(
-            self.model, paired(self.model, self.inputs, baseline), means, chosen, self.request
-        )
+        self._stand_ins = StandIns.of(self.model, baseline, means, chosen, self.request)
+        return means
 
     def keys(self) -> list[int]:
         """The digest of each sample's input."""
         return input_keys(self.plain.own_inputs, self.layout.placements).tolist()
-
-    def check_count(self, each: Sequence[Any]) -> None:
-        if len(each) != self.samples:
-            raise ValueError(
-                f"There are {len(each)} sets of units for {self.samples} samples: give one each, or one."
-            )
 
     def replaced(self, each: Sequence[UnitSet], keep: bool = False, own_stand_ins: bool = False) -> Pass:
         """One pass in which each sample's units, or with ``keep`` all others, hold their stand-ins.
 
         Those come from ``prepare`` or, with ``own_stand_ins``, from the sets' rows.
         """
-        self.check_count(each)
         edits = {}
         for name in dict.fromkeys(name for chosen in each for name in chosen.layers):
             layer = [chosen.layers.get(name) for chosen in each]

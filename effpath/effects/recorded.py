@@ -107,7 +107,7 @@ def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: 
     batch, layout, sites, mask = recorded
     annotations = batch.annotations
     labels = annotations.get("labels")
-    request, position = one_question(layout, job.aimed_at(labels, first, layout.samples), mask)
+    request, position = one_question(layout, job.request.part(first, layout.samples, labels), mask)
     start, index = before_closing(layout.scores, layout.score_index(position).flatten())
     explained = explained_score(start.at(index).view(layout.samples, -1), request)
     scale = _multiples(
@@ -142,8 +142,7 @@ def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: 
         key=batch.sample_keys.tolist(),
         position=[None] * layout.samples if position is None else position.tolist(),
     )
-    named = replace(job, class_names=job.class_names or annotations.get("class_names"))
-    return named.labelled(found, labels, annotations.get("ids"), first)
+    return job.labelled(found, labels, annotations.get("ids"), first)
 
 
 def _gradient(batch: Batch, layout: Layout, logits: Value) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -16,16 +16,16 @@ from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import MismatchError, NonFiniteError
 from effpath.core.fingerprints import model_fingerprint
-from effpath.core.inputs import all_tensors, described_inputs
+from effpath.core.inputs import described_inputs
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
-from effpath.effects.batches import batches_of
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.passes import Layout, Pass, chosen_sites, parameter_names
 from effpath.recording.layer_choice import Selectors
 from effpath.trace.indexing import working
+from effpath.walk.batch_splitting import check_part, parts_of
 from effpath.walk.request import Request
 
 _REFERENCE_BYTES = 1 << 28
@@ -130,40 +130,15 @@ def check_one_kind(baseline: Any, reference: Any) -> None:
         raise ValueError("Pass baseline= or reference=, not both: each gives the units their stand-ins.")
 
 
-def paired(model: nn.Module, inputs: ModelInputs, baseline: Any) -> ModelInputs | None:
-    """The baseline as the model's arguments, checked against the input's."""
-    if baseline is None:
-        return None
-    other = baseline if isinstance(baseline, ModelInputs) else ModelInputs.of(baseline, model)
-    mine, theirs = inputs.named(), other.named()
-    if mine.keys() != theirs.keys():
-        raise MismatchError(f"The baseline has the arguments {list(theirs)}, and the input has {list(mine)}.")
-    for key, argument in mine.items():
-        whose = f"baseline's {key}" if isinstance(key, str) else "baseline"
-        for tensor, partner in zip(all_tensors(argument), all_tensors(theirs[key])):
-            if partner.shape != tensor.shape:
-                tokens = not tensor.is_floating_point() and partner.shape[:-1] == tensor.shape[:-1]
-                raise MismatchError(
-                    f"The {whose} has shape {tuple(partner.shape)}, and the input has {tuple(tensor.shape)}. Each "
-                    f"baseline needs {'as many tokens as' if tokens else 'the shape of'} its sample. For unpaired "
-                    "inputs, use reference=."
-                )
-            if key == "attention_mask" and len(odd := (partner.to(tensor) != tensor).nonzero()):
-                row = int(odd[0, 0])
-                raise MismatchError(
-                    f"The baseline of sample {row} has {int(partner[row].sum())} tokens and the sample has "
-                    f"{int(tensor[row].sum())}, or they are padded differently. Each token needs a partner."
-                )
-    return inputs.replacing(theirs)
-
-
-def reference_of(model: nn.Module, data: Any, layers: Selectors | None, request: Request) -> Reference | None:
+def reference_of(
+    model: nn.Module, data: Any, layers: Selectors | None, request: Request, batch_size: int | None = None
+) -> Reference | None:
     """Each unit's mean over ``data``, a batch or a loader, and over all positions that are not padding."""
     if data is None:
         return None
     if isinstance(data, Reference):
         return checked_reference(data, model_fingerprint(model))
-    runs = _reference_passes(model, data, layers, request)
+    runs = _reference_passes(model, data, layers, request, batch_size)
     batches = (
         (run.layout, [*input_sites(run), *run.sites], run.inputs.kwargs.get("attention_mask")) for run in runs
     )
@@ -196,7 +171,7 @@ def means_over(batches: Iterable[tuple[Layout, list[Site], Any]], fingerprint: s
                     sums[site.name], counts[site.name] = sums[site.name] + total, counts[site.name] + count
             site.data = None
     if not samples:
-        raise ValueError("The reference is empty: its loader gave no batch.")
+        raise ValueError("The reference is empty: it has no batch.")
     return Reference({name: (sums[name] / counts[name]).numpy() for name in sums}, samples, fingerprint)
 
 
@@ -212,7 +187,7 @@ def _summed(data: Tensor, axes: Axes, mask: Any) -> tuple[Tensor, float]:
 
 
 def _reference_passes(
-    model: nn.Module, data: Any, layers: Selectors | None, request: Request
+    model: nn.Module, data: Any, layers: Selectors | None, request: Request, batch_size: int | None
 ) -> Iterator[Pass]:
     """A lone tensor, which may be a whole training set, is cut into parts that fit in memory."""
     parameters = parameter_names(model)
@@ -221,7 +196,7 @@ def _reference_passes(
         chosen = None if layers is None else chosen_sites(model, inputs, layers, request)
         return Pass(model, inputs, Keeper(parameters, chosen), request)
 
-    if isinstance(data, Tensor) and data.ndim > 1 and len(data) > 8:
+    if batch_size is None and isinstance(data, Tensor) and data.ndim > 1 and len(data) > 8:
         try:
             first: Pass | None = run(ModelInputs.of(data[:7]))
         except (RuntimeError, IndexError):  # the model, or scores=, counts on the batch's size
@@ -231,4 +206,6 @@ def _reference_passes(
             yield first
             yield from (run(ModelInputs.of(part)) for part in data[7:].split(size))
             return
-    yield from (run(each.inputs) for each in batches_of(data, model))
+    for part in parts_of(model, data, replace(request, to_labels=False), batch_size):
+        check_part(part, (whole := run(part.inputs)).layout.placements)
+        yield whole

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from effpath.capture.running import ModelInputs, evaluating
+from effpath.capture.running import evaluating
+from effpath.core.models import Model
 from effpath.core.selection import Selection
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
@@ -18,15 +19,13 @@ from effpath.walk.request import Request, Task
 
 
 @overload
-def extract(
-    model: nn.Module | Run, x: Any = None, *, rank: int | None = None, **options: Any
-) -> SamplePaths: ...
+def extract(model: Model | Run, x: Any = None, *, rank: int | None = None, **options: Any) -> SamplePaths: ...
 @overload
 def extract(
-    model: nn.Module | Run, x: Any = None, *, rank: Sequence[int], **options: Any
+    model: Model | Run, x: Any = None, *, rank: Sequence[int], **options: Any
 ) -> tuple[SamplePaths, ...]: ...
 def extract(  # type: ignore[misc]
-    model: nn.Module | Run,
+    model: Model | Run,
     x: Any = None,
     *,
     theta: float | None = None,
@@ -37,22 +36,25 @@ def extract(  # type: ignore[misc]
     direction: int | None = None,
     scores: Callable[[Any], Tensor] | None = None,
     start: str | None = None,
-    task: Task = "classification",
+    task: Task | None = None,
     positions: Any = None,
     shared: int | str | Sequence[int | str] | None = None,
+    class_names: Sequence[str] | None = None,
     batch_size: int | None = None,
     memory: float = DEFAULT_MEMORY,
+    progress: bool = False,
 ) -> SamplePaths | tuple[SamplePaths, ...]:
     """The effective path of each sample. The model runs in eval mode, and gets its own mode back.
 
     Args:
         model: An unedited model or, with no ``x``, a recording.
-        x: A tensor, a tuple of arguments or a mapping of keywords. It is copied to the model's device.
+        x: A tensor, array or data frame, a tuple of arguments, a mapping of keywords, or a loader of those or
+            of ``(x, labels)``. It is copied to the model's device. Labels and ids annotate the paths.
         theta: The share of each sum that its critical terms reach, in (0, 1]. The default is 0.5.
         select: Another variant of the method, in place of ``theta``.
         rank: 1 (the default) for the predicted class, 2 for the runner-up, and so on. Several ranks share
             one forward pass, and give a tuple of results.
-        target: The class to explain, or one for each sample, in place of ``rank``.
+        target: The class to explain, one for each sample, or ``"label"``, in place of ``rank``.
         against: Explain why this class and not others: ``"rest"``, ``"runner-up"``, a class, or one for each
             sample. By default the logit alone is explained, as in the paper.
         direction: +1 asks what raised the score, and -1 what lowered it. The default is a plain logit's own
@@ -61,13 +63,19 @@ def extract(  # type: ignore[misc]
         start: A layer to start at. Its neurons then take the place of the classes.
         task: What the outputs mean. ``"regression"`` gives a path for each output, ``"multi-label"`` for each
             predicted label, and ``"tokens"`` and ``"next-token"`` for each of ``positions``.
+            The default is the loaded model's or data's, and else ``"classification"``.
         positions: A number, a list, a row of them for each sample, or a mask. The default is every token but
             padding, and for ``"next-token"`` the last.
         shared: The positions or keywords of the inputs that all samples share, such as CLIP's prompts.
+        class_names: One name for each class, by default the loaded model's or data's. ``target`` and
+            ``against`` then take names too.
         batch_size: The most samples, along the inputs' first axis, for one forward pass.
         memory: The most bytes of activations to hold. A batch that needs more is split.
+        progress: Show a progress bar over a loader's batches.
     """
-    request = Request.of(
+    request = Request.about(
+        model,
+        x,
         theta=theta,
         select=select,
         rank=rank,
@@ -79,6 +87,7 @@ def extract(  # type: ignore[misc]
         task=task,
         positions=positions,
         shared=shared,
+        class_names=class_names,
     )
     if isinstance(model, Run):
         if x is not None:
@@ -87,9 +96,7 @@ def extract(  # type: ignore[misc]
         parts = list(from_recording(model, request))
     else:
         with evaluating(model) as inner:
-            extractor = Extractor(inner, request, batch_size, memory)
-            parts = list(extractor(ModelInputs.of(x, inner)))
-        request.check_samples(extractor.samples)
+            parts = list(Extractor(inner, request, batch_size, memory).over(x, progress))
     doubts = PathWarnings()
     for batch in (batch for part in parts for batch in part):
         doubts.note(batch)

@@ -5,22 +5,23 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
-from numbers import Integral
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from effpath.capture.batches import InputBatch, shown
 from effpath.capture.inputs import ModelInputs, cut_axis
 from effpath.capture.running import traced
 from effpath.capture.tracer import Tracer
+from effpath.core.class_indices import IGNORED, whole_numbers
 from effpath.core.errors import EffpathError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import input_tensors
 from effpath.core.structure import tensors
-from effpath.paths.batch import PathBatch
-from effpath.walk.batch_splitting import ADVICE, check_cut, listed_samples, mixes
+from effpath.paths.batch import PathBatch, checked_annotations
+from effpath.walk.batch_splitting import ADVICE, check_batch_size, check_part, mixes, parts_of, split
 from effpath.walk.batch_walks import BatchWalks
 from effpath.walk.plan import DataReleasedError
 from effpath.walk.request import Request
@@ -44,49 +45,57 @@ _known_limits: WeakKeyDictionary[nn.Module, dict[tuple[float, int | None], _Batc
 )
 
 
+def for_labels(request: Request, labels: Any) -> Request:
+    """Where tokens have labels and no positions were asked for, the labelled tokens are explained."""
+    if request.task != "tokens" or request.positions is not None or getattr(labels, "ndim", 0) != 2:
+        return request
+    return replace(request, positions=whole_numbers(labels, "label") != IGNORED)
+
+
+def _annotations(request: Request, samples: int, part: InputBatch) -> dict[str, Any]:
+    """A regression's labels are no classes, and neither are the neurons of a hidden layer."""
+    classes = request.task != "regression" and request.start is None
+    named = {"labels": part.labels, "class_names": request.class_names} if classes else {}
+    return checked_annotations(samples, None, **named, **part.about)
+
+
 class Extractor:
     """Extracts from one model, batch after batch, in parts that fit ``memory``. Use it inside ``evaluating``."""
 
     def __init__(self, model: nn.Module, request: Request, batch_size: int | None, memory: float) -> None:
-        if batch_size is not None and (not isinstance(batch_size, Integral) or batch_size < 1):
-            raise ValueError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
+        check_batch_size(batch_size)
         if not memory > 0:
             raise ValueError(f"memory is a number of bytes above 0, not {memory!r}.")
         self.model, self.request = model, request
         self.fingerprint = model_fingerprint(model)
         self.samples = 0
-        """How many samples the latest batch has had so far."""
+        """The number of the sample that comes next."""
         self._batch_size, self._memory = batch_size, memory
         self._window = None if request.start is not None else request.select.depth
         self._limits = _known_limits.setdefault(model, {}).setdefault((memory, self._window), _BatchLimits())
 
-    def __call__(self, inputs: ModelInputs, first: int = 0) -> Iterator[list[PathBatch]]:
-        """For each part of a batch, the paths of each rank."""
-        shared = self.request.shared
-        most = self._batch_size
-        if most and (items := listed_samples(self.model, inputs, self.request, most)):
-            for low in range(0, items, most):
-                yield from self._part(inputs.items(low, low + most, items, shared), first + low, None)
-            return
-        shape = self._shape(inputs)
-        axis = self._limits.axis if self._limits.axis < len(shape) else 0
-        samples = shape[axis]
+    def over(self, data: Any, progress: bool = False) -> Iterator[list[PathBatch]]:
+        """For each part of any input, the paths of each rank, with what the input says of their samples."""
+        self.samples = 0
+        for batch in parts_of(self.model, shown(data, "extract", progress), self.request):
+            yield from self(batch, self.samples)
+        self.request.check_samples(self.samples)
+
+    def __call__(self, batch: InputBatch | ModelInputs, first: int = 0) -> Iterator[list[PathBatch]]:
+        """The same for one batch, which ``first`` samples came before."""
+        batch = batch if isinstance(batch, InputBatch) else InputBatch(batch)
+        inputs, self.samples = batch.inputs, first
+        axis = self._limits.axis if self._limits.axis < len(self._shape(inputs)) else 0
         fitting = (
-            samples if inputs.uncuttable(shared) else self._limits.samples.get(self._key(inputs), samples)
+            None if inputs.uncuttable(self.request.shared) else self._limits.samples.get(self._key(inputs))
         )
-        size = min(self._batch_size or samples, fitting)
-        if size >= samples:
-            yield from self._part(inputs, first, None)
-            return
-        if size < fitting:  # where memory= sets the size, a whole batch has shown that it can be cut
-            check_cut(self.model, inputs, self.request, samples, axis)
-        for low in range(0, samples, size):
-            part = inputs.part(low, low + size, samples, axis, shared)
+        for part in split(self.model, batch, self.request, self._batch_size, axis, fitting):
             try:
-                yield from self._part(part, first + low, min(size, samples - low))
+                yield from self._part(part, self.samples)
             except (RuntimeError, IndexError) as error:
-                if len(tensors(inputs)) > 1 and not isinstance(error, EffpathError):
-                    error.add_note(f"effpath cut the inputs into parts of {size} of {samples} rows. {ADVICE}")
+                if part.rows and len(tensors(inputs)) > 1 and not isinstance(error, EffpathError):
+                    of = f"{part.rows} of {self._shape(inputs)[axis]}"
+                    error.add_note(f"effpath cut the inputs into parts of {of} rows. {ADVICE}")
                 raise
 
     def _shape(self, inputs: ModelInputs) -> tuple[int, ...]:
@@ -99,35 +108,35 @@ class Extractor:
         axes = (cut_axis(each, samples, axis) for each in tensors(inputs.own(self.request.shared)))
         return (shape[:axis] + shape[axis + 1 :], *axes)
 
-    def _part(self, inputs: ModelInputs, first: int, expected: int | None) -> Iterator[list[PathBatch]]:
-        request = self.request
-        budget = math.inf if expected == 1 else self._memory
+    def _part(self, part: InputBatch, first: int) -> Iterator[list[PathBatch]]:
+        request, inputs = self.request, part.inputs
+        budget = math.inf if part.rows == 1 else self._memory
         tracer, output = traced(self.model, inputs, self._window, budget, request.shared)
         if tracer.overflowed:
             if self._learn_limit(inputs, tracer, output):
-                yield from self(inputs, first)
+                yield from self(part, first)
                 return
             tracer, output = traced(self.model, inputs, self._window, shared=request.shared)
         try:
             plan = request.plan(tracer, output)
         except DataReleasedError:
             self._window = None
-            yield from self._part(inputs, first, expected)
+            yield from self._part(part, first)
             return
-        moved = plan.layout.listed or (plan.samples > 1 and plan.batch_axis != self._limits.axis)
-        if expected is not None and (plan.samples != expected or moved):
-            raise ValueError(
-                "batch_size= splits the inputs' first axis, which is not this model's batch axis. "
-                "Use memory=, which finds the batch axis, or split the batch yourself."
-            )
+        check_part(part, plan.layout, self._limits.axis)
         keys = input_keys(inputs.own(request.shared), plan.layout)
-        answers = BatchWalks(plan, request.part(first, plan.samples), inputs.kwargs.get("attention_mask"))
+        answers = BatchWalks(
+            plan,
+            for_labels(request.part(first, plan.samples, part.labels), part.labels),
+            inputs.kwargs.get("attention_mask"),
+        )
         pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
         self.samples = first + plan.samples
+        known = _annotations(request, plan.samples, part)
         del plan, output, answers
         tracer.trace.release()
         for found in pieces:
-            yield [each.numbered_from(first) for each in found]
+            yield [each.numbered_from(first).annotated_by_sample(known, first) for each in found]
 
     def _learn_limit(self, inputs: ModelInputs, tracer: Tracer, output: Any) -> bool:
         """Whether the batch can be cut to fit. Its pass went on without keeping anything, and so measured its cost."""

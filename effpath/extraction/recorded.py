@@ -21,7 +21,11 @@ def from_recording(
     """
     first = 0
     for batch, tracer, output in run.traced_batches():
-        mine = request.part(first, batch.samples) if for_batch is None else for_batch(batch)
+        mine = (
+            request.part(first, batch.samples, batch.annotations.get("labels"))
+            if for_batch is None
+            else for_batch(batch)
+        )
         try:
             plan = mine.plan(tracer, output)
         except DataReleasedError:
@@ -38,8 +42,12 @@ def from_recording(
         pieces = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
         del plan, output, answers
         tracer.trace.release()
+        known = {
+            **batch.annotations,
+            "class_names": request.class_names or batch.annotations.get("class_names"),
+        }
         for found in pieces:
-            yield [each.numbered_from(first).annotated_by_sample(batch.annotations, first) for each in found]
+            yield [each.numbered_from(first).annotated_by_sample(known, first) for each in found]
         first += batch.samples
     if not first:
         raise NotRecordedError("The recording has no batches: the model was not called inside the block.")

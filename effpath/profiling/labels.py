@@ -8,32 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from effpath.capture.running import ModelInputs
 from effpath.core.class_indices import IGNORED, by_position, whole_numbers
 from effpath.paths.batch import PathBatch, checked_annotations
 from effpath.walk.request import Request
-
-_ABOUT = ("ids", "thumbnails", "tokens")
-
-
-def labelled(item: Any) -> tuple[ModelInputs, Any, Mapping[str, Any]]:
-    """A loader's item as the model's inputs, the labels, and what else it says about each sample."""
-    if isinstance(item, Mapping) and (key := next((k for k in ("labels", "label") if k in item), None)):
-        return ModelInputs.of({name: value for name, value in item.items() if name != key}), item[key], {}
-    listed = isinstance(item, tuple | list)
-    described = listed and len(item) == 3 and isinstance(item[2], Mapping) and set(item[2]) <= set(_ABOUT)
-    if not (described or (listed and len(item) == 2)) or item[1] is None:
-        found = f"{len(item)} items" if listed else f"a {type(item).__name__}"
-        raise ValueError(
-            f"The loader must yield (x, labels), and yielded {found}. Put several inputs in a tuple."
-        )
-    return ModelInputs.of(item[0]), item[1], item[2] if described else {}
 
 
 def request_for(request: Request, guess_task: bool, labels: Any) -> Request:
     """The request for one batch, whose labels say which classes or positions need a path."""
     if request.task == "regression":
         return request
+    if labels is None:
+        raise ValueError(
+            "The loader must yield (x, labels), and yielded no labels. Put several inputs in a tuple."
+        )
     rows = whole_numbers(labels, "label")
     if request.per_token:
         if rows.ndim != 2:

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from effpath.capture.batches import batch_of, batches_of, is_loader
 from effpath.capture.running import ModelInputs, evaluating
+from effpath.core.class_indices import by_name
 from effpath.core.errors import NotRecordedError
+from effpath.core.models import Model
 from effpath.core.selection import Selection
 from effpath.core.structure import tensors
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
@@ -24,7 +27,7 @@ from effpath.paths.counts import checked_units
 from effpath.paths.examples import DEFAULT_EXAMPLES, illustrated
 from effpath.paths.layers import UNITS, Unit
 from effpath.profiling.distributed import Processes
-from effpath.profiling.labels import annotated, labelled, request_for
+from effpath.profiling.labels import annotated, request_for
 from effpath.profiling.parts import Parts
 from effpath.recording.run import Batch, Run
 from effpath.store.files import IfExists
@@ -33,8 +36,8 @@ from effpath.walk.request import Request, Task
 
 
 def profile(
-    model: nn.Module | Run,
-    loader: Iterable[Any] | None = None,
+    model: Model | Run,
+    loader: Any = None,
     *,
     theta: float | None = None,
     select: Selection | None = None,
@@ -57,7 +60,8 @@ def profile(
     Args:
         model: An unedited model or, with no ``loader``, a recording that has labels.
         loader: Yields ``(x, labels)``, or a mapping of keywords that has ``"labels"``. A third item
-            may map ``"ids"``, ``"thumbnails"`` or ``"tokens"`` to an entry for each sample.
+            may map ``"ids"``, ``"thumbnails"`` or ``"tokens"`` to an entry for each sample. One such batch, or
+            a data frame with a ``"label"`` column, serves as well.
         theta, select, against, scores, shared: As for ``extract``.
         task: As for ``extract``. Labels that are rows of 0s and 1s mean ``"multi-label"``. For tokens, labels
             are [sample, position], with -100 where there is none; for ``"next-token"`` they are the tokens
@@ -73,17 +77,24 @@ def profile(
         shard: Under ``torchrun``, share the batches among the processes. Each must then make this call.
         progress: Show a progress bar.
     """
-    request = Request.of(
+    request = Request.about(
+        model,
+        loader,
         theta=theta,
         select=select,
         against=against,
         scores=scores,
-        task=task or "classification",
+        task=task,
         shared=shared,
+        class_names=class_names,
     )
     if getattr(request.against, "ndim", 0):
         raise ValueError('profile takes one contrast for all samples: "rest", "runner-up" or one class.')
-    asked, doubts = partial(request_for, request, task is None), PathWarnings()
+    asked, doubts = (
+        partial(request_for, request, task is None and request.task == "classification"),
+        PathWarnings(),
+    )
+    class_names, task = request.class_names, request.task  # type: ignore[assignment]
 
     def to_count(batches: list[PathBatch]) -> list[PathBatch]:
         for batch in batches:
@@ -114,13 +125,18 @@ def profile(
             extractor = Extractor(inner, request, None, memory)
             parts.check_settings(extractor.fingerprint, request.select)
             # A collate function gives None for a batch of which no sample could be read.
-            batches = (item for item in bar(processes.share(loader)) if item is not None)
-            for inputs, labels, about in map(labelled, batches):
-                parts.offer((inputs, labels), partial(extracted, inputs, labels, about))
+            items = (item for item in bar(processes.share(_as_loader(loader, inner))) if item is not None)
+            for each in (batch_of(item, inner) for item in items):
+                labels = by_name(each.labels, "label", class_names)
+                parts.offer((each.inputs, labels), partial(extracted, each.inputs, labels, each.about))
     classes = parts.finish()
     doubts.warn()
     _report_empty(classes)
     return classes
+
+
+def _as_loader(data: Any, model: nn.Module) -> Iterable[Any]:
+    return data if is_loader(data) else batches_of(data, model, labelled=True)
 
 
 def _labels_of(batch: Batch, task: str | None) -> Any:

@@ -42,7 +42,7 @@ class Plan:
     def __init__(
         self, trace: Trace, scores: Value, select: Selection, hidden: bool, per_token: bool = False
     ) -> None:
-        self.select, self.hidden, self._scores = select, hidden, scores
+        self.trace, self.select, self.hidden, self._scores = trace, select, hidden, scores
         self.layout = find_samples(trace, scores, hidden, per_token)
         self.samples, self.batch_axis = self.layout.count, self.layout.axis
         if scores.holders() is None:

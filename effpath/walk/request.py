@@ -9,10 +9,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from effpath.capture.inputs import is_frame
 from effpath.capture.tracer import Tracer
-from effpath.core.class_indices import whole_numbers
+from effpath.core.class_indices import by_name, whole_numbers
 from effpath.core.selection import Selection, chosen
 from effpath.paths.batch import STANDING_ALONE
 from effpath.walk.plan import Plan
@@ -43,6 +44,20 @@ class Request:
     """The positions or keywords of the inputs that all samples share. ``None`` if the caller did not say."""
     old_contrast: bool = False
     """Whether a lost contrast keeps one term, to match stored paths: see ``Origin.old_contrast``."""
+    to_labels: bool = False
+    """Whether each sample's label is its target, which ``part`` then sets."""
+    class_names: Sequence[str] | None = None
+
+    @staticmethod
+    def about(model: Any, data: Any, **options: Any) -> Request:
+        """``Request.of``, with the task and the classes' names that the data or a loaded model knows."""
+        knowing = [data] if isinstance(model, nn.Module) else [data, model]
+        own_scores = options.get("scores") is not None or options.get("start") is not None
+        for name in ("task", "class_names"):
+            if options.get(name) is None and not own_scores:
+                known = (getattr(each, name, None) for each in knowing if not is_frame(each))
+                options[name] = next((each for each in known if each is not None), None)
+        return Request.of(**options | {"task": options.get("task") or "classification"})
 
     @staticmethod
     def of(
@@ -58,6 +73,7 @@ class Request:
         task: str = "classification",
         positions: Any = None,
         shared: int | str | Iterable[int | str] | None = None,
+        class_names: Sequence[str] | None = None,
     ) -> Request:
         if task not in get_args(Task):
             raise ValueError(f"task must be one of {', '.join(map(repr, get_args(Task)))}, not {task!r}.")
@@ -73,17 +89,20 @@ class Request:
             raise ValueError(
                 f"Pass start= or task={task!r}, not both: a hidden layer's neurons have no task."
             )
+        to_labels = isinstance(target, str) and target == "label"
         request = Request(
             chosen(theta, select),
             _checked_ranks(rank, target, task),
-            None if target is None else whole_numbers(target, "target"),
+            None if target is None or to_labels else _classes(target, "target", class_names),
             None if direction is None else int(direction),
             scores,
             start,
-            _checked_contrast(against, task),
+            _checked_contrast(against, task, class_names),
             task,
             None if positions is None else whole_numbers(positions, "positions"),
             _checked_shared(shared),
+            to_labels=to_labels,
+            class_names=class_names,
         )
         if positions is not None and not request.per_token:
             raise ValueError('positions= needs task="tokens" or task="next-token".')
@@ -110,11 +129,17 @@ class Request:
         given = {"target": (self.target, 1), "against": (self.against, 1), "positions": (self.positions, 2)}
         return {name: rows for name, (rows, axes) in given.items() if getattr(rows, "ndim", 0) >= axes}
 
-    def part(self, first: int, samples: int) -> Request:
-        """The request for ``samples`` of the samples, counted from ``first``."""
+    def part(self, first: int, samples: int, labels: Any = None) -> Request:
+        """The request for ``samples`` of the samples, counted from ``first``, which have these ``labels``."""
         rows: dict[str, Any] = {k: v[first : first + samples] for k, v in self._per_sample().items()}
         if any(len(each) < samples for each in rows.values()):
             self.check_samples(first + samples)
+        if self.to_labels:
+            if labels is None:
+                raise ValueError(
+                    'target="label" needs labels: pass a loader of (x, labels), or the labels as target=.'
+                )
+            rows |= {"target": whole_numbers(labels, "label"), "to_labels": False}
         return replace(self, **rows)
 
     def check_samples(self, samples: int) -> None:
@@ -142,18 +167,22 @@ def _checked_ranks(rank: Any, target: Any, task: str) -> tuple[int | None, ...]:
     return tuple(map(int, ranks))
 
 
-def _checked_contrast(against: Any, task: str) -> Any:
+def _classes(given: Any, name: str, class_names: Sequence[str] | None) -> Tensor:
+    return whole_numbers(by_name(given, name, class_names), name)
+
+
+def _checked_contrast(against: Any, task: str, class_names: Sequence[str] | None) -> Any:
     if against is None:
         return None
-    if not isinstance(against, str):
-        classes = whole_numbers(against, "against")
+    if not isinstance(against, str) or against not in _NAMED_CONTRASTS:
+        if isinstance(against, str) and class_names is None:
+            raise ValueError(
+                f'against must be "rest", "runner-up", a class index or one for each sample, not {against!r}.'
+            )
+        classes = _classes(against, "against", class_names)
         if classes.dtype == torch.bool and not classes.ndim:
             raise ValueError(f'against must be a class, "rest" or "runner-up", not {against!r}.')
         return classes
-    if against not in _NAMED_CONTRASTS:
-        raise ValueError(
-            f'against must be "rest", "runner-up", a class index or one for each sample, not {against!r}.'
-        )
     if task not in STANDING_ALONE:
         return against
     if against == "runner-up":

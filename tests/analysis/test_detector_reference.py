@@ -210,10 +210,9 @@ def test_mistakes_are_named():
         return lambda: effpath.Detector(model, data.classes, reference=reference)
 
     for message, mistake in [
-        (r"pass \[\(x, labels\)\]", made(x)),
-        (r"pass \[\(x, labels\)\]", made((x, y))),
+        (r"must yield \(x, labels\)", made(x)),
         (r"must yield \(x, labels\)", made(DataLoader(x, 8))),
-        ("reference is empty", made([])),
+        ("loader is empty", made([])),
         ("39 labels for 40 samples", made([(x, y[1:])])),
         ("outside the 10 classes", made([(x, y + 1)])),
         ("predicts 0 of the 40", made([(x, (y + 1) % 10)])),

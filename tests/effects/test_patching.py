@@ -70,12 +70,6 @@ def test_wrong_units_are_refused(units, error, words):
         effpath.patch(convnet(), images(), units)
 
 
-@pytest.mark.parametrize("function", ["patch", "ablate"])
-def test_a_loader_is_refused(function):
-    with pytest.raises(TypeError, match=f"{function} takes one batch, not a DataLoader"):
-        getattr(effpath, function)(convnet(), torch.utils.data.DataLoader(images()), {"first": [0]})
-
-
 def test_a_baseline_is_not_forgotten():
     model, x = convnet(), images()
     with pytest.raises(ValueError, match="found with baseline="):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from effpath.capture.batches import batches_of
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import MismatchError
-from effpath.effects.batches import is_loader
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import PathBatch
@@ -48,13 +48,7 @@ def input_batches(x: Any, model: nn.Module) -> Iterator[ModelInputs]:
     """The batches of a loader without their labels, or ``x`` as the one batch."""
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"A detector takes samples, not a file's name. Pass effpath.load({str(x)!r}).")
-    if isinstance(x, ModelInputs) or not is_loader(x):
-        yield x if isinstance(x, ModelInputs) else ModelInputs.of(x, model)
-        return
-    for item in (each for each in x if each is not None):  # a collate function may give None for no samples
-        if isinstance(item, Mapping):
-            item = {name: each for name, each in item.items() if name not in ("labels", "label")}
-        yield ModelInputs.of(item[0] if isinstance(item, tuple | list) else item, model)
+    return (batch.inputs for batch in batches_of(x, model))
 
 
 def _stored_paths(x: Any) -> SamplePaths | None:

@@ -20,17 +20,18 @@ most features and each says little, so beside these the logistic regression pena
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from effpath.analysis.detection import neighbours as detector_neighbours
 from effpath.analysis.detection.neighbours import Neighbours
 from effpath.analysis.detection.values import Values, small_parts
+from effpath.capture.batches import InputBatch, batches_of
 from effpath.capture.inputs import ModelInputs
 from effpath.core.class_indices import class_indices, whole_numbers
 from effpath.core.errors import MismatchError
@@ -38,7 +39,6 @@ from effpath.effects.circuit_data import Reference
 from effpath.effects.circuit_sets import Circuits
 from effpath.effects.circuits import circuits
 from effpath.effects.stand_ins import reference_of
-from effpath.profiling.labels import labelled
 from effpath.walk.request import Request
 
 MARGINS = ("margin", "margin's logarithm")
@@ -74,17 +74,20 @@ class CleanReference:
         cls, model: nn.Module, loader: Any, request: Request, outputs: int, batch_size: int | None
     ) -> CleanReference:
         """Two passes over ``loader``: one for the units' means, and one for the rest. Use it inside ``evaluating``."""
-        _check_loader(loader)
         loader = list(loader) if isinstance(loader, Iterator) else loader
 
         def labelled_parts() -> Iterator[tuple[ModelInputs, np.ndarray]]:
-            for inputs, given, _ in (labelled(item) for item in loader if item is not None):
+            for batch in batches_of(loader, model, labelled=True):
+                if (given := batch.labels) is None:
+                    raise ValueError(
+                        "The loader in reference= must yield (x, labels), and yielded no labels."
+                    )
                 samples = len(torch.atleast_1d(whole_numbers(given, "label")))
                 truth = class_indices(given, "label", samples, outputs).numpy()
-                for part, rows in small_parts(model, inputs, samples, request, batch_size):
+                for part, rows in small_parts(model, batch.inputs, samples, request, batch_size):
                     yield part, truth[rows]
 
-        parts = ((part.kwargs or part.args,) for part, _ in labelled_parts())
+        parts = (InputBatch(part) for part, _ in labelled_parts())
         stand_ins = reference_of(model, parts, None, request)
         assert stand_ins is not None
         labels, keys, values = [], [], defaultdict(list)
@@ -201,15 +204,6 @@ def _length(rows: np.ndarray) -> np.ndarray:
 def _by_class(rows: Mapping[int, np.ndarray], classes: np.ndarray) -> np.ndarray:
     nothing = np.zeros_like(next(iter(rows.values())))
     return np.stack([rows.get(each, nothing) for each in classes.tolist()]).astype(np.float32)
-
-
-def _check_loader(loader: Any) -> None:
-    batch = isinstance(loader, tuple | list) and any(isinstance(each, Tensor) for each in loader)
-    if batch or isinstance(loader, Tensor | np.ndarray | Mapping | str) or not isinstance(loader, Iterable):
-        raise TypeError(
-            f"reference must be a loader of clean inputs with their labels, not this {type(loader).__name__}. "
-            "For one batch, pass [(x, labels)]."
-        )
 
 
 def _keys(found: Circuits) -> np.ndarray:

@@ -13,8 +13,7 @@ from effpath.analysis.path_units import check_fits, enterable, strengths, unit_l
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.activation_sites import Site
-from effpath.effects.batches import one_batch
-from effpath.effects.patching import Edit, Patcher
+from effpath.effects.patching import Edit, Patcher, patchers
 from effpath.effects.stand_ins import check_one_kind
 from effpath.effects.unit_set import UnitSet, as_mask
 from effpath.paths.base import Path
@@ -60,21 +59,25 @@ def ablate(
         raise TypeError(
             f"ablate takes paths or mappings, not {type(wrong[0]).__name__}. For circuits, use effpath.patch."
         )
-    inputs, request = one_batch(x, model, "ablate"), Request.of(scores=scores)
+    request, found = Request.of(scores=scores), []
     with evaluating(model) as inner:
-        if unit == "weight":
-            return without_weights(inner, inputs, request, listed, one, keep, names)
-        patcher = Patcher(inner, inputs, request)
-        if not one and len(listed) != patcher.samples:
-            raise ValueError(
-                f"There are {len(listed)} paths for {patcher.samples} samples: give one each, or one."
+        for patcher, mine in patchers(inner, x, request, listed, one, baseline):
+            mine = mine[:1] if one else mine
+            if unit == "weight":
+                found.append(without_weights(inner, patcher.inputs, request, mine, one, keep, names))
+                continue
+            each = [_chosen(path, i, patcher, unit, names) for i, path in enumerate(mine)]
+            each *= patcher.samples if one else 1
+            if unit == "neuron":
+                found.append(patcher.scores_of(patcher.edited(_neuron_edits(patcher, each, keep))))
+                continue
+            reference = patcher.prepare(
+                [name for chosen in each for name in chosen], patcher.baseline, reference
             )
-        each = [_chosen(path, i, patcher, unit, names) for i, path in enumerate(listed)]
-        each *= patcher.samples if one else 1
-        if unit == "neuron":
-            return patcher.scores_of(patcher.edited(_neuron_edits(patcher, each, keep)))
-        patcher.prepare([name for chosen in each for name in chosen], baseline, reference)
-        return patcher.scores_of(patcher.replaced([UnitSet.of(chosen, inner) for chosen in each], keep))
+            found.append(
+                patcher.scores_of(patcher.replaced([UnitSet.of(chosen, inner) for chosen in each], keep))
+            )
+    return torch.cat(found)
 
 
 def _chosen(

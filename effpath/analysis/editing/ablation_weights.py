@@ -38,10 +38,6 @@ def without_weights(
     with observing(model, editor):
         tracer, output = traced(model, inputs)
         plan = request.plan(tracer, output)
-        if not shared and len(paths) != plan.samples:
-            raise ValueError(
-                f"There are {len(paths)} paths for {plan.samples} samples: give one each, or one."
-            )
         tracer.trace.release()
         rows = []
         for i, path in enumerate(paths):

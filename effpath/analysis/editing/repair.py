@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from effpath.analysis.editing.switching import chosen_units, held_at, switch_off
-from effpath.capture.running import ModelInputs, evaluating
+from effpath.capture.batches import batches_of
+from effpath.capture.running import evaluating
 from effpath.core.errors import NonFiniteError
 from effpath.effects.activation_sites import SiteFinder
 from effpath.effects.passes import Pass
@@ -58,8 +59,8 @@ def choose_repair(
     clean predictions that differ from the model's.
 
     Args:
-        attacked: One batch of inputs that bear the trigger, and do not belong to ``target``.
-        clean: One batch of ordinary inputs. They need no labels.
+        attacked: Inputs that bear the trigger, and do not belong to ``target``.
+        clean: Ordinary inputs. They need no labels.
         units: The candidates, in any form that ``switch_off`` takes, such as the first rows of a table from
             ``differences``. Each takes a few passes.
         target: The class that the trigger leads to.
@@ -74,6 +75,7 @@ def choose_repair(
         neurons = "neuron" in set(units.get("kind", ()))
         layers = list(UnitSet.of(units, model).layers) if neurons else None
         means = reference_of(inner, reference, layers, request)
+        attacked, clean = (list(batches_of(each, inner)) for each in (attacked, clean))
     usual = _log_probabilities(model, clean, request)
     if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= target < usual.shape[1]:
         raise ValueError(f"target is one of the model's classes, 0 to {usual.shape[1] - 1}, not {target!r}.")
@@ -120,8 +122,8 @@ def _greedily(without: Callable[[list[int]], _Outcome], count: int, until: float
 
 def _log_probabilities(model: nn.Module, x: Any, request: Request) -> Tensor:
     with evaluating(model) as inner:
-        run = Pass(inner, ModelInputs.of(x), SiteFinder({}), request)
-        logits = run.logits(run.layout.score_index(None)).cpu().double()
+        runs = (Pass(inner, each.inputs, SiteFinder({}), request) for each in x)
+        logits = torch.cat([run.logits(run.layout.score_index(None)).cpu().double() for run in runs])
     if not logits.isfinite().all():
         raise NonFiniteError("The model's scores hold NaN or infinity, so no repair can be chosen.")
     if logits.shape[1] == 1:  # a single logit is the log odds of class 1

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from effpath.analysis.editing.weight_edits import WeightEdits
+from effpath.capture.batches import first_batch
 from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.lowering.sums import stored_order
 from effpath.capture.names import op_name
-from effpath.capture.running import ModelInputs, evaluating
+from effpath.capture.running import evaluating
 from effpath.core.errors import UnsupportedError, unknown_layer
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, SiteFinder
@@ -54,7 +55,7 @@ def switch_off(
     reference = held_at(wanted, reference)
     with evaluating(model) as inner:
         run, request = pass_of_any_task(
-            inner, ModelInputs.of(x), lambda: _Finder(parameter_names(inner)), scores
+            inner, first_batch(x, inner), lambda: _Finder(parameter_names(inner)), scores
         )
         finder = cast(_Finder, run.finder)
         editor = _WeightEditor(run, finder, WeightEdits(model))

@@ -17,11 +17,11 @@ from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, Tria
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.attribution import matching
-from effpath.effects.batches import is_loader, one_batch, parts_of
 from effpath.effects.circuit import Circuit
 from effpath.effects.patching import Patcher, own_reference
-from effpath.effects.stand_ins import check_one_kind, paired, reference_of
+from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.effects.units import UnitLayer
+from effpath.walk.batch_splitting import check_part, parts_of
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
 
@@ -62,10 +62,6 @@ def faithfulness(
         seed: For the random units, the wrong classes, and the order of units that tie.
     """
     check_one_kind(baseline, reference)
-    if is_loader(x):
-        raise TypeError(
-            "faithfulness takes a batch and no loader. A large batch can run in parts, with batch_size=."
-        )
     if unit not in (None, "channel", "head"):
         raise ValueError(f'unit must be "channel", "head" or None, not {unit!r}.')
     asked = np.ravel(shares)
@@ -77,12 +73,12 @@ def faithfulness(
     if isinstance(first := explanation.first, Circuit):
         reference = own_reference(first, baseline, reference)
     request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
-    inputs, generator = one_batch(x, model, "faithfulness"), torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     with evaluating(model) as inner:
         parts: list[ScoredBatch] = []
-        for batch in parts_of(inner, inputs, paired(inner, inputs, baseline), batch_size, request):
+        for batch in parts_of(inner, x, request, batch_size, baseline):
             patcher = Patcher(inner, batch.inputs, request)
-            batch.check(patcher.layout)
+            check_part(batch, patcher.layout.placements)
             done = parts[-1].span.stop if parts else 0
             if explanation.per == "sample" and len(explanation.found) < done + patcher.samples:
                 raise _miscounted(explanation, f"at least {done + patcher.samples}")
@@ -92,7 +88,7 @@ def faithfulness(
         ranked = _ranked_layers(explanation, parts, unit, layers)
         names = [layer.name for layer in ranked]
         own_layers = isinstance(first, Circuit) and first.settings.own_layers
-        means = reference_of(inner, reference, first.layers if own_layers else None, request)
+        means = reference_of(inner, reference, first.layers if own_layers else None, request, batch_size)
 
         settled = _joined([part.request for part in parts])
         outputs = parts[0].patcher.layout.outputs

@@ -129,8 +129,7 @@ class JudgedExplanation:
         if isinstance(first, Circuit):
             layers = first.layers if first.settings.own_layers else None
             jobs = (
-                (CircuitJob(request, False, first.settings.steps, layers), x, other)
-                for x, other, request in parts
+                (CircuitJob(request, first.settings.steps, layers), x, other) for x, other, request in parts
             )
             found = Circuits(each for job, x, other in jobs for each in job.run(model, x, other, reference))
             circuits = [found.mean()] * len(found) if self.per == "all" else found
