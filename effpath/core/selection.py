@@ -105,7 +105,7 @@ class LastLayers(Selection):
     def __post_init__(self) -> None:
         if not isinstance(self.count, Integral) or self.count < 1:
             raise ValueError(f"count must be a whole number, 1 or more, not {self.count!r}.")
-        if not isinstance(self.select, Selection) or self.select.depth:
+        if not isinstance(self.select, Cumulative | Absolute | Forward | Hybrid):
             raise TypeError(f"select must be Cumulative, Absolute, Forward or Hybrid, not {self.select!r}.")
         object.__setattr__(self, "count", int(self.count))
 
@@ -115,6 +115,46 @@ class LastLayers(Selection):
     @property
     def depth(self) -> int:
         return self.count
+
+
+RULES = ("gradient", "relp", "attnlrp")
+
+
+def checked_rule(rule: str) -> str:
+    if rule not in RULES:
+        raise ValueError(f"rule must be one of {', '.join(map(repr, RULES))}, not {rule!r}.")
+    return rule
+
+
+@dataclass(frozen=True)
+class Relevance(Selection):
+    """The ``neurons`` of largest effect on the score, in place of the paper's walk. Use it for transformers.
+
+    An effect is a neuron's gradient under a backward rule, times its value less its stand-in.
+
+    Args:
+        neurons: How many critical neurons each sample has, in the whole model.
+        rule: ``"relp"``, ``"attnlrp"`` or ``"gradient"``. By default, what measured best for the kind of model.
+        synapses: Whether to measure the synapses too: all, or those into this many of the strongest neurons.
+        steps: Average the gradient over this many points between the stand-in's input and the sample's.
+    """
+
+    neurons: int = 200
+    rule: str | None = field(default=None, kw_only=True)
+    synapses: bool | int = field(default=False, kw_only=True)
+    steps: int = field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("neurons", "steps"):
+            if not isinstance(count := getattr(self, name), Integral) or isinstance(count, bool) or count < 1:
+                raise ValueError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+            object.__setattr__(self, name, int(count))
+        if not isinstance(self.synapses, Integral) or self.synapses < 0:
+            raise ValueError(f"synapses must be True, False or a number of neurons, not {self.synapses!r}.")
+        if not isinstance(self.synapses, bool):
+            object.__setattr__(self, "synapses", int(self.synapses))
+        if self.rule is not None:
+            checked_rule(self.rule)
 
 
 def chosen(theta: float | None, select: Selection | None) -> Selection:
@@ -141,7 +181,9 @@ def from_json(plain: Any) -> Any:
         return {name: from_json(choice) for name, choice in plain}
     if not isinstance(plain, dict):
         return plain
-    variants = {kind.__name__: kind for kind in (Cumulative, Absolute, Forward, Hybrid, LastLayers)}
+    variants = {
+        kind.__name__: kind for kind in (Cumulative, Absolute, Forward, Hybrid, LastLayers, Relevance)
+    }
     return variants[plain["variant"]](**{k: from_json(v) for k, v in plain.items() if k != "variant"})
 
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from effpath.capture.forward import Call, ForwardPass, Observer
+from effpath.capture.names import children
 from effpath.capture.tracer import Tracer
 from effpath.core.structure import map_tensors, tensors
+from effpath.effects.neurons import could_be_neurons, handed_to_weights
 from effpath.trace import Step, Value
 
 Key = tuple[str, int]
@@ -87,11 +89,14 @@ class SiteFinder(Observer):
     """Finds the sites of a pass, and shows each to ``touch``. ``chosen`` names sites to take instead of the usual."""
 
     takes_over = True
+    finds_neurons = False
 
     def __init__(self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None = None) -> None:
         self.sites: list[Site] = []
         self.own_tracer = Tracer(window=0)
         self.parameters, self.chosen = parameters, chosen
+        self.neurons: list[Site] = []
+        """With ``finds_neurons``, the layers of neurons. During the pass, all that could be."""
         self.made_by: dict[Value, Key] = {}
         self.logits: dict[Value, Any] = {}
         """For the input of each recent softmax or sigmoid, a function that gives its tensor."""
@@ -112,13 +117,31 @@ class SiteFinder(Observer):
                 continue
             self.made_by.setdefault(value.base, (call.name, number))
             self._note_closing(value, tensor, call)
-            if forward.open_calls and (site := self._site((call.name, number), value, made, call)):
-                if len(call.layers) == len(outputs):
-                    site.named_by = call.layers[number]
+            if not forward.open_calls:
+                continue
+            if site := self._site((call.name, number), value, made, call):
                 self.sites.append(site)
-                if (new := self.touch(site, tensor, call)) is not tensor:
-                    tracer.bind(new, value)
-                    call.output = map_tensors(lambda each: new if each is tensor else each, call.output)  # noqa: B023
+            elif self.finds_neurons and value.base.step in made and could_be_neurons(call, made, tracer):
+                self.neurons.append(site := Site((call.name, number), "channel", value, value.base.step))
+                if (owner := call.owner) and owner.module is not None and not children(owner.module):
+                    site.given_name = owner.name
+            else:
+                continue
+            if len(call.layers) == len(outputs):
+                site.named_by = call.layers[number]
+            if (new := self.touch(site, tensor, call)) is not tensor:
+                tracer.bind(new, value)
+                call.output = map_tensors(lambda each: new if each is tensor else each, call.output)  # noqa: B023
+
+    def finish(self, forward: ForwardPass, output: Any) -> None:
+        """Keep the neurons that a weighted layer reads. An activation of several ops goes by its module's name."""
+        trace = self.own_tracer.trace
+        read = handed_to_weights(trace, {site.value.base for site in self.neurons}) if self.neurons else set()
+        for site in self.neurons:
+            site.data = site.data if site.value.base in read else None
+            if trace.outputs.get(site.given_name, site.value).base is not site.value.base:
+                site.given_name = ""
+        self.neurons = [site for site in self.neurons if site.value.base in read]
 
     def _site(self, key: Key, value: Value, made: Sequence[Step], call: Call) -> Site | None:
         site = site_of(key, value, made, self.own_tracer)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from effpath.capture.forward import Call
+from effpath.capture.forward import Call, ForwardPass
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Key, Site, SiteFinder
+from effpath.effects.backward_rules import Overwritten, attach, needs_preparing, prepared, rule_for
 from effpath.effects.matrices import FewRows, matrix_of
+from effpath.trace import Step
 
 Blend = Callable[[Site, Tensor], Tensor]
+Receiver = Callable[[Site, Tensor], bool | None]
 _WIDE = 16
 """A layer with this many outputs for each input is taken for a vocabulary."""
 
@@ -31,15 +35,17 @@ class _Watch(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Any, ...]:  # type: ignore[override]
-        if gradient is not None and context.receive is not None:
-            context.receive(gradient)
-        return gradient, None, None, None
+        stops = gradient is not None and context.receive is not None and context.receive(gradient)
+        return None if stops else gradient, None, None, None
 
 
 def watched(
-    tensor: Tensor, anchor: Tensor, in_place: bool, receive: Callable[[Tensor], None] | None = None
+    tensor: Tensor, anchor: Tensor, in_place: bool, receive: Callable[[Tensor], bool | None] | None = None
 ) -> Tensor:
-    """``tensor`` behind such a node, with no copy. After an in-place op the model may go on with the tensor itself."""
+    """``tensor`` behind such a node, with no copy. After an in-place op the model may go on with the tensor itself.
+
+    The gradient goes no further if ``receive`` returns true.
+    """
     with torch.autograd._unsafe_preserve_version_counter(tensor):  # the op before may have saved its output
         return _Watch.apply(tensor, anchor, in_place, receive)
 
@@ -52,11 +58,34 @@ class GradientWatcher(SiteFinder):
     """Watches every site. Without ``blend``, it keeps their values. With it, it blends each embedding's instead."""
 
     def __init__(
-        self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None
+        self,
+        parameters: Mapping[int, str],
+        chosen: Mapping[Key, str] | None,
+        blend: Blend | None,
+        rule: str = "gradient",
     ) -> None:
         super().__init__(parameters, chosen)
         self.anchor, self._blend = torch.zeros((), requires_grad=True), blend
-        self._receivers: list[Callable[[Site, Tensor], None]] = []
+        self._receivers: list[Receiver] = []
+        self._rule = rule
+        self._overwritten: Overwritten | None = None
+        self.uncovered: dict[Step, None] = {}
+        """The steps without a backward rule that a gradient has met."""
+
+    def wants(self, call: Call) -> bool:
+        return self._rule != "gradient" and call.function is not None and needs_preparing(call)
+
+    def enter(self, forward: ForwardPass, call: Call) -> None:
+        if self._rule != "gradient" and needs_preparing(call):
+            self._overwritten = prepared(call, self.own_tracer)
+
+    def ran(self, forward: ForwardPass, call: Call) -> None:
+        before, self._overwritten = self._overwritten, None
+        made = self.own_tracer.trace.steps[call.first_step :]
+        ruled = self._rule != "gradient" and forward.open_calls and made  # scores= is no part of the model
+        if ruled and (rule := rule_for(call, made, self.own_tracer, self._rule)):
+            attach(rule, call, before, partial(self.uncovered.setdefault, (call.layers or made)[-1]))
+        super().ran(forward, call)
 
     def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         if self._blend is None:
@@ -65,10 +94,15 @@ class GradientWatcher(SiteFinder):
             tensor.detach().copy_(self._blend(site, tensor.detach()))
         if not torch.is_grad_enabled():
             return tensor
-        source, matrix = self.weighted_input(site, call), matrix_of(site.value.step)
-        if source is not None and matrix is not None and len(matrix) > _WIDE * matrix.shape[1]:
-            tensor = FewRows.apply(source, tensor.detach(), matrix)
-        return self.watch(site, tensor, call)
+        return self.watch(site, self.with_few_rows(site, tensor, call), call)
+
+    def with_few_rows(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+        """A vocabulary's layer takes back only the rows that have a gradient."""
+        matrix = matrix_of(site.value.step)
+        if matrix is None or len(matrix) <= _WIDE * matrix.shape[1]:
+            return tensor
+        source = self.weighted_input(site, call)
+        return tensor if source is None else FewRows.apply(source, tensor.detach(), matrix)
 
     def weighted_input(self, site: Site, call: Call) -> Tensor | None:
         """The input of a call that is one weighted step and nothing else, if a gradient passes through it."""
@@ -81,10 +115,10 @@ class GradientWatcher(SiteFinder):
         receivers = self._receivers  # a node must not keep the finder, which keeps the graph
         return watched(tensor, self.anchor, is_in_place(tensor, call), lambda g: receivers[0](site, g))
 
-    def backward(self, logits: Tensor, seeds: Tensor, receive: Callable[[Site, Tensor], None]) -> None:
-        """Hand each site's gradient to ``receive``, last first. A site that has none is passed over."""
+    def backward(self, start: Any, seeds: Any, receive: Receiver, again: bool = False) -> None:
+        """Hand each site's gradient to ``receive``, last first. With ``again``, the graph is kept."""
         self._receivers[:] = [receive]
         try:
-            torch.autograd.grad(logits, self.anchor, seeds, allow_unused=True)
+            torch.autograd.grad(start, self.anchor, seeds, retain_graph=again, allow_unused=True)
         finally:
             self._receivers.clear()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from effpath.kernels.jit import Array
-from effpath.paths.layers import Layers, Level, Unit, checked_unit, compared
+from effpath.paths.layers import Layers, Level, Unit, compared
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -109,19 +109,22 @@ class Path(ABC):
         shape = info.output.size, info.sources[operand].size
         return sparse.csr_array((values[mine], (found.target[mine], found.source[mine])), shape=shape)
 
-    def size(self, *, unit: Unit = "synapse", layer: str | None = None) -> int:
+    def size(self, *, unit: Unit | None = None, layer: str | None = None) -> int:
         """How many units are on the path: in one layer, or in all weighted layers."""
+        unit = self.layer_table.unit_or_default(unit)
         names = self.layer_table.weighted if layer is None else (layer,)
-        return sum(len(self._keys(checked_unit(unit), self.layer_table.index(name))) for name in names)
+        return sum(len(self._keys(unit, self.layer_table.index(name))) for name in names)
 
-    def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> float:
+    def density(self, *, unit: Unit | None = None, layer: str | None = None) -> float:
         """Units on the path over all units: in one layer, or in all weighted layers."""
+        unit = self.layer_table.unit_or_default(unit)
         names = self.layer_table.weighted if layer is None else (layer,)
-        total = sum(self.layer_table.named(name).total(checked_unit(unit)) for name in names)
+        total = sum(self.layer_table.named(name).total(unit) for name in names)
         return self.size(unit=unit, layer=layer) / total if total else math.nan
 
-    def jaccard(self, other: Path, *, unit: Unit = "synapse", layer: str | None = None) -> float:
+    def jaccard(self, other: Path, *, unit: Unit | None = None, layer: str | None = None) -> float:
         """Units of both paths over units of either: in one layer, or in all weighted layers. NaN for none."""
+        unit = self.layer_table.unit_or_default(unit)
         both = either = 0
         for name in compared(self.layer_table, other.layer_table, unit, layer):
             mine, theirs = (path._keys(unit, path.layer_table.index(name)) for path in (self, other))
@@ -148,7 +151,7 @@ class Path(ABC):
         return build(self, level, threshold, max_edges)
 
     def _shown_units(self) -> tuple[Unit, ...]:
-        return ("neuron", "synapse", "weight")
+        return ("synapse", "neuron") if self.layer_table.by_relevance else ("neuron", "synapse", "weight")
 
     def _repr_html_(self) -> str:
         """In a notebook: the size of the path in each weighted layer."""

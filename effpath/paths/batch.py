@@ -20,6 +20,7 @@ from effpath.paths.layers import Layer, LayerOutput, Layers
 
 STANDING_ALONE = ("regression", "multi-label")
 """The tasks whose outputs do not compete."""
+_NO_NUMBERS = np.empty(0, np.float32)
 
 
 class LayerPaths(NamedTuple):
@@ -34,17 +35,30 @@ class LayerPaths(NamedTuple):
     contribution: Array
     weight: Array
     """Empty unless the layer is weighted."""
+    effect: Array = _NO_NUMBERS
+    """Only a relevance path has this and the next, for each neuron."""
+    stand_in: Array = _NO_NUMBERS
 
     @staticmethod
     def empty(samples: int) -> LayerPaths:
         offsets, index, real = np.zeros(samples + 1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32)
         return LayerPaths(offsets, index, real, offsets, index, index, real, index)
 
+    def part(self, offsets: Array, spans: Array, neurons: Array | slice, terms: Array | slice) -> LayerPaths:
+        """Some of the neurons and terms, under new offsets."""
+        neuron, activation, effect, stand_in = (
+            each[neurons] if len(each) else each
+            for each in (self.neuron, self.activation, self.effect, self.stand_in)
+        )
+        source, target, contribution, weight = (each[terms] if len(each) else each for each in self[4:8])
+        return LayerPaths(
+            offsets, neuron, activation, spans, source, target, contribution, weight, effect, stand_in
+        )
+
     def take(self, rows: Array) -> LayerPaths:
         offsets, neurons = keys.ranges(self.neuron_offsets, rows)
         spans, terms = keys.ranges(self.synapse_offsets, rows)
-        columns = (each[terms] if len(each) else each for each in self[4:])
-        return LayerPaths(offsets, self.neuron[neurons], self.activation[neurons], spans, *columns)
+        return self.part(offsets, spans, neurons, terms)
 
     @staticmethod
     def joined(parts: Sequence[LayerPaths]) -> LayerPaths:
@@ -60,11 +74,7 @@ class LayerPaths(NamedTuple):
     def row(self, row: int) -> LayerPaths:
         """One sample, without copying."""
         offsets, spans = self.neuron_offsets[row : row + 2], self.synapse_offsets[row : row + 2]
-        neurons, terms = slice(*offsets), slice(*spans)
-        columns = (each[terms] for each in self[4:])
-        return LayerPaths(
-            offsets - offsets[0], self.neuron[neurons], self.activation[neurons], spans - spans[0], *columns
-        )
+        return self.part(offsets - offsets[0], spans - spans[0], slice(*offsets), slice(*spans))
 
     def term_keys(self, layer: Layer, unit: str) -> Array:
         """The synapse, weight or graph edge that each term belongs to."""
@@ -218,6 +228,8 @@ class Origin:
     against: int | str | None = None
     """The contrast: a class, ``"rest"``, ``"runner-up"``, or ``"chosen"`` for a class given for each sample."""
     task: str = "classification"
+    stand_in: str | None = None
+    """For relevance paths: ``"baseline"``, ``"mean"`` or ``"zero"``."""
     old_contrast: bool = field(default=False, compare=False)
     """Whether a contrast with no positive total kept its largest term alone, as up to format version 2."""
 
@@ -288,6 +300,7 @@ class PathBatch:
         origin = self.origin
         if (
             origin.direction
+            or self.layers.by_relevance
             or origin.against is not None
             or origin.task in STANDING_ALONE
             or self.single_logit

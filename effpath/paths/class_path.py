@@ -21,7 +21,6 @@ from effpath.paths.layers import (
     Level,
     Unit,
     check_match,
-    checked_unit,
 )
 from effpath.paths.tally import ACTIVATION_SCALE, Tally, holding, local, stored_units
 
@@ -78,9 +77,10 @@ class ClassPath(Combinable):
         self.connected = connected
         self.layer_table, self._read = layers, cache(read)
 
-    def counts(self, layer: str, *, unit: Unit = "synapse") -> Array:
+    def counts(self, layer: str, *, unit: Unit | None = None) -> Array:
         """How many samples have each unit, in the order of ``synapses``, ``weights``, ``neurons`` or ``channels``."""
-        index = self.layer_table.index(layer, alias=checked_unit(unit) in ("neuron", "channel"))
+        unit = self.layer_table.unit_or_default(unit)
+        index = self.layer_table.index(layer, alias=unit in ("neuron", "channel"))
         return self._tally(unit, index).counts.astype(np.int64)
 
     def _tally(self, unit: str, layer: int) -> Tally:

@@ -21,7 +21,7 @@ from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.class_path import ClassPath, check_kept
 from effpath.paths.counts import Counter, Counts, Group, Grouping, Header, group_keys, merged_jobs
 from effpath.paths.examples import Examples
-from effpath.paths.layers import UNITS, Unit, checked_unit
+from effpath.paths.layers import UNITS, Unit
 from effpath.paths.results import ByClass
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
@@ -126,9 +126,10 @@ class ClassPaths(ByClass[ClassPath]):
             "These class paths keep no examples. Profile with examples=8, or use effpath.Examples.from_paths(paths)."
         )
 
-    def density(self, *, unit: Unit = "synapse", layer: str | None = None) -> Array:
+    def density(self, *, unit: Unit | None = None, layer: str | None = None) -> Array:
         """Each class's density: in one layer, or over all weighted layers."""
-        check_kept(checked_unit(unit), self.units)
+        unit = self.header.layers.unit_or_default(unit)
+        check_kept(unit, self.units)
         layers = self.header.layers
         numbers = [layers.index(name) for name in (layers.weighted if layer is None else (layer,))]
         total = sum(layers[number].total(unit) for number in numbers)
@@ -147,22 +148,23 @@ class ClassPaths(ByClass[ClassPath]):
         )
 
     def jaccard(
-        self, other: ClassPaths | None = None, *, unit: Unit = "synapse", layer: str | None = None
+        self, other: ClassPaths | None = None, *, unit: Unit | None = None, layer: str | None = None
     ) -> Array:
         """The Jaccard index of each two classes' unions: in one layer, or over all weighted layers.
 
         Rows are these classes, and columns those of ``other``, by default these again. Two empty paths give NaN.
         """
+        unit = self.header.layers.unit_or_default(unit)
         other = self if other is None else other
         for each in (self, other):
-            check_kept(checked_unit(unit), each.units)
+            check_kept(unit, each.units)
         return similarity.jaccard(self.counts, other.counts, unit, layer)
 
     def similarity(
         self,
         paths: SamplePath | Iterable[SamplePath],
         *,
-        unit: Unit = "synapse",
+        unit: Unit | None = None,
         measure: Literal["overlap", "likelihood"] = "overlap",
         against: Any = None,
     ) -> Similarity:
@@ -172,7 +174,8 @@ class ClassPaths(ByClass[ClassPath]):
         mean of log((count + 0.1) / samples in the class) over them. ``against`` is a class, or one for each
         path, and by default each path's target. A sample that the class counted is scored without itself.
         """
-        check_kept(checked_unit(unit), self.units)
+        unit = self.header.layers.unit_or_default(unit)
+        check_kept(unit, self.units)
         paths = SamplePaths.of(paths)
         if against is not None and np.ndim(against) == 0:
             against = [against] * len(paths)

@@ -18,6 +18,7 @@ from effpath.core.threads import in_threads
 from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.examples import Examples
 from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
+from effpath.paths.relevance import as_counted
 from effpath.paths.tally import EMPTY, LAYER_SHIFT, MEMBERS, Sum, Tally, stored_units, tally_batch
 
 Group = int | str
@@ -203,14 +204,15 @@ class Counter(Counts):
             group[~counted] = len(numbers)
         samples = np.bincount(group, minlength=len(numbers)).tolist()
         counts = dict(zip(numbers, samples)), dict(zip(numbers, seen))
-        self.note(Header(batch.layers, batch.origin, self._units, *counts, self._grouping))
+        units, batch = batch.layers.countable(self._units), as_counted(batch)
+        self.note(Header(batch.layers, batch.origin, units, *counts, self._grouping))
 
         def count(unit: str) -> int:
             tallies = zip(numbers, tally_batch(batch, unit, group, len(numbers) + 1))
             return sum(self._sums[key, unit].add(tally, borrowed=True) for key, tally in tallies)
 
         jobs: list[Callable[[], Any]] = [partial(self._examples.add, batch)]
-        jobs += [partial(count, unit) for unit in stored_units(self._units)]
+        jobs += [partial(count, unit) for unit in stored_units(units)]
         terms = sum(len(each.source) for each in batch.found)
         _, *grown = in_threads(operator.call, jobs, terms > _WORTH_THREADS)
         self.nbytes += sum(grown)

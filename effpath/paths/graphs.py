@@ -1,5 +1,6 @@
 """Paths as networkx graphs. Attributes are plain numbers and strings, so GraphML and GEXF can hold them."""
 
+import warnings
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -35,6 +36,10 @@ class _Edges(NamedTuple):
 def build(path: Drawable, level: Level, threshold: float, max_edges: int) -> nx.DiGraph:
     if level not in _COARSER:
         raise ValueError(f'level must be "neuron", "channel" or "layer", not {level!r}.')
+    if path.layer_table.by_relevance and not path.layer_table[-1].sources:
+        warnings.warn(
+            "The graph has only nodes. For edges, select with Relevance(synapses=True).", stacklevel=3
+        )
     nodes, edges = _reaching_logit(path, level, threshold, max_edges)
     graph = nx.DiGraph(level=level)
     for number, layer in enumerate(path.layer_table):
@@ -62,7 +67,10 @@ def _reaching_logit(
     layers = path.layer_table
     last, none = len(layers) - 1, np.empty(0, np.int64)
     into = cache(lambda number: _strong_edges(path, level, number, threshold))
-    if path.connected:
+    if layers.by_relevance:  # a critical neuron counts, whether or not a critical one reads it
+        own = (n for n, layer in enumerate(layers) if layer.kind in ("neurons", "score"))
+        unexplored = {number: path._nodes(level, number)[0] for number in own}
+    elif path.connected:
         unexplored = {last: np.union1d(path._nodes(level, last)[0], _strong_edges(path, level, last, 0)[0])}
     else:
         unexplored = {number: np.unique(into(number)[0]) for number in range(len(layers))}

@@ -107,7 +107,7 @@ class Layer(NamedTuple):
 
     def total(self, unit: str) -> int:
         """How many units the layer has."""
-        if unit in ("synapse", "weight") and not self.weighted:
+        if unit in ("synapse", "weight") and not self.weighted and self.kind != "neurons":
             raise ValueError(f"Layer {self.name!r} is no weighted layer, so its {unit}s have no density.")
         return self.connections if unit == "synapse" else self.space(unit)
 
@@ -147,7 +147,35 @@ class Layers:
 
     @cached_property
     def weighted(self) -> tuple[str, ...]:
-        return tuple(layer.name for layer in self.all if layer.weighted)
+        """The layers that measures run over: those with weights or, in a relevance path, those of neurons."""
+        return tuple(layer.name for layer in self.all if layer.weighted or layer.kind == "neurons")
+
+    @property
+    def by_relevance(self) -> bool:
+        """Whether they are a relevance path's: inputs, layers of neurons, and the score."""
+        return self.all[-1].kind == "score"
+
+    def unit_or_default(self, unit: Unit | None) -> Unit:
+        """Measures go by synapses. Those of relevance paths go by neurons or, since texts differ, by channels."""
+        if unit is not None:
+            checked_unit(unit)
+            return unit
+        if not self.by_relevance:
+            return "synapse"
+        return "channel" if self.all[0].kind == "embedding" else "neuron"
+
+    def countable(self, units: tuple[Unit, ...]) -> tuple[Unit, ...]:
+        """What class paths count when ``units`` are asked for. Relevance paths have no weights."""
+        if not self.by_relevance:
+            return units
+        lacking = {"weight"} if self.all[-1].sources else {"weight", "synapse"}
+        if units == UNITS and self.unit_or_default(None) == "channel":
+            lacking |= POSITIONAL
+        if lacking.issuperset(units):
+            raise ValueError(
+                f"These relevance paths have no {units[0]}s to count. Count neurons or channels."
+            )
+        return tuple(unit for unit in units if unit not in lacking)
 
     @cached_property
     def enterable(self) -> frozenset[str]:

@@ -5,21 +5,30 @@ from __future__ import annotations
 import bisect
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from effpath.core.errors import NotRecordedError
 from effpath.core.selection import Selection
 from effpath.kernels.jit import Array
+from effpath.paths import relevance
 from effpath.paths.batch import LayerPaths, Origin, PathBatch, checked_annotations
 from effpath.paths.class_path import ClassPath, Combinable
 from effpath.paths.flow import Flow
-from effpath.paths.layers import EDGE_UNIT, UNITS, Level
+from effpath.paths.layers import EDGE_UNIT, UNITS, Layers, Level
 from effpath.paths.results import BySample, Result
 from effpath.paths.sample_files import save_batches
 from effpath.paths.tally import Tally, tally_batch
+from effpath.paths.unit_layers import unit_layers
 from effpath.store.files import IfExists
+from effpath.trace.graph import ENDS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
@@ -128,8 +137,60 @@ class SamplePath(Combinable, Result):
         positions. ``layer`` names the layer to read it at: by default the first input or embedding.
 
         With ``signed``, what speaks for the target is positive, and what speaks against it negative.
+
+        A relevance path's map is made of effects: those of the tokens or features or, over a picture, those of
+        the critical neurons at each place.
         """
+        if self.layer_table.by_relevance:
+            return relevance.relevance_map(self.layer_table, self._found(), layer, signed)
+        if signed and any(each.kind == "head" for each in unit_layers(self.layer_table).values()):
+            warnings.warn(
+                "On a transformer, the signed map of the paper's walk is little better than chance. Use a "
+                "relevance path: select=effpath.Relevance().",
+                stacklevel=2,
+            )
         return Flow(self.batch, self.row).input_map(layer, signed)
+
+    def input_effects(self, layer: str | None = None) -> Array:
+        """A relevance path's effect of each token, pixel or feature, not scaled.
+
+        ``layer`` names another of ``input_layers``, such as the tokens that a decoder has so far.
+        """
+        number = self._relevance_layers().index(layer or self.layers[0])
+        return relevance.effects_by_position(self.layer_table[number], self.found_in(number))
+
+    @property
+    def input_layers(self) -> list[str]:
+        """The layers at which the path may end: inputs and embeddings."""
+        return [layer.name for layer in self.layer_table if layer.kind in ENDS]
+
+    def table(self) -> pd.DataFrame:
+        """A relevance path's neurons, the largest absolute effect first.
+
+        The columns are ``layer``, ``kind``, ``unit`` (which is the ``channel``), ``position``, ``value``,
+        ``stand_in`` and ``effect``. ``patch``, ``steer`` and ``describe`` take any of its rows.
+        """
+        table, origin = relevance.neuron_table(self._relevance_layers(), self._found()), self.batch.origin
+        table.attrs = {name: getattr(origin, name) for name in ("task", "stand_in", "fingerprint")}
+        table.attrs |= {"position": self.position, "key": self.key, "layers": self.weighted_layers}
+        return table
+
+    def top(self, count: int) -> pd.DataFrame:
+        """The rows of ``table`` that raise the score most."""
+        if not isinstance(count, Integral) or count < 0:
+            raise ValueError(f"top takes a number of neurons, 0 or more, not {count!r}.")
+        table = self.table()
+        return table[table["effect"] > 0].head(count).reset_index(drop=True)
+
+    def _relevance_layers(self) -> Layers:
+        if not self.layer_table.by_relevance:
+            raise NotRecordedError(
+                "Only a relevance path has effects. Extract with select=effpath.Relevance()."
+            )
+        return self.layer_table
+
+    def _found(self) -> list[LayerPaths]:
+        return [self.found_in(number) for number in range(len(self.layer_table))]
 
     def save(self, file: str | os.PathLike[str], *, if_exists: IfExists = "error") -> None:
         """Write the path to HDF5. ``effpath.load`` gives a sequence of one."""
@@ -151,23 +212,29 @@ class SamplePath(Combinable, Result):
         return keys, {"contribution": contribution} | ({} if level == "neuron" else {"synapses": terms})
 
     def _nodes(self, level: Level, layer: int) -> tuple[Array, dict[str, Array]]:
-        found = self.found_in(layer)
+        found, summed = self.found_in(layer), {}
+        if self.layer_table.by_relevance:
+            summed = {"effect": found.effect}
+            if self.layer_table[-1].sources and self.layer_table[layer].kind != "score":
+                summed["left_out"] = relevance.left_out(self.layer_table, self._found(), layer)
         if level == "neuron":
-            return found.neuron, {"activation": found.activation}
+            own = {"stand_in": found.stand_in} if summed else {}
+            return found.neuron, {"activation": found.activation} | own | summed
         node = self.layer_table[layer].output.channel_of(found.neuron) * (level == "channel")
         nodes, inverse, neurons = np.unique(node, return_inverse=True, return_counts=True)
         return nodes, {
             "activation": np.bincount(inverse, found.activation, len(nodes)) / neurons,
             "neurons": neurons,
-        }
+        } | {name: np.bincount(inverse, each, len(nodes)) for name, each in summed.items()}
 
     def _counted(self) -> ClassPath:
-        alone = self.batch.take(np.array([self.row]))
+        alone = relevance.as_counted(self.batch.take(np.array([self.row])))
 
         def read(unit: str) -> Tally:
             return next(tally_batch(alone, unit, np.zeros(1, np.int64), 1))
 
-        return ClassPath(f"sample {self.id}", 1, self.layer_table, UNITS, read, origins=self.origins)
+        units = self.layer_table.countable(UNITS)
+        return ClassPath(f"sample {self.id}", 1, self.layer_table, units, read, origins=self.origins)
 
     def _facts(self) -> tuple[Any, ...]:
         explained = self.target, self.against, self.position
@@ -183,6 +250,8 @@ class SamplePath(Combinable, Result):
         return hash((self.target, self.id))
 
     def __repr__(self) -> str:
+        if self.layer_table.by_relevance:
+            return f"<SamplePath {self.id!r}, {self.explains}: {self.size(unit='neuron'):,} neurons by relevance>"
         return (
             f"<SamplePath {self.id!r}, {self.explains}: "
             f"{self.size():,} synapses in {len(self.layer_table.weighted)} weighted layers>"

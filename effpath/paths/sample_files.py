@@ -55,10 +55,14 @@ def encode_samples(batch: PathBatch) -> dict[str, Array]:
     return arrays | encode_annotations(lists) | {"origin": json_array(batch.origin.to_json())}
 
 
+def _stored_fields(layers: Layers) -> tuple[str, ...]:
+    return LayerPaths._fields if layers.by_relevance else LayerPaths._fields[:-2]
+
+
 def encode_batch(batch: PathBatch) -> dict[str, Array]:
     """A batch's datasets. Each column holds all layers in turn, and within a layer all samples."""
     arrays = encode_samples(batch) | {"layers": json_array(batch.layers.to_json())}
-    for name, columns in zip(LayerPaths._fields, zip(*batch.found)):
+    for name, columns in zip(_stored_fields(batch.layers), zip(*batch.found)):
         if name.endswith("offsets"):
             table = np.stack(columns)
             arrays[name] = table + (table[:, -1].cumsum() - table[:, -1])[:, None]
@@ -82,8 +86,11 @@ def decode_batch(reader: Arrays, group: str) -> PathBatch:
     )
     count = len(samples.target)
     require(all(column.shape == (count,) for column in samples), "its samples' columns differ in length")
-    whole = LayerPaths(*(reader.array(f"{group}/{name}") for name in LayerPaths._fields))
-    for offsets, columns in ((whole.neuron_offsets, whole[1:3]), (whole.synapse_offsets, whole[4:7])):
+    whole = LayerPaths(*(reader.array(f"{group}/{name}") for name in _stored_fields(layers)))
+    for offsets, columns in (
+        (whole.neuron_offsets, whole[1:3] + whole[8:] * layers.by_relevance),
+        (whole.synapse_offsets, whole[4:7]),
+    ):
         fits = offsets.shape == (len(layers), count + 1) and all(
             c.shape == (offsets[-1, -1],) for c in columns
         )
@@ -94,16 +101,8 @@ def decode_batch(reader: Arrays, group: str) -> PathBatch:
     for layer, offsets, spans in zip(layers, whole.neuron_offsets, whole.synapse_offsets):
         neurons, terms = slice(offsets[0], offsets[-1]), slice(spans[0], spans[-1])
         length = (spans[-1] - spans[0]) * layer.weighted
-        part = LayerPaths(
-            offsets - offsets[0],
-            whole.neuron[neurons],
-            whole.activation[neurons],
-            spans - spans[0],
-            whole.source[terms],
-            whole.target[terms],
-            whole.contribution[terms],
-            whole.weight[weights : weights + length],
-        )
+        part = whole.part(offsets - offsets[0], spans - spans[0], neurons, terms)
+        part = part._replace(weight=whole.weight[weights : weights + length])
         weights += length
         limits = layer.output.size, layer.source_size, layer.output.size, layer.space("weight")
         for index, limit in zip((part.neuron, part.source, part.target, part.weight), limits):

@@ -14,6 +14,7 @@ from effpath.paths import keys
 from effpath.paths.batch import PathBatch
 from effpath.paths.counts import Counts, Group
 from effpath.paths.layers import compared
+from effpath.paths.relevance import as_counted
 from effpath.paths.sample import SamplePaths
 from effpath.paths.tally import LAYER_SHIFT, MEMBERS, Sum, Tally, local, member_keys
 
@@ -103,8 +104,9 @@ def scores(counts: Counts, paths: SamplePaths, groups: list[Group], unit: str) -
     others = np.array([header.samples[group] for group in groups]) - own
     logs = np.log(np.arange(others.max() + 2) + SMOOTHING)
     log_others, rows = np.log(np.where(others > 0, others, np.nan)), rows_by_group(groups)
+    batches = list(map(as_counted, paths.batches))
     for i, layer in enumerate(layers):  # all samples at once, so that a file's counts are read only once
-        each_offsets, each_units = zip(*(batch.units(layer, unit) for batch in paths.batches))
+        each_offsets, each_units = zip(*(batch.units(layer, unit) for batch in batches))
         sizes[:, i] = np.concatenate(list(map(np.diff, each_offsets)))
         offsets = np.concatenate([[0], sizes[:, i].cumsum()])
         found = unit_counts(counts, layer, unit, offsets, np.concatenate(each_units), rows)

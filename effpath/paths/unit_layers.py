@@ -112,7 +112,7 @@ def unit_layers(layers: Layers) -> dict[str, PathUnitLayer]:
     found = {}
     for number, layer in enumerate(layers):
         port, reach = layer.output, math.sqrt(variance[layer.name])
-        if layer.weighted:
+        if layer.weighted or layer.kind == "neurons":
             after = [layers[each] for each in readers[layer.name]]
             scaled = len(after) == 1 and after[0].kind == "affine" and after[0].output.size == port.size
             valued_at = readers[layer.name][0] if scaled else number

@@ -20,7 +20,7 @@ from effpath.store import checksums, chunks
 from effpath.store.deferred_errors import ShieldedFile
 from effpath.store.disk import NewFile
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LAYOUT = ("v110", "v110")  # the oldest in which all of HDF5's own records carry checksums
 _WORTH_COMPRESSING = 1024
 _CHUNKS_AT_ONCE = 64

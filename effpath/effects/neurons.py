@@ -1,0 +1,53 @@
+"""Finding a model's neurons: the outputs of activations and gates that are handed to a weighted layer."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from effpath.capture.forward import Call
+from effpath.capture.tracer import Tracer
+from effpath.core.structure import tensors
+from effpath.trace import Step, Trace, Value
+from effpath.trace.graph import MOVES
+
+_HANDS_ON = MOVES | {"affine", "max_pool", "resample", "reduce", "activation"}
+"""What may lie between a neuron and its weighted layer: dropout, a norm or pooling, but no residual sum."""
+
+
+def could_be_neurons(call: Call, made: Sequence[Step], tracer: Tracer) -> bool:
+    """Whether a call that has ``made`` these steps is an activation or a gate."""
+    steps = [step for step in made if step.kind not in MOVES]
+    if not steps or len(steps) > 2 or steps[-1].kind not in ("activation", "affine", "product"):
+        return False
+    operands = filter(None, map(tracer.value, tensors((call.args, call.kwargs))))
+    signals = [each for each in operands if not tracer.patterns.is_mask(each)]
+    if not signals or any(map(tracer.patterns.is_spread, signals)):
+        return False
+    step = steps[-1]
+    if step.kind == "activation":
+        return len(steps) == 1 and _is_nonlinearity(step)
+    gated = len(signals) == 2 or steps[0].kind == "activation"  # F.glu is a sigmoid and a product
+    return gated and not step.args.get("divide")
+
+
+def _is_nonlinearity(step: Step) -> bool:
+    """A square is one after a ReLU, and not in a norm. Guards against overflow and quantisers are none."""
+    function = step.args["function"]
+    if function in ("square", "pow"):
+        return step.inputs[0].base.step.kind == "activation"
+    if function.startswith("clamp"):
+        return step.args["off"] is not None
+    return not any(part in function for part in ("softmax", "quantize", "nan_to_num"))
+
+
+def handed_to_weights(trace: Trace, candidates: Container[Value]) -> set[Value]:
+    """The candidates that are the nearest ones before some weighted layer."""
+    found, seen = set(), set()
+    waiting = [step.inputs[0] for step in trace.steps if step.weighted]
+    while waiting:
+        if (value := waiting.pop()) in candidates:
+            found.add(value)
+        elif value not in seen and value.step.kind in _HANDS_ON:
+            seen.add(value)
+            waiting += value.step.inputs
+    return found
