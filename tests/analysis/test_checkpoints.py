@@ -116,5 +116,7 @@ def test_only_paths_of_one_input_and_class_are_paired():
     assert found.first_layer == "4" and "14 of 40 paths" in found.verdict
     with pytest.raises(effpath.MismatchError, match="same inputs"):
         effpath.compare(paths_of(model, x), paths_of(later, x + 1))
+    with pytest.raises(effpath.MismatchError, match="selection"):
+        effpath.compare(paths_of(model, x), paths_of(later, x, theta=0.5))
     with pytest.raises(ValueError, match="Give those too"):
         effpath.compare(paths_of(model, x))

@@ -9,6 +9,7 @@ from scipy import stats
 from torch import nn
 
 import effpath
+from effpath import MismatchError
 from tests.analysis.test_switching import Attention
 
 
@@ -136,14 +137,54 @@ def test_refusals(model, groups):
         (paths, paths, {"unit": "head"}, ValueError, "no layer with heads"),
         (paths, paths, {"unit": "synapse"}, ValueError, "unit must be"),
         (paths, paths, {"layers": ["7"]}, KeyError, "no layer '7'"),
-        (paths, paths_of(wider, groups[1]), {}, effpath.MismatchError, "no layer '0' with 12 channels"),
+        (paths, paths_of(wider, groups[1]), {}, MismatchError, "no layer '0' with 12 channels"),
         (
             found,
             effpath.circuits(model, groups[0], reference=groups[1]),
             {},
-            effpath.MismatchError,
+            MismatchError,
             "stand-ins",
         ),
+        (paths, effpath.extract(model, groups[1], theta=0.9, against="rest"), {}, MismatchError, "selection"),
+        (counted[0], effpath.extract(model, groups[1]), {}, MismatchError, "contrast"),
+        (found, effpath.circuits(model, groups[1], against=None), {}, MismatchError, "contrast"),
+        (paths + effpath.extract(model, groups[1]), paths, {}, MismatchError, "one group"),
+        (*(effpath.circuits(model, x, reference=x) for x in groups), {}, MismatchError, "means of different"),
+        (paths[:-1], paths[1:], {"paired": True}, MismatchError, "ids 0 and 1"),
     ):
         with pytest.raises(error, match=words):
             effpath.differences(first, second, **options)
+
+
+def test_means_of_the_same_samples_agree_and_each_checkpoint_has_its_own(model, groups):
+    later, x = copy.deepcopy(model), groups[1]
+    later[0].bias.data += 1
+    first, again, changed = (
+        effpath.circuits(net, x, target=0, reference=each)
+        for net, each in ((model, x), (model, x.flip(0)), (later, x))
+    )
+    assert effpath.differences(first, again).p.min() > 0.9
+    assert effpath.differences(first, changed, paired=True).difference.abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("explain", "sizes", "paired"),
+    [
+        (circuits_of, (1, 40), False),
+        (paths_of, (40, 1), False),
+        (paths_of, (3, 3), False),
+        (paths_of, (5, 5), True),
+    ],
+)
+def test_groups_that_are_too_small_for_a_test_get_a_note(model, groups, explain, sizes, paired):
+    with pytest.warns(UserWarning, match="too small for a test"):
+        table = effpath.differences(*(explain(model, x[:n]) for x, n in zip(groups, sizes)), paired=paired)
+    assert "too small" in table.attrs["notes"][0]
+
+
+def test_the_table_says_what_it_compares_and_of_which_classes(model, groups):
+    paths = effpath.extract(model, groups[1], target=[0] * 10 + [2] * 30).annotate(class_names=list("abc"))
+    told = effpath.differences(paths[:16], paths[16:]).head().attrs
+    assert (told["samples"], told["classes"]) == ((16, 24), ({"a": 10, "c": 6}, {"c": 24}))
+    assert "share" in told["compares"] and "Fisher" in told["test"] and "mixes of classes" in told["notes"][0]
+    assert effpath.differences(paths[::2], paths[1::2]).attrs["notes"] == []

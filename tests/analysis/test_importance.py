@@ -1,5 +1,7 @@
 """Ranking for a few classes puts first the channels that only those classes use."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -50,3 +52,22 @@ def test_each_class_counts_alike_whatever_its_size(specialists):
 def test_a_class_without_samples_is_refused(found, classes):
     with pytest.raises((ValueError, KeyError), match=r"no |at least one"):
         importance(found, classes)
+
+
+@pytest.mark.parametrize("given", [np.int64(2), torch.tensor(2), np.array([2]), [torch.tensor(2)], "c", {2}])
+def test_a_class_is_taken_in_any_form(found, given):
+    assert importance(found, given).equals(importance(found, [2]))
+
+
+def test_memory_does_not_grow_with_the_classes():
+    model = nn.Sequential(nn.Linear(4, 2000), nn.ReLU(), nn.Linear(2000, 100))
+    classes = effpath.ClassPaths.from_paths(
+        effpath.extract(model, torch.randn(100, 4), target=torch.arange(100)), units=["channel"]
+    )
+    peaks = []
+    for count in (100, 5, 100):
+        tracemalloc.start()
+        importance(classes, range(count))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 2 * peaks[1]

@@ -1,5 +1,7 @@
 """Outliers and clusters, in a model that reaches class 0 by two routes."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -104,3 +106,18 @@ def test_refusals(explain):
         effpath.outliers(found[:0])
     with pytest.raises(ValueError, match="1 or more"):
         effpath.clusters(found, count=0)
+
+
+def test_clusters_tell_opposite_effects_apart():
+    x = torch.randn(60, 4) * 0.1 + torch.tensor([0.5] * 31 + [-0.5] * 29)[:, None]
+    found = effpath.circuits(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2)), x, target=0, reference=x)
+    assert effpath.clusters(found).tolist() == [0] * 31 + [1] * 29
+
+
+def test_paths_of_other_settings_or_weights_are_not_pooled_in_silence(model):
+    x, later = samples(6, 0)[0], copy.deepcopy(model)
+    later[0].weight.data += 0.1
+    with pytest.raises(effpath.MismatchError, match="selection"):
+        effpath.outliers(effpath.extract(model, x) + effpath.extract(model, x, theta=0.9))
+    with pytest.warns(UserWarning, match="different weights"):
+        effpath.clusters(effpath.extract(model, x) + effpath.extract(later, x))

@@ -21,6 +21,7 @@ from effpath.paths.noise_floor import NoiseFloor, frequencies_of, halves, pair_f
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.paths.tally import MEMBERS
+from effpath.paths.together import MODEL, check_together, mismatches
 
 MOST_PAIRS = 200
 """The most alike pairs of classes get a noise floor. Each costs a merge of two class paths."""
@@ -163,6 +164,8 @@ def _namesakes(first: ClassPaths, second: ClassPaths, unit: Unit, layers: list[s
     table = _floor_table(floors)
     table.insert(0, "class", [first.header.name(group) for group in groups])
     verdict = _floor_verdict(floors, "classes", unit)
+    if settings := mismatches(first, second, MODEL):
+        verdict += f" Their settings differ too: {'; '.join(settings)}."
     members = ([each.counts.read(group, MEMBERS) for each in (first, second)] for group in groups)
     if common := sum(int(one.has(other.keys).sum()) for one, other in members):
         verdict += (
@@ -206,11 +209,14 @@ def _with_classes(
     layers = pd.DataFrame({"layer": found.layers, measure: pd.DataFrame(found.values).mean()})
     mean = samples[measure].mean()
     verdict = f"The samples' {unit}s have a mean {measure} of {mean:.3g} with those of their classes."
+    if settings := mismatches(classes, paths):
+        verdict += f" The samples' paths and the class paths differ in {'; '.join(settings[:4])}."
     samples = samples.sort_values(measure, kind="stable", ignore_index=True)
     return Comparison(unit, measure, mean, verdict, layers, samples=samples)
 
 
 def _checkpoints(first: SamplePaths, second: SamplePaths, unit: Unit, named: list[str] | None) -> Comparison:
+    check_together(first, second, "These paths cannot be compared as two checkpoints'", ignore=MODEL)
     pairs = checkpoints.paired(first, second)
     names = _compared(pairs[0][0].layer_table, pairs[0][1].layer_table, unit, named)
     table = checkpoints.by_layer(pairs, unit)

@@ -10,10 +10,28 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from effpath.analysis.groups.usage import CircuitUsage, ClassPathUsage, Kind, UnitsOf, check_same_units, usage
+from effpath.analysis.groups.usage import (
+    CircuitUsage,
+    ClassPathUsage,
+    Kind,
+    UnitsOf,
+    check_same_units,
+    class_mix,
+    usage,
+)
 from effpath.core.errors import MismatchError
+from effpath.effects.circuit_data import Reference
 from effpath.kernels.jit import Array
 from effpath.paths.class_path import ClassPath
+from effpath.paths.together import MODEL, check_pairs, check_together
+
+_REFUSAL = "These groups cannot be compared"
+_TESTS = {
+    (False, False): "Fisher's exact test",
+    (False, True): "McNemar's exact test",
+    (True, False): "Student's and Welch's t-tests",
+    (True, True): "the t-test of pairs",
+}
 
 
 def differences(
@@ -31,8 +49,15 @@ def differences(
     mean effect, a first-order estimate. ``p`` is corrected for the number of rows, after Benjamini and
     Hochberg: of the rows with ``p < 0.05``, about one in twenty is there by chance.
 
+    It measures use, and not change: where one layer was retrained, frozen layers are used differently too.
+    ``compare`` finds the layer at which two checkpoints part.
+
+    The table's ``attrs`` say what it ``compares`` and by which ``test``, each group's number of ``samples`` and mix
+    of ``classes``, and have ``notes`` on how to read it.
+
     Args:
-        first, second: Each sample paths or a class path, or both circuits. The models' weights may differ.
+        first, second: Each sample paths or a class path, or both circuits. The models' weights may differ,
+            but not the settings.
         unit: ``"channel"``, ``"head"`` or, for paths, ``"weight"``. By default, channels and heads.
         layers: The layers to compare. By default all, but for the channels that are the scores themselves.
         paired: The groups are the same samples in the same order, as for two checkpoints, or for images with
@@ -49,17 +74,53 @@ def differences(
     check_same_units(one.units, other.units)
     if not (one.samples and other.samples):
         raise ValueError("There are no samples in this group.")
-    if paired and any(isinstance(each, ClassPathUsage) for each in (one, other)):
-        raise ValueError("A class path does not keep its samples apart, so it cannot be paired.")
-    if paired and one.samples != other.samples:
-        raise ValueError(
-            f"Paired groups have the same samples, but these have {one.samples} and {other.samples}."
-        )
+    check_together(one.found, other.found, _REFUSAL, ignore=MODEL)
+    if isinstance(one, CircuitUsage):
+        _check_same_means(one.found.reference, other.found.reference)
+    if paired:
+        if any(isinstance(each, ClassPathUsage) for each in (one, other)):
+            raise ValueError("A class path does not keep its samples apart, so it cannot be paired.")
+        check_pairs(one.found, other.found)
     test = _effects if isinstance(one, CircuitUsage) else _rates
     table = pd.concat([test(one, other, units, paired) for units in one.units], ignore_index=True)
     table.insert(5, "difference", table["first"] - table["second"])
     table["p"] = stats.false_discovery_control(table["p"].clip(0, 1))
-    return table.iloc[np.lexsort((table["p"], -table["difference"].abs()))].reset_index(drop=True)
+    table = table.iloc[np.lexsort((table["p"], -table["difference"].abs()))].reset_index(drop=True)
+    table.attrs = _described(one, other, paired)
+    return table
+
+
+def _check_same_means(mine: Reference | None, theirs: Reference | None) -> None:
+    """Each group's own means would hide what all its samples have in common. Two checkpoints have their own."""
+    if mine is None or theirs is None or mine.fingerprint != theirs.fingerprint:
+        return
+    for layer in mine.means.keys() & theirs.means.keys():
+        a, b = mine.means[layer], theirs.means[layer]
+        if a.shape != b.shape or np.abs(a - b).max(initial=0) > 0.01 * np.abs(a).max(initial=0):
+            raise MismatchError(
+                f"{_REFUSAL}. Their stand-ins are the means of different samples. Give both one reference=, "
+                "such as the clean group's."
+            )
+
+
+def _described(one: Any, other: Any, paired: bool) -> dict[str, Any]:
+    """The table's ``attrs``. It warns of groups that are too small to test."""
+    sizes, mixes, notes = (one.samples, other.samples), (class_mix(one.found), class_mix(other.found)), []
+    effects = isinstance(one, CircuitUsage)
+    least_p = 0 if effects else 2 * 0.5 ** sizes[0] if paired else _fisher(*np.array([sizes[0], 0]), *sizes)
+    if min(sizes) == 1 or least_p >= 0.05:
+        notes.append(
+            f"Groups of {sizes[0]:,} and {sizes[1]:,} samples are too small for a test, so a large p does not "
+            "say that they are alike."
+        )
+        warnings.warn(notes[0], stacklevel=3)
+    if sum(min(count / sizes[0], mixes[1].get(name, 0) / sizes[1]) for name, count in mixes[0].items()) < 0.9:
+        notes.append(
+            "The groups explain different mixes of classes, so a unit may differ for that reason alone."
+        )
+    test = _TESTS[effects, paired]
+    values = "mean effect on the score" if effects else "share of the paths that have it"
+    return {"compares": values, "test": test, "samples": sizes, "classes": mixes, "notes": notes}
 
 
 def _effects(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame:
@@ -68,10 +129,6 @@ def _effects(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame
     Welch's alone raises false alarms where a unit that seldom fires misses all of a small group, and
     Student's where it fires once in one.
     """
-    if one.stand_in != other.stand_in:
-        raise MismatchError(
-            f"The circuits differ in their stand-ins: {one.stand_in} against {other.stand_in}."
-        )
     mine, theirs = one.values(units), other.values(units)
     used = np.flatnonzero(mine.any(0) | theirs.any(0))
     mine, theirs = mine[:, used], theirs[:, used]

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from effpath.analysis.groups.usage import CircuitUsage, ClassPathUsage, of_samples, usage
+from effpath.analysis.groups.usage import CircuitUsage, ClassPathUsage, UnitsOf, of_samples, usage
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
+from effpath.paths.counts import group_keys
+from effpath.paths.together import MODEL, check_together
 
 
 def importance(
     found: Any,
-    classes: Iterable[int | str] | None = None,
+    classes: Iterable[int | str] | int | str | None = None,
     *,
     unit: Literal["channel", "head"] | None = None,
     layers: Sequence[str] | None = None,
@@ -33,37 +36,45 @@ def importance(
     """
     if unit not in (None, "channel", "head"):
         raise ValueError(f'unit must be "channel" or "head", not {unit!r}.')
-    groups = [_usage(each, unit, layers) for each in _kept(found, classes)]
-    tables = [
-        units.table(np.arange(units.size), importance=_need(group, units))
-        for group in groups
-        for units in group.units
-    ]
-    table = pd.concat(tables).groupby(["layer", "kind", "unit"], sort=False, as_index=False).sum()
-    table["importance"] /= len(groups)
-    return table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
+    needs: dict[UnitsOf, Any] = defaultdict(float)
+    count = 0
+    for group in _kept(found, classes):  # one class at a time
+        used, count = _usage(group, unit, layers), count + 1
+        for units in used.units:
+            needs[units] += _need(used, units)
+    tables = [units.table(np.arange(units.size), importance=need / count) for units, need in needs.items()]
+    return pd.concat(tables).sort_values("importance", ascending=False, kind="stable", ignore_index=True)
 
 
-def _kept(found: Any, classes: Any) -> list[Any]:
+def _kept(found: Any, classes: Any) -> Iterator[Any]:
     """What ``found`` has of each class."""
-    classes = [classes] if isinstance(classes, int | str) else classes if classes is None else list(classes)
-    if classes is not None and not classes:
-        raise ValueError("Give at least one class to keep.")
-    if isinstance(found, ClassPaths | ClassCircuits):
-        kept: dict[Any, Any] = {each: found[each] for each in classes or found}
-        sizes = {each: group.samples for each, group in kept.items()}
-    else:
+    if not isinstance(found, ClassPaths | ClassCircuits):
         found = of_samples(found)
-        names, targets = found.class_names or (), found.targets
-        numbers = {
-            each: names.index(each) if each in names else each for each in classes or np.unique(targets)
-        }
-        kept = {each: found[targets == np.asarray(number)] for each, number in numbers.items()}
-        sizes = {each: len(group) for each, group in kept.items()}
-    empty = [each for each, size in sizes.items() if not size]
-    if empty and (classes or len(empty) == len(kept)):
-        raise ValueError(f"There is no sample of class {empty[0]!r}, so what it needs is unknown.")
-    return [group for each, group in kept.items() if sizes[each]]
+        check_together(found.origins[0], found, "These samples cannot be ranked together", ignore=MODEL)
+    by_class = isinstance(found, Mapping)
+    if classes is None:
+        wanted = (
+            [key for key, n in zip(found, found.samples) if n]
+            if by_class
+            else np.unique(found.targets).tolist()
+        )
+        if not wanted:
+            raise ValueError("There is no sample of any class, so what they need is unknown.")
+    else:
+        classes = classes.tolist() if hasattr(classes, "tolist") else classes
+        wanted = (
+            [classes] if isinstance(classes, int | str) else group_keys(listed := list(classes), len(listed))
+        )
+        if not wanted:
+            raise ValueError("Give at least one class to keep.")
+    names, targets = found.class_names or (), None if by_class else found.targets
+    for each in dict.fromkeys(wanted):
+        group = found[
+            each if by_class else targets == np.asarray(names.index(each) if each in names else each)
+        ]
+        if not (group.samples if by_class else len(group)):
+            raise ValueError(f"There is no sample of class {each!r}, so what it needs is unknown.")
+        yield group
 
 
 def _usage(group: Any, unit: Any, layers: Any) -> Any:

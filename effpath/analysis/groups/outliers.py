@@ -48,7 +48,7 @@ def outliers(
         if len(rows) < 2:
             continue
         # Poisoned samples are so alike that they would seem the most typical of a core that began with them.
-        start = _clustered(values, 2 if len(rows) >= CLUSTERED else 1) == 0
+        start = _clustered(abs(values), 2 if len(rows) >= CLUSTERED else 1) == 0
         if sparse.issparse(values):
             result[rows] = _against_core(_rarity, values, start)
             continue
@@ -85,7 +85,7 @@ def _clustered(values: Any, count: int) -> Array:
     """Each row's cluster, numbered by size. The order of the rows plays no part."""
     if count == 1 or not values.shape[1] or not (values[1:] != values[:-1]).sum():
         return np.zeros(values.shape[0], np.int64)
-    points = normalize(abs(values))
+    points = normalize(values)
     order = np.argsort(points @ np.random.default_rng(0).random(points.shape[1]))
     points = points[order]
     if points.shape[1] > COMPONENTS:

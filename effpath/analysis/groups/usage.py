@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, Literal, NamedTuple
@@ -20,6 +22,7 @@ from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Layers, compared
 from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.paths.together import MODEL, check_together, mismatches
 from effpath.paths.unit_layers import unit_layers
 
 Kind = Literal["channel", "head", "weight"]
@@ -66,7 +69,7 @@ class PathUsage:
     """For sample paths: 1 where a unit is on the path."""
 
     def __init__(self, paths: SamplePaths, unit: Kind | None, layers: Sequence[str] | None) -> None:
-        self._batches, self.samples, self.targets = paths.batches, len(paths), paths.targets
+        self.found, self._batches, self.samples = paths, paths.batches, len(paths)
         for batch in self._batches:
             compared(self._batches[0].layers, batch.layers, "channel", None)
         self.units = path_units(self._batches[0].layers, unit, layers)
@@ -94,14 +97,14 @@ class ClassPathUsage:
     """For a class path, which has the counts but not the samples."""
 
     def __init__(self, path: ClassPath, unit: Kind | None, layers: Sequence[str] | None) -> None:
-        self._path, self.samples = path, path.samples
+        self.found, self.samples = path, path.samples
         self.units = path_units(path.layer_table, unit, layers)
         if unit == "head" or (layers is not None and any(each.kind == "head" for each in self.units)):
             raise ValueError("A class path does not count heads. Give sample paths, or circuits.")
         self.units = [each for each in self.units if each.kind != "head"]
 
     def counts(self, units: UnitsOf) -> Array:
-        path, counts = self._path, np.zeros(units.size, np.int64)
+        path, counts = self.found, np.zeros(units.size, np.int64)
         if units.kind == "weight":
             counts[path.weights(units.layer)] = path.counts(units.layer, unit="weight")
         else:
@@ -115,15 +118,14 @@ class CircuitUsage:
     def __init__(self, circuits: Circuits, unit: Kind | None, layers: Sequence[str] | None) -> None:
         if unit == "weight":
             raise ValueError("Circuits have channels and heads, and no weights. Use paths for those.")
-        self._circuits, self.samples, self.targets = circuits, len(circuits), circuits.targets
-        self.stand_in = circuits.settings.stand_in
+        self.found, self.samples = circuits, len(circuits)
         self.units = chosen(
             [UnitsOf(each.name, each.kind, each.size) for each in circuits.units], unit, layers
         )
 
     def values(self, units: UnitsOf) -> Array:
         """[sample, unit]."""
-        return self._circuits.effects(units.layer).astype(np.float64)
+        return self.found.effects(units.layer).astype(np.float64)
 
 
 def of_samples(found: Any) -> SamplePaths | Circuits:
@@ -145,9 +147,23 @@ def of_samples(found: Any) -> SamplePaths | Circuits:
 
 def usage(found: Any, unit: Kind | None, layers: Sequence[str] | None) -> PathUsage | CircuitUsage:
     found = of_samples(found)
+    check_together(found.origins[0], found, "These samples cannot be taken as one group", ignore=MODEL)
+    if mismatches(found.origins[0], found):
+        warnings.warn(
+            "These samples were explained with different weights, so a unit may not mean the same in all.",
+            stacklevel=3,
+        )
     return (
         CircuitUsage(found, unit, layers) if isinstance(found, Circuits) else PathUsage(found, unit, layers)
     )
+
+
+def class_mix(found: SamplePaths | Circuits | ClassPath) -> dict[str, int]:
+    """How many samples explain each class, the commonest first."""
+    if isinstance(found, ClassPath):
+        return {found.name: found.samples}
+    names = found.class_names
+    return dict(Counter(names[i] if names else str(i) for i in found.targets.tolist()).most_common())
 
 
 def check_same_units(first: list[UnitsOf], second: list[UnitsOf]) -> None:
