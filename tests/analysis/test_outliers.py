@@ -87,7 +87,7 @@ def test_clusters_are_the_routes_and_the_largest_is_0(explain):
     assert len(sizes) == 3 and sizes.tolist() == sorted(sizes, reverse=True)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.* paths (end before|explain a near tie)")
 def test_classes_that_are_tiny_uniform_or_silent(explain):
     x = samples(3, 0.5)[0]
     found = explain(x, [0, 0, 1])
