@@ -14,7 +14,7 @@ from torch import nn
 
 from effpath.core.messages import InputError
 from effpath.sources.data import arrays, load_data, rows
-from effpath.sources.data.tables import read_table
+from effpath.sources.data.tables import Columns, read_table
 from effpath.sources.models import LoadedModel
 from effpath.sources.models.code import NamedFunction
 from effpath.sources.models.preprocessing import Preprocessing
@@ -235,7 +235,7 @@ def test_the_model_has_to_return_one_score_for_each_named_class(array_files):
 
 def table(content, name="t.csv", inputs=(), labels=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    source = read_table(Path(name), inputs=inputs, labels=labels, text=False)
+    source = read_table(Path(name), Columns(inputs, labels))
     return [list(source.read(row)) for row in range(len(source.ids))], source.labels
 
 

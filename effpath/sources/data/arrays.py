@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,33 +51,35 @@ def read_arrays(
         if not Path(labels).is_file():
             raise InputError(f"There is no file {labels}. Give labels= an .npy or IDX file of labels.")
         y = _read_single(Path(labels))
+    source = array_source(x, file, pictures=pictures)
+    if y is None or task in ("regression", "next-token"):
+        return source
+    return replace(source, labels=label_texts(y, len(x), labels or file, task))
+
+
+def array_source(x: np.ndarray, file: Path | str, *, pictures: bool) -> Source:
     if x.ndim < 2 or x.dtype.kind not in "buif" or not x.size:
         raise InputError(
             f"{file} holds {x.dtype} of shape {list(x.shape)}. The inputs have to be numbers, "
             "one sample a row."
         )
     read = _picture if pictures and x.dtype == np.uint8 and _picture_layout(x.shape[1:]) else _numbers
-    ids = [str(index) for index in range(len(x))]
-    texts = (
-        None
-        if y is None or task in ("regression", "next-token")
-        else _label_texts(y, len(x), labels or file, task)
-    )
-    return Source(ids, _Rows(read, x, file), texts)
+    mapped = file.resolve() if isinstance(file, Path) and isinstance(x, np.memmap) else None
+    return Source([str(index) for index in range(len(x))], _Rows(read, x, mapped), None)
 
 
 class _Rows:
     """Reads an array's rows. A worker that gets it pickled maps the file again, in place of copying it all."""
 
-    def __init__(self, read: Callable[[np.ndarray], Raw], x: np.ndarray | None, file: Path) -> None:
-        self._read, self._file = read, file.resolve()
-        self._x = _read_single(file) if x is None else x
+    def __init__(self, read: Callable[[np.ndarray], Raw], x: Any, file: Path | None) -> None:
+        self._read, self._file = read, file
+        self._x = _read_single(file) if x is None and file else x
 
     def __call__(self, index: int) -> Raw:
         return self._read(self._x[index])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Rows, (self._read, None if isinstance(self._x, np.memmap) else self._x, self._file)
+        return _Rows, (self._read, None if self._file else self._x, self._file)
 
 
 def _picture_layout(shape: tuple[int, ...]) -> str | None:
@@ -97,7 +100,7 @@ def _numbers(row: np.ndarray) -> Raw:
     return row
 
 
-def _label_texts(y: np.ndarray, samples: int, file: object, task: str) -> list[Any]:
+def label_texts(y: np.ndarray, samples: int, file: object, task: str) -> list[Any]:
     if task != "classification" and y.ndim == 2 and len(y) == samples:
         return [tuple(map(_label_text, row)) for row in y.tolist()]
     if y.ndim == 2 and y.shape[1] == 1:

@@ -4,11 +4,13 @@ import math
 import os
 import re
 import threading
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from effpath.core.messages import InputError, cause, note, some
 from effpath.sources.data.source import Source, Unreadable
@@ -41,25 +43,52 @@ def read_folder(root: Path) -> Source:
     )
 
 
+def read_pictures(pictures: Sequence[Any]) -> Source:
+    """Files or PIL images, without labels."""
+    files = [getattr(each, "filename", "") if isinstance(each, Image.Image) else each for each in pictures]
+    ids = [_printable(Path(os.fsdecode(file)).name) for file in files]
+    if not all(ids) or len(set(ids)) < len(ids):
+        ids = [f"{index} {name}".strip() for index, name in enumerate(ids)]
+    return Source(ids, _Pictures(list(pictures)), None)
+
+
+@contextmanager
+def _opened(picture: Any) -> Iterator[Image.Image]:
+    """Given a file's name, Pillow maps an uncompressed TIFF into memory, and garbles one that is turned."""
+    if isinstance(picture, Image.Image):
+        yield picture
+    else:
+        with open(picture, "rb") as stream, Image.open(stream) as image:
+            yield image
+
+
 class _Pictures:
     """Reads each picture as a viewer shows it: upright, 8-bit grey or RGB, and white behind any transparency."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[Any]) -> None:
         self._files = files
         self._whites: dict[str, float] = {}
 
     def __call__(self, index: int) -> Image.Image:
         try:
-            with Image.open(self._files[index]) as image:
-                cut = any(re.search("(RGBA?|LA);16", str(tile[3])) for tile in image.tile)
-                ImageOps.exif_transpose(image, in_place=True)
+            with _opened(self._files[index]) as image:
+                cut = any(re.search("(RGBA?|LA);16", str(tile[3])) for tile in getattr(image, "tile", ()))
+                white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+                image.load()
+                if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                    image = ImageOps.exif_transpose(image)
                 if image.mode[0] in "IF":
                     pixels = np.asarray(image)
                     with _FINDING_WHITE:
-                        return self._in_eight_bits(pixels, image.mode[:2])
+                        grey = self._in_eight_bits(pixels, image.mode[:2])
+                    return (
+                        ImageOps.invert(grey) if white_is_zero else grey
+                    )  # Pillow inverts only up to 8 bits
                 picture = flattened(image)
         except Unreadable:
             raise
+        except UnidentifiedImageError as error:
+            raise Unreadable("it is no picture of a kind that Pillow reads") from error
         except Exception as error:  # Pillow's decoders raise many kinds, from SyntaxError to struct.error
             raise Unreadable(cause(error)) from error
         if cut and 0 < np.asarray(picture).max() < 16:  # Pillow keeps only the upper byte of deep colours
@@ -84,7 +113,7 @@ class _Pictures:
     def _brightest(self, kind: str) -> float:
         found = [0.0]
         for file in self._files[:: max(1, len(self._files) // _PICTURES_TO_FIND_WHITE)]:
-            with suppress(Exception), Image.open(file) as image:  # a bad picture is named when its turn comes
+            with suppress(Exception), _opened(file) as image:  # a bad picture is named when its turn comes
                 if image.mode[:2] == kind:
                     found.append(float(np.asarray(image).max()))
         return max(filter(math.isfinite, found))

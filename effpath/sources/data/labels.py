@@ -4,12 +4,12 @@ import difflib
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
 from effpath.core.class_indices import IGNORED
-from effpath.core.messages import InputError, some
+from effpath.core.messages import InputError, some, warn
 
 _LINES_SHOWN = 12
 
@@ -53,17 +53,21 @@ def map_labels(
     count: int,
     names: Sequence[str] | None = None,
     ids: Sequence[str] | None = None,
-    given: Mapping[str, str] | None = None,
+    given: Mapping[Any, str | int] | None = None,
     folders: bool = False,
+    indices: bool = False,
 ) -> LabelMap:
-    """Match by WordNet id, class name or index; or, with as many labels as classes, by their order."""
+    """Match by WordNet id, class name or index; or, with as many labels as classes, by their order.
+
+    With ``indices``, the labels are no names.
+    """
     known = _Classes(count, names, ids)
     spellings = sorted(set(labels))
-    fixed = {_key(label): known.resolve(target) for label, target in (given or {}).items()}
+    fixed = {_key(str(label)): known.resolve(target) for label, target in (given or {}).items()}
     if unused := fixed.keys() - map(_key, spellings):
         raise InputError(f"label_map= names {some(sorted(unused))}, but the labels are {some(spellings)}.")
     rest = [label for label in spellings if _key(label) not in fixed]
-    named = {label: index for label in rest if (index := known.find(label)) is not None}
+    named = {label: index for label in rest if not indices and (index := known.find(label)) is not None}
     numbered = {
         label: index for label in rest if (index := _integer(label)) is not None and 0 <= index < count
     }
@@ -81,7 +85,7 @@ def map_labels(
         if folders and len(rest) == count and [numbered[label] for label in rest] != list(range(count)):
             how += " (torchvision's ImageFolder would put '10' before '2'; for that, give the class names)"
     else:
-        found, how = _in_order(spellings, folders), "in alphabetical order, which is assumed"
+        found, how = _in_order(spellings, folders)
         distinct = len(set(found.values()))
         if fixed or distinct != count or any(found[label] != index for label, index in named.items()):
             matched = max(named, numbered, key=len)
@@ -91,28 +95,34 @@ def map_labels(
     return LabelMap(classes, tuple(names or (from_data.get(i, str(i)) for i in range(count))), how)
 
 
-def find_class(text: str, names: Sequence[str]) -> int:
-    """The class that an option names, by index, name or WordNet id."""
+def find_class(text: str | int, names: Sequence[str]) -> int:
+    """The class with this name or WordNet id, or else this index. An int, or "#7", is always an index."""
+    if isinstance(text, str) and not text.isdecimal() and names.count(text) == 1:
+        return names.index(text)
     return _Classes(len(names), names, None).resolve(text)
 
 
 def class_index(text: str, names: Sequence[str]) -> int:
     """The same where the names may not be known, so that the library checks an index."""
-    return int(text) if text.isdecimal() else find_class(text, names)
+    return int(text) if text.isdecimal() and text not in names else find_class(text, names)
 
 
 def is_ignored(label: str) -> bool:
     return _integer(label) == IGNORED
 
 
-def _in_order(spellings: list[str], folders: bool) -> dict[str, int]:
-    """Folders sort as torchvision's ImageFolder has them. Cells sort by number, or without regard to case."""
-    numeric = all(_integer(label) is not None for label in spellings)
-    keys = {
-        label: label if folders else (_integer(label) if numeric else 0, _key(label)) for label in spellings
-    }
-    order = {key: index for index, key in enumerate(sorted(set(keys.values())))}  # type: ignore[type-var]
-    return {label: order[key] for label, key in keys.items()}
+def _in_order(spellings: list[str], folders: bool) -> tuple[dict[str, int], str]:
+    """As ImageFolder and LabelEncoder number them, and how that is. Spellings of one label in cells are joined."""
+    key: Callable[[str], Any] = str
+    if not folders and all(_integer(label) is not None for label in spellings):
+        key = _integer
+    elif not folders and len(set(map(_key, spellings))) < len(spellings):
+        key = _key
+    order = sorted(set(map(key, spellings)))
+    by_case = key is str and order != sorted(order, key=str.casefold)
+    how = "in alphabetical order" + " with capitals first, as Python sorts" * by_case + ", which is assumed"
+    indices = {each: index for index, each in enumerate(order)}
+    return {label: indices[key(label)] for label in spellings}, how
 
 
 def _integer(label: str) -> int | None:
@@ -158,10 +168,20 @@ class _Classes:
             )
         return next(iter(found), None)
 
-    def resolve(self, target: str) -> int:
-        exact = [index for index, name in enumerate(self.names) if name == target]  # " Mary" is no "Mary"
-        index = int(target) if target.isdecimal() else exact[0] if len(exact) == 1 else self.find(target)
-        if index is None or index >= self.count:
+    def resolve(self, target: str | int) -> int:
+        index: int | None
+        if not isinstance(target, str):
+            index = int(target)
+        elif self.names.count(target) == 1:
+            index = self.names.index(target)
+            if target.isdecimal() and index != int(target) < self.count:
+                warn(f"{target!r} is taken as the name of class {index}. For the index, write '#{target}'.")
+        elif target.removeprefix("#").isdecimal():
+            index = int(target.removeprefix("#"))
+        else:  # among tokens, " Mary" is no "Mary"
+            spaced = target.startswith(" ") and any(name.startswith(" ") for name in self.names)
+            index = None if spaced else self.find(target)
+        if index is None or not 0 <= index < self.count:
             raise InputError(
                 f"The model has no class {target!r}. Give a class name or an index below {self.count}."
             )

@@ -21,11 +21,18 @@ _ROWS_TO_FIND_THE_HEADER = 50
 
 @dataclass(frozen=True)
 class Table:
-    file: Path
-    #: The line on which each row starts.
+    file: Path | str
+    #: The line on which each row starts, or in a data frame its number.
     lines: list[int]
     #: By :func:`column_key`. A cell of a CSV file is a string; one of JSON Lines is any JSON value.
     columns: dict[str, list[Any]]
+    #: A data frame's index.
+    index: list[str] | None = None
+
+    def place(self, row: int) -> str:
+        return f"{self.file}, " + (
+            f"line {self.lines[row]}" if self.index is None else f"row {self.index[row]}"
+        )
 
 
 def column_key(name: str) -> str:
@@ -36,18 +43,38 @@ def cell_text(cell: Any) -> str:
     return "" if cell is None else str(cell).strip()
 
 
-def read_csv(file: Path, expected: Collection[str]) -> Table:
-    """``expected`` has the keys of columns that the header may have, which tell it from a title."""
+def frame_table(frame: Any) -> Table:
+    """From a data frame, what turns into one, or a mapping of columns."""
+    import pandas as pd
+
+    frame = frame.to_pandas() if hasattr(frame, "to_pandas") else pd.DataFrame(frame)
+    names = [column_key(str(name)) for name in frame.columns]
+    _check_unique("The data frame", names)
+    cells = frame.astype(object).where(frame.notna(), None).to_numpy().T.tolist()
+    plain = ([cell.tolist() if hasattr(cell, "tolist") else cell for cell in column] for column in cells)
+    return Table(
+        "The data frame", list(range(len(frame))), dict(zip(names, plain)), list(map(str, frame.index))
+    )
+
+
+def read_csv(file: Path, expected: Collection[str], *, exact: bool = False) -> Table:
+    """``expected`` has the keys of columns that the header may have, which tell it from a title.
+
+    With ``exact``, cells keep the white space at their ends, unless the header shows it to be layout.
+    """
     text = _text(file)
     delimiter, header_line = _layout(file, text, expected)
-    rows = (row for row in _rows(file, text, delimiter, strict=True) if row[0] >= header_line)
+    exact = exact and not re.search(
+        r"(^|[,;|\t]) | ($|[,;|\t])", text.split("\n", header_line)[header_line - 1]
+    )
+    rows = (row for row in _rows(file, text, delimiter, strict=True, exact=exact) if row[0] >= header_line)
     header = [column_key(cell) for cell in next(rows)[1]]
     if all(re.fullmatch(r"[\d.,e+ ]*", name) for name in header) and header[-2:] != _counted(header)[-2:]:
         raise InputError(f"{file} starts with numbers. Add a first row that names the columns.")
-    _check_unique(file, header_line, header)
+    _check_unique(f"{file}, line {header_line}", header)
     table = Table(file, [], {name: [] for name in header if name})  # pandas leaves its index unnamed
     for line, cells in rows:
-        if any(cells[len(header) :]):
+        if any(map(str.strip, cells[len(header) :])):
             raise InputError(
                 f"{file}, line {line} has {len(cells)} cells, but the header on line {header_line} has "
                 f"{len(header)}. Put quotes around a cell that contains {delimiter!r}."
@@ -74,7 +101,7 @@ def read_json_lines(file: Path) -> Table:
             raise InputError(
                 f"{file}, line {line} is not a JSON object. Write one whole object on each line."
             )
-        _check_unique(file, line, [column_key(name) for name in record])
+        _check_unique(f"{file}, line {line}", [column_key(name) for name in record])
         records[line] = {column_key(name): value for name, value in record.items()}
     names = dict.fromkeys(name for record in records.values() for name in record)
     return Table(
@@ -107,13 +134,19 @@ def read_conll(file: Path) -> Table:
     return table
 
 
+def read_texts(file: Path) -> Table:
+    """The column ``text``, from a file with one on each line."""
+    texts = {line: text for line, text in enumerate(_text(file).split("\n"), 1) if text.strip()}
+    return Table(file, list(texts), {"text": list(texts.values())})
+
+
 def read_lines(file: Path) -> list[str]:
     return [line.strip() for line in _text(file).split("\n") if line.strip()]
 
 
-def has_header(file: Path, expected: Collection[str]) -> bool:
-    """Whether the first line names one of the ``expected`` columns, as that of a CoNLL file does not."""
-    first = _text(file).lstrip().partition("\n")[0]
+def has_header(file: Path, expected: Collection[str], lines: int = 1) -> bool:
+    """Whether the first lines name one of the ``expected`` columns, as those of a CoNLL file do not."""
+    first = ",".join(_text(file).lstrip().split("\n", lines)[:lines])
     return any(column_key(cell.strip('"')) in expected for cell in re.split(f"[{DELIMITERS}]", first))
 
 
@@ -134,12 +167,14 @@ def _text(file: Path) -> str:
         raise InputError(f"{file} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
 
 
-def _check_unique(file: Path, line: int, names: list[str]) -> None:
+def _check_unique(place: str, names: list[str]) -> None:
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{file}, line {line} names {some(twice)} twice. Give each column its own name.")
+        raise InputError(f"{place} names {some(twice)} twice. Give each column its own name.")
 
 
-def _rows(file: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    file: Path, text: str, delimiter: str, *, strict: bool, exact: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with its first line."""
     # Tab-separated text, such as GLUE's, has quotation marks that belong to the sentences.
     literal = delimiter == "\t" and re.search(r'(?:^|\t)"(?:[^"\t\n]|"")*+"[^\t\n]', text, re.MULTILINE)
@@ -147,14 +182,14 @@ def _rows(file: Path, text: str, delimiter: str, *, strict: bool) -> Iterator[tu
         io.StringIO(text),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
+        skipinitialspace=not exact,
         strict=strict,
     )
     line = 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield line, cells if exact else stripped
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:

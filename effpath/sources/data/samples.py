@@ -14,7 +14,7 @@ from effpath.core.messages import InputError, warn
 from effpath.core.threads import in_threads
 from effpath.sources.data.source import Source, Unreadable
 from effpath.sources.data.targets import Targets
-from effpath.sources.models.loaded import first_input
+from effpath.sources.models.loaded import first_input, shape_of
 from effpath.sources.models.preprocessing import Preprocessed, Preprocessing, Raw
 
 
@@ -26,6 +26,8 @@ class Sample:
     x: Preprocessed | None
     #: Why there is no ``x``.
     problem: str = ""
+    #: Its row of the source.
+    row: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class LoadedBatch:
     labels: torch.Tensor | None
     ids: list[str]
     skipped: list[Sample]
+    rows: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Samples(Dataset[Sample]):
     rows: Sequence[int]
     task: str = "classification"
     targets: Targets | None = None
+    #: For a language model, each row's answer, and whether it is put after the prompt.
+    answers: Sequence[Any] | None = None
+    answered: bool = False
     #: The unreadable samples that have had their warning.
     named: set[str] = field(default_factory=set)
 
@@ -57,8 +63,42 @@ class Samples(Dataset[Sample]):
             raw = self.source.read(row)
         except Unreadable as problem:
             return Sample(self.source.ids[row], None, None, str(problem))
-        x = self.preprocessing(raw)
-        return Sample(self.source.ids[row], self._label(row, raw, x), x)
+        x, label = self._answered(row, raw) if self.answered else (self.preprocessing(raw), None)
+        return Sample(self.source.ids[row], self._label(row, raw, x) if label is None else label, x, row=row)
+
+    @property
+    def labelled(self) -> bool:
+        """A text is its own label for a model that continues it. An encoder-decoder needs answers."""
+        tokenizer = self.preprocessing.tokenizer
+        continues = self.task == "next-token" and not (tokenizer and tokenizer.decoder_start)
+        return self.targets is not None or self.answered or continues
+
+    def with_answers(self, labels: Sequence[Any]) -> "Samples":
+        """Rows of labels that come with token ids are Hugging Face's, and already say which tokens count."""
+        if isinstance(labels[0], list) and isinstance(self.source.read(0), torch.Tensor | dict):
+            return replace(self, answers=labels, answered=True)
+        return replace(self, answers=[[each] if isinstance(each, int) else each for each in labels])
+
+    def _answered(self, row: int, raw: Any) -> tuple[Preprocessed, torch.Tensor]:
+        assert self.answers is not None and self.source.labels is not None
+        tokenizer, answer = self.preprocessing.tokenizer, self.answers[row]
+        if not isinstance(raw, torch.Tensor | dict) and tokenizer is not None:
+            if not answer:
+                raise InputError(
+                    f"The prompt of {self.source.place(row)} has no answer. Fill it in, or remove it."
+                )
+            return tokenizer.answered(raw, tokenizer.continuation(raw, answer))
+        x, rows = self.preprocessing(raw), isinstance(self.source.labels[row], list)
+        if rows and len(answer) == len(_predicted(x)):
+            return x, torch.tensor(answer)
+        raise InputError(
+            "Answers need prompts that are texts, and the model's tokenizer. With token ids, give labels of "
+            "the same shape, with -100 where there is none."
+        )
+
+    def stack(self, xs: Sequence[Any], tokens: int = 0) -> Preprocessed:
+        x = self.preprocessing.stack(xs, tokens)
+        return {**x, **self.source.shared} if isinstance(x, dict) else x
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """Pillow releases the GIL, so files are decoded in threads. A user's function may not allow that."""
@@ -67,7 +107,10 @@ class Samples(Dataset[Sample]):
 
     def _label(self, row: int, raw: Raw, x: Preprocessed) -> torch.Tensor | None:
         if self.task == "next-token":
-            return first_input(x)
+            if isinstance(x, torch.Tensor) or not self.labelled:
+                return x if isinstance(x, torch.Tensor) else None
+            mask = x.get("decoder_attention_mask" if "decoder_input_ids" in x else "attention_mask")
+            return _predicted(x) if mask is None else _predicted(x).masked_fill(mask == 0, IGNORED)
         if self.targets is None:
             return None
         if self.task == "multi-label":
@@ -95,14 +138,15 @@ class Samples(Dataset[Sample]):
 
     def collate(self, samples: Sequence[Sample]) -> LoadedBatch:
         good = [sample for sample in samples if sample.x is not None]
-        if self.preprocessing.tokenizer is None:
+        if good and not self.preprocessing.pads(good[0].x):
             for sample in good:
                 _check_same_shape(good[0], sample)
         return LoadedBatch(
-            x=self.preprocessing.stack([sample.x for sample in good]) if good else None,
+            x=self.stack([sample.x for sample in good]) if good else None,
             labels=_stacked([sample.label for sample in good if sample.label is not None]),
             ids=[sample.id for sample in good],
             skipped=[sample for sample in samples if sample.x is None],
+            rows=[sample.row for sample in good],
         )
 
 
@@ -113,12 +157,13 @@ def _stacked(labels: list[torch.Tensor]) -> torch.Tensor | None:
 
 
 def _check_same_shape(first: Sample, other: Sample) -> None:
-    if _shape(first.x) != _shape(other.x):
+    if shape_of(first.x) != shape_of(other.x):
         raise InputError(
-            f"{other.id} has shape {_shape(other.x)}, but {first.id} has {_shape(first.x)}. "
+            f"{other.id} has shape {shape_of(other.x)}, but {first.id} has {shape_of(first.x)}. "
             "Make them alike with resize= or preprocess=."
         )
 
 
-def _shape(x: Any) -> object:
-    return list(x.shape) if isinstance(x, torch.Tensor) else {key: _shape(value) for key, value in x.items()}
+def _predicted(x: Preprocessed) -> torch.Tensor:
+    """The tokens that a language model's scores are for."""
+    return x if isinstance(x, torch.Tensor) else x.get("decoder_input_ids", first_input(x))

@@ -1,7 +1,7 @@
 """What every reader returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from effpath.sources.models.preprocessing import Raw
@@ -29,6 +29,12 @@ class Source:
     label_columns: tuple[str, ...] | None = None
     #: The names of the columns that a table's features come from, in order.
     feature_columns: tuple[str, ...] = ()
+    #: Whether the labels are numbers from Python, which are indices whatever the classes are called.
+    indices: bool = False
+    #: The model's keywords that belong to no sample.
+    shared: Mapping[str, Any] = field(default_factory=dict)
+    #: The ``thumbnails`` or ``tokens`` of each sample, where a loader gave its own.
+    shown: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     def place(self, row: int) -> str:
         return f"line {self.lines[row]}" if self.lines else f"sample {self.ids[row]}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,11 +38,11 @@ class Targets:
 
 
 def read_targets(
-    path: Path,
+    path: object,
     source: Source,
     model: LoadedModel,
     count: int,
-    given: Mapping[str, str] | None,
+    given: Mapping[Any, str | int] | None,
     rows: Sequence[int],
 ) -> Targets:
     """Map the labels to the model's ``count`` classes, and show the mapping for the ``rows`` that are used."""
@@ -63,19 +62,21 @@ def read_targets(
             ids=model.class_ids,
             given=given,
             folders=source.folders,
+            indices=source.indices,
         )
     except UnknownLabels as error:
         place = source.place(next(row for row, labels in enumerate(lists) if error.label in labels))
         raise UnknownLabels(f"{path}, {place}: {error}", error.label) from None
     used = [label for row in rows for label in lists[row] if label not in untagged]
-    note(mapping.describe(used, "words" if task == "tokens" else "samples"))
+    if not (source.indices and mapping.how == "by index"):
+        note(mapping.describe(used, "words" if task == "tokens" else "samples"))
     classes = mapping.classes | untagged
     found = [tuple(classes[label] for label in labels) for labels in lists]
     return Targets([each[0] for each in found] if task == "classification" else found, mapping.names)
 
 
 def _marked(
-    path: Path, source: Source, lists: list[tuple[str, ...]], count: int
+    path: object, source: Source, lists: list[tuple[str, ...]], count: int
 ) -> list[tuple[int, ...]] | None:
     """The classes that rows of 0s and 1s mark, or None if the labels are lists of classes."""
     wrong = [row for row, labels in enumerate(lists) if len(labels) != count or not _all_truths(labels)]

@@ -1,5 +1,6 @@
 """Reads a checkpoint without running any code in it, and finds the model's weights inside."""
 
+import copy
 import pickle
 import re
 from collections import Counter, OrderedDict
@@ -64,11 +65,30 @@ _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # DataParallel's and torch.
 
 
 def load_weights(module: nn.Module, file: Path) -> None:
-    load_state(module, find_state(module, file), file)
+    state = find_state(module, file)
+    if hasattr(module, "save_pretrained") and state.keys() - module.state_dict().keys():
+        state = _under_current_names(module, state)
+    load_state(module, state, file)
+
+
+def _under_current_names(module: Any, state: State) -> State:
+    """transformers saves some families under older names and layouts, which only ``from_pretrained`` reads."""
+    try:
+        twin, report = type(module).from_pretrained(
+            None, config=copy.deepcopy(module.config), state_dict=state, output_loading_info=True
+        )
+    except Exception:  # load_state names what does not fit
+        return state
+    return state if any(report.values()) else twin.state_dict()
 
 
 def _read(file: Path) -> object:
+    if not file.exists():
+        raise InputError(f"There is no file {file}.")
     try:
+        if file.is_dir():
+            shards = map(safetensors.torch.load_file, sorted(file.glob("model*.safetensors")))
+            return {name: tensor for shard in shards for name, tensor in shard.items()}
         if file.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(file)
         with torch.serialization.safe_globals(_STAND_INS):

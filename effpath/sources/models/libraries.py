@@ -60,15 +60,20 @@ def from_timm(name: str, weights: Path | None) -> LoadedModel:
     )
     if not model.num_classes:
         raise InputError(f"timm's {name} has no classification head. Choose weights that were fine-tuned.")
+    return described_by_timm(model, changed.get("img_size"))
+
+
+def described_by_timm(model: Any, side: int | None = None) -> LoadedModel:
+    timm = require("timm")
     config = timm.data.resolve_model_data_config(model)
-    if side := changed.get("img_size"):
+    if side:
         config["input_size"] = config["input_size"][0], side, side
     preprocessing = Preprocessing(
         transform=timm.data.create_transform(**config),
         size=tuple(config["input_size"][1:]),
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
-        description=f"timm's for {name}",
+        description=f"timm's for {model.pretrained_cfg.get('architecture', 'it')}",
     )
     return LoadedModel(model, preprocessing, *_timm_names(timm, model))
 

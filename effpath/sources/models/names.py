@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -27,15 +28,18 @@ def in_order(names: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
     return [by_index[index] for index in sorted(by_index)]
 
 
-def read_names(file: Path) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
-    """The names in a ``class_names=`` file, and their WordNet ids if it has one for each."""
+def read_names(given: Any) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
+    """The names in a file, a list or a mapping, and their WordNet ids if there is one for each."""
+    is_file = isinstance(given, str | os.PathLike)
     try:
-        names = [" ".join(map(str, each)) if isinstance(each, list) else str(each) for each in _entries(file)]
-    except ValueError as error:
+        entries = _entries(Path(given)) if is_file else in_order(given)
+    except (ValueError, OSError) as error:
         problem = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
-        raise InputError(
-            f"The class names in {file} cannot be read: {problem}. Save it as UTF-8, with one name a line."
-        ) from error
+        where, remedy = (
+            (f" in {given}", " Save them as UTF-8, with one name a line.") if is_file else ("", "")
+        )
+        raise InputError(f"The class names{where} cannot be read: {problem}.{remedy}") from error
+    names = [" ".join(map(str, each)) if isinstance(each, list) else str(each) for each in entries]
     if not names or not all(map(_WORDNET_ID.match, names)):
         return tuple(names), None
     return tuple(name[9:].strip(" \t,:") or name for name in names), tuple(name[:9] for name in names)
@@ -43,8 +47,10 @@ def read_names(file: Path) -> tuple[tuple[str, ...], tuple[str, ...] | None]:
 
 def _entries(file: Path) -> list[Any]:
     text = file.read_text(encoding="utf-8-sig")
-    if (literal := _literal(text)) is not None:
-        return in_order(literal.get("id2label", literal) if isinstance(literal, dict) else literal)
+    if (parsed := literal(text)) is not None:
+        return in_order(parsed.get("id2label", parsed) if isinstance(parsed, dict) else parsed)
+    if file.suffix.lower() == ".json" or re.match(r"""\s*(```|[\[{]\s*(["']|\d+\s*:))""", text):
+        raise ValueError("it is meant as a JSON list or mapping, and does not parse as one")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     numbered = {int(found[1]): found[2] for found in map(_NUMBERED.fullmatch, lines) if found}
     distinct = len(set(numbered.values())) > 0.9 * len(lines)  # unlike "0 stars", "1 star", "2 stars"
@@ -57,7 +63,7 @@ def _entries(file: Path) -> list[Any]:
     return lines
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """A list or a dict, as JSON or Python writes it."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

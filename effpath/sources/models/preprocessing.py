@@ -10,11 +10,12 @@ from PIL import Image, ImageOps
 from torch import nn
 
 from effpath.core.messages import InputError, cause
-from effpath.sources.models.text import Tokenizer
+from effpath.sources.models.text import Chat, Tokenizer, padded
 
-#: A sample as a reader gives it. Text is a tuple, since some models take a pair of sentences.
-Raw = Image.Image | np.ndarray | tuple[str, ...]
 Preprocessed = torch.Tensor | dict[str, torch.Tensor]
+#: A sample as a reader gives it. Text is a tuple, since some models take a pair of sentences.
+#: Tensors are the model's input already.
+Raw = Image.Image | np.ndarray | tuple[str, ...] | Chat | Preprocessed
 
 THUMBNAIL_SIDE = 256
 
@@ -37,6 +38,8 @@ class Preprocessing:
     channels: int | None = None
     dtype: torch.dtype = torch.float32
     reads_sequences: bool = False
+    #: For token ids that come without a tokenizer.
+    pad_id: int = 0
 
     def fitted_to(self, module: nn.Module) -> "Preprocessing":
         kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.Embedding)
@@ -47,6 +50,7 @@ class Preprocessing:
             self,
             channels=first.in_channels or None if isinstance(first, nn.Conv2d) else None,
             dtype=first.weight.dtype,
+            pad_id=getattr(getattr(module, "config", None), "pad_token_id", None) or 0,
             reads_sequences=isinstance(first, nn.Conv1d | nn.Conv3d | nn.Embedding),
         )
 
@@ -57,12 +61,14 @@ class Preprocessing:
         return self.description or ", ".join(steps) or "none (8-bit pixels are scaled to [0, 1])"
 
     def __call__(self, raw: Raw) -> Preprocessed:
+        if isinstance(raw, torch.Tensor | dict):
+            return raw
         mode = {1: "L", 3: "RGB"}.get(self.channels or 0)
         if isinstance(raw, Image.Image) and mode not in (None, raw.mode):
             raw = raw.convert(mode)
         if self.function is not None:
             return self._apply(self.function, raw)
-        if isinstance(raw, tuple):
+        if isinstance(raw, tuple | list):
             return self._text(raw)
         if self.tokenizer is not None:
             raise InputError(
@@ -71,21 +77,32 @@ class Preprocessing:
         return self._picture(raw) if isinstance(raw, Image.Image) else self._numbers(raw)
 
     def stack(self, samples: Sequence[Any], tokens: int = 0) -> Preprocessed:
-        if self.tokenizer is not None:
+        if self.pads(samples[0]):
+            if self.tokenizer is None:
+                return padded(samples, {"input_ids": self.pad_id}, length=tokens)
             return self.tokenizer.stack(samples, tokens)
         if isinstance(samples[0], torch.Tensor):
             return torch.stack(list(samples))
         return {key: torch.stack([sample[key] for sample in samples]) for key in samples[0]}
 
+    def pads(self, x: Any) -> bool:
+        """Whether such samples may differ in length."""
+        return isinstance(x, dict) and {"input_ids", "attention_mask"} <= x.keys()
+
     def tokens(self, x: Preprocessed) -> list[list[str]] | None:
-        return None if self.tokenizer is None or isinstance(x, torch.Tensor) else self.tokenizer.tokens(x)
+        x = {"input_ids": x} if isinstance(x, torch.Tensor) else x
+        if self.tokenizer is None or "input_ids" not in x or x["input_ids"].is_floating_point():
+            return None
+        return self.tokenizer.tokens(x)
 
     def thumbnails(self, x: Preprocessed) -> np.ndarray | None:
         """What the model sees, as uint8 [sample, height, width, 3], so that a map over the input fits it."""
+        x = x.get("pixel_values", x) if isinstance(x, dict) else x
         if not isinstance(x, torch.Tensor) or x.ndim != 4 or x.shape[1] not in (1, 3):
             return None
+        x = x.detach().cpu().float()
         mean, std = _per_channel(self.mean, x[0], "mean="), _per_channel(self.std, x[0], "std=")
-        pixels = torch.addcmul(mean, x, std).float()
+        pixels = torch.addcmul(mean, x, std)
         low = pixels.amin((1, 2, 3), keepdim=True).clamp(max=0)  # an unknown scale is stretched to fit
         high = pixels.amax((1, 2, 3), keepdim=True).clamp(min=1)
         if (longest := max(x.shape[2:])) > THUMBNAIL_SIDE:
@@ -97,7 +114,7 @@ class Preprocessing:
 
     def _picture(self, image: Image.Image) -> torch.Tensor:
         if self.transform is not None:
-            return self.transform(image)
+            return self.transform(image).to(self.dtype)
         if self.size is not None:
             image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BILINEAR)
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
@@ -118,16 +135,16 @@ class Preprocessing:
         return self._normalised(x)
 
     def _normalised(self, x: torch.Tensor) -> torch.Tensor:
-        x = x.to(self.dtype)
-        return (x - _per_channel(self.mean, x, "mean=")) / _per_channel(self.std, x, "std=")
+        x = x.to(torch.promote_types(self.dtype, torch.float32))
+        return ((x - _per_channel(self.mean, x, "mean=")) / _per_channel(self.std, x, "std=")).to(self.dtype)
 
-    def _text(self, texts: tuple[str, ...]) -> Preprocessed:
+    def _text(self, texts: tuple[str, ...] | Chat) -> Preprocessed:
         if self.tokenizer is None:
             raise InputError(
-                "The data is text, and the model has no tokenizer. "
-                "Give preprocess= a function from a text to a tensor of token ids."
+                "The data is text, and no tokenizer was found for the model. Save one in its folder, pass one "
+                "to load_model, or give preprocess= a function from a text to a tensor of token ids."
             )
-        return self.tokenizer(*texts)
+        return self.tokenizer(texts)
 
     def _apply(self, function: Callable[..., Any], raw: Raw) -> Preprocessed:
         try:
