@@ -41,6 +41,10 @@ from .recording.run import recover as recover
 from .report.figures.public import report_figures as report_figures
 from .report.show import show as show
 from .report.write import write_report as write_report
+from .sources.data import Data as Data
+from .sources.data import load_data as load_data
+from .sources.models import LoadedModel as LoadedModel
+from .sources.models import load_model as load_model
 from .store.disk import FileInUseError as FileInUseError
 from .store.disk import WriteError as WriteError
 from .walk.rules.custom import RuleContext as RuleContext

@@ -81,6 +81,17 @@ def test_deep_pictures_share_one_white_and_do_not_turn_black(suffix, dtype, whit
     assert [(each.id, "negative" in each.problem) for each in batch.skipped] == [("negative.tif", True)]
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_grey_tiff_is_turned_upright_and_is_not_read_as_its_negative(dtype):
+    stored, turned = np.linspace(0, 255, 24).round().reshape(4, 6), Image.Exif()
+    turned[0x0112] = 6
+    save("d/black.tif", (stored * (np.iinfo(dtype).max // 255)).astype(dtype), exif=turned)
+    black_is_zero, white_is_zero = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    Path("d/white.tif").write_bytes(Path("d/black.tif").read_bytes().replace(black_is_zero, white_is_zero))
+    found = as_pixels(load("d", classifier(nn.Conv2d(1, 3, 1))).x)[..., 0]
+    np.testing.assert_array_equal(found, [np.rot90(stored, -1), 255 - np.rot90(stored, -1)])
+
+
 def test_twelve_bit_colours_are_named_since_pillow_drops_their_lower_byte():
     def chunk(content):
         return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
@@ -204,6 +215,7 @@ def test_a_limit_draws_the_same_samples_from_all_over(array_files):
         ("x.npy", {"labels": "short.npy"}, r"shape \[2\], but there are 6"),
         ("x.npy", {}, r"net fails on a batch of shape \[1, 8, 10, 1\]"),
         ("book.xlsx", {}, r"\.csv"),
+        ("missing.csv", {}, "no file or folder"),
         (".", {}, "holds no pictures"),
     ],
 )
@@ -211,6 +223,7 @@ def test_bad_data_names_its_cause(array_files, file, options, message):
     np.savez("objects.npz", x=np.array([[{}]]))
     np.save("objects.npy", np.array([[{}]]))
     np.save("short.npy", LABELS[:2])
+    Path("book.xlsx").touch()
     Path("cut.npz").write_bytes(Path("named.npz").read_bytes()[:300])
     Path("cut.idx").write_bytes(idx(GREY)[:20])
     Path("huge.idx").write_bytes(struct.pack(">HBB2I", 0, 8, 2, 2**31, 2**31))

@@ -1,6 +1,7 @@
 """Tiny Hugging Face models, each with a setting that the commands have to obey."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 
 import effpath
 from effpath.sources.data import load_data
+from effpath.sources.data.labels import find_class
 from effpath.sources.models import load_model
 from tests.cli.running import invoke, refusal, run
 
@@ -22,6 +24,7 @@ SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 CONFIGS = {
     "Bert": SIZES,
     "Roberta": SIZES | {"pad_token_id": 0, "max_position_embeddings": 12},
+    "FNet": SIZES | {"pad_token_id": 0},
     "XLNet": {"d_model": 8, "n_layer": 1, "n_head": 1, "d_inner": 8},
     "GPT2": {"n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": None, "eos_token_id": None},
 }
@@ -61,7 +64,8 @@ def test_a_text_is_scored_alike_whatever_shares_its_batch(family, side, settings
 def test_a_text_is_cut_to_what_the_model_takes(family, length):
     saved(family)
     found = load_model("hf:model")
-    x = found.preprocessing.stack([found.preprocessing(("good " * 30,))])
+    with pytest.warns(UserWarning, match="the end of a longer text is cut") if length < 32 else nullcontext():
+        x = found.preprocessing.stack([found.preprocessing(("good " * 30,))])
     assert (x["input_ids"].shape, found.scores(x).shape) == ((1, length), (1, 2))
 
 
@@ -104,7 +108,11 @@ def test_resizing_keeps_a_processor_s_own_scaling_and_colour_order(kind, setting
 
 @pytest.mark.parametrize(
     ("problem_type", "outputs", "task"),
-    [("regression", 1, "regression"), ("multi_label_classification", 4, "multi-label")],
+    [
+        ("regression", 1, "regression"),
+        (None, 1, "regression"),
+        ("multi_label_classification", 4, "multi-label"),
+    ],
 )
 def test_a_model_s_problem_type_is_its_task(problem_type, outputs, task):
     model, encoded = saved(problem_type=problem_type, num_labels=outputs)
@@ -113,6 +121,39 @@ def test_a_model_s_problem_type_is_its_task(problem_type, outputs, task):
     expected = logits.flatten() if task == "regression" else logits[logits > 0]
     assert effpath.load("p.h5").logits == pytest.approx(expected.numpy(), abs=1e-4)
     assert run("extract --model hf:model --data texts.csv --task classification -o c.h5")["paths"] == 2
+
+
+def test_a_number_is_first_of_all_a_class_s_name():
+    names = tuple("12345")
+    with pytest.warns(UserWarning, match="write '#1'"):
+        assert find_class("1", names) == 0
+    assert [find_class(each, names) for each in ("#1", 1, "5", "0")] == [1, 1, 4, 0]
+
+
+def test_weights_that_save_pretrained_wrote_fit_their_own_model():
+    config = transformers.ViTConfig(**SIZES, image_size=16, patch_size=8)
+    transformers.ViTForImageClassification(config).save_pretrained("model")
+    (tuned := transformers.ViTForImageClassification(config)).save_pretrained("tuned")
+    for weights in ("tuned/model.safetensors", "tuned"):
+        torch.testing.assert_close(
+            load_model("hf:model", weights=weights).module.state_dict(), tuned.state_dict()
+        )
+
+
+def test_a_tagger_whose_scores_change_with_padding_gets_a_warning():
+    saved("FNet", "ForTokenClassification")
+    with pytest.warns(UserWarning, match="Padding changes"):
+        load_model("hf:model")
+
+
+def test_a_tag_falls_on_a_word_s_space_where_that_is_a_token():
+    tokens = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "▁", "▁in", "Oslo"]
+    tokenizer = transformers.DebertaV2Tokenizer(vocab=[(token, -1.0) for token in tokens], unk_id=3)
+    config = transformers.BertConfig(**SIZES, vocab_size=8, id2label={0: "O", 1: "B-LOC"})
+    found = load_model(transformers.BertForTokenClassification(config), tokenizer=tokenizer)
+    owners = tokenizer(["in", "Oslo"], is_split_into_words=True).word_ids()
+    ((_, labels, _),) = load_data({"text": ["in Oslo"], "tags": [["O", "B-LOC"]]}, found)
+    assert (labels[0] >= 0).nonzero()[:, 0].tolist() == [owners.index(0), owners.index(1)]
 
 
 TAGGED = {

@@ -20,6 +20,9 @@ TEN_AND_UP = [str(index) for index in range(11)]
         (TEN_AND_UP, {"count": 11, "folders": True}, list(range(11))),
         (["b", "Z", "a"], {"count": 3, "folders": True}, [2, 0, 1]),
         (["pos", "Pos", "NEG", "neg"], {"count": 2}, [1, 1, 0, 0]),
+        (["DoS", "normal", "U2R"], {"count": 3}, [0, 2, 1]),  # as LabelEncoder numbers them
+        (["neg", "pos", "Pos"], {"count": 2}, [0, 1, 1]),
+        (["1", "2"], {"count": 3, "names": ("1", "2", "3"), "indices": True}, [1, 2]),
         (["1", "-1"], {"count": 2}, [1, 0]),
         (["10", "9"], {"count": 2}, [1, 0]),
         (["cranes", "hen"], {"count": 6, "names": BIRDS, "given": {"Cranes": "3"}}, [3, 0]),

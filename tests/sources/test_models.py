@@ -250,6 +250,15 @@ def test_names_that_only_look_like_such_a_form_stay_whole(names):
     assert read_names(Path("names"))[0] == names
 
 
+@pytest.mark.parametrize(
+    ("name", "content"), [("n.json", "cat\ndog"), ("n.txt", '```json\n["a"]\n```'), ("n.txt", '[\n"a",\n"b"')]
+)
+def test_json_that_does_not_parse_is_not_read_by_lines(name, content):
+    Path(name).write_text(content)
+    with pytest.raises(InputError, match="does not parse"):
+        read_names(name)
+
+
 @pytest.mark.slow
 def test_timm_by_name_and_fine_tuned(photo):
     import timm
