@@ -12,6 +12,7 @@ import numpy as np
 
 from effpath.analysis.detection.detector import Detector
 from effpath.analysis.faithfulness.curves import Faithfulness
+from effpath.analysis.faithfulness.trials import Trial
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
@@ -92,6 +93,8 @@ class Content:
 
     method: str | None = None
     """A sentence on the method and the stand-ins that were chosen."""
+    deletion: Trial | None = None
+    """From ``deletion_test``."""
     notes: Sequence[str] = ()
     """What could not be worked out, and why."""
     answers: Sequence[Answer] = ()

@@ -8,12 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from effpath.report.class_measures import SATURATED, mean_of_pairs
-from effpath.report.figures.trust import clearest_measure
 from effpath.report.findings import Findings
 from effpath.report.matrices import extreme_pairs
 from effpath.report.wording import counted, number, percent
-
-_MOST = 4
 
 
 class Headline(NamedTuple):
@@ -23,29 +20,8 @@ class Headline(NamedTuple):
 
 
 def headlines(findings: Findings) -> list[Headline]:
-    kinds = [switching_off] + [_two_sets, _mistakes, _likeness, _saturation] * (findings.classes is not None)
-    return [each for kind in kinds for each in kind(findings)][:_MOST]
-
-
-def switching_off(findings: Findings) -> Iterator[Headline]:
-    """What replacing the most decisive units did, beside both controls."""
-    if (found := findings.content.faithfulness) is None:
-        return
-    by_score = clearest_measure(found) == "score"
-    values = {name: curve.score if by_score else curve.changed for name, curve in found.replaced.items()}
-    gap = (values["ranked"] - values["random"]) / (-found.score if by_score else 1)
-    at = int(np.argmax(gap >= gap.max() - 0.1))  # the fewest units that come near the widest gap
-    said = {name: number(each[at], ".1f") if by_score else percent(each[at]) for name, each in values.items()}
-    figure, what = said["ranked"], f"of {counted(found.samples, 'prediction')} change"
-    if by_score:
-        figure, what = f"{number(found.score, '.1f')} → {figure}", "is how the mean score moves"
-    wrong = f", and a wrong class's {said['wrong class']}" if "wrong class" in said else ""
-    yield Headline(
-        figure,
-        f"{what} when the {found.counts[at]:,} most decisive of {found.units:,} {found.unit}s are switched off. "
-        f"Random ones give {said['random']}{wrong}.",
-        "#trust",
-    )
+    kinds = () if findings.classes is None else (_two_sets, _mistakes, _likeness, _saturation)
+    return [each for kind in kinds for each in kind(findings)]
 
 
 def _two_sets(findings: Findings) -> Iterator[Headline]:

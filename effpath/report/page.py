@@ -12,18 +12,19 @@ import numpy as np
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
+from effpath.analysis.faithfulness.verdict import judged
 from effpath.effects.circuit import Circuit
 from effpath.paths.layers import Unit
 from effpath.paths.unit_layers import UnitId, unit_layers
-from effpath.report import about, samples
+from effpath.report import about, samples, trust
 from effpath.report.class_measures import SATURATED
 from effpath.report.content import Content, opened
-from effpath.report.figures import depth, sets, trust
+from effpath.report.figures import depth, sets
 from effpath.report.figures.matrix import MOST_IN_TREE, overview
 from effpath.report.figures.style import TEMPLATE, Figure
 from effpath.report.findings import Findings
 from effpath.report.graphs import SIZES
-from effpath.report.headlines import headlines, switching_off
+from effpath.report.headlines import headlines
 from effpath.report.matrices import MOST_EXACT, matrices
 from effpath.report.pictures import PictureStore
 from effpath.report.rendering import as_json, template
@@ -91,9 +92,6 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
     plots, picture_store = _Plots(), PictureStore()
     _add_class_plots(plots, findings)
     _add_set_plots(plots, findings)
-    if findings.content.faithfulness is not None:
-        for mode, measure in product(("replaced", "kept"), ("predictions", "score")):
-            plots.add(mode, measure, trust.curves(findings.content.faithfulness, mode, measure))
     plotly = get_plotlyjs() if plots.figures else ""
     plotted = as_json(vars(plots) | {"template": TEMPLATE})
     room = MOST_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
@@ -116,7 +114,9 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
         facts=facts,
         findings=findings,
         headlines=headlines(findings),
-        switching_off=next(switching_off(findings), None),
+        verdict=judged(findings.content.faithfulness, findings.content.deletion),
+        chart=trust.chart,
+        aftermath=trust.aftermath,
         saturation={unit: _saturation(findings, unit) for unit in findings.units},
         galleries=galleries,
         told=told,
@@ -125,7 +125,6 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
         units=units,
         unit_layers=list(browser["layers"]) if browsable else [],
         first_unit=next((each.decisive[0].name.id for each in stories.values() if each.decisive), None),
-        trust_measure=findings.content.faithfulness and trust.clearest_measure(findings.content.faithfulness),
         notes=notes,
         saturated=SATURATED,
         most_in_tree=MOST_IN_TREE,

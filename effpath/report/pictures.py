@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,12 +15,11 @@ from scipy.ndimage import gaussian_filter
 
 from effpath.kernels.jit import Array
 from effpath.paths.pictures import SMALL, packed
+from effpath.paths.tokens import is_special, words
 from effpath.report.figures.style import AGAINST, FOR
 
 MOST_TOKENS = 512
 MOST_FEATURES = 12
-_PADDING = frozenset({"", "[PAD]", "<pad>", "<|pad|>"})
-_MARKS = frozenset({"[CLS]", "[SEP]", "<s>", "</s>"})
 
 
 class Picture(NamedTuple):
@@ -53,29 +51,11 @@ class PictureStore:
         return None if array is None or not array.size else self.add(packed(array, quality=85))
 
 
-def words(tokens: Sequence[str]) -> list[str]:
-    """Each token as it reads in a text, with any space before it. Padding becomes empty."""
-    spaced = any(token.startswith(("Ġ", "▁", " ")) for token in tokens)
-
-    def word(token: str) -> str:
-        if token in _PADDING:
-            return ""
-        if spaced:
-            return f" {token} " if token in _MARKS else re.sub("[Ġ▁]", " ", token).replace("Ċ", "↵")
-        return token.removeprefix("##") if re.fullmatch(r"##.+|[.,;:!?)']", token) else f" {token}"
-
-    found = list(map(word, tokens))
-    return [
-        each.lstrip() if before == "'" and len(each) <= 3 else each
-        for before, each in zip(["", *found], found)
-    ]
-
-
 def phrase(text: Sequence[str], place: int, context: int) -> tuple[str, str, str]:
     """The words before a place, its own and those after. With no place, the first words."""
 
     def joined(some: Sequence[str]) -> str:
-        return "".join(word for word in some if word.strip() not in _MARKS)
+        return "".join(word for word in some if not is_special(word))
 
     if place < 0:
         return "", "", joined([word for word in text if word][: 6 * context])
@@ -88,7 +68,7 @@ def text(tokens: Sequence[str] | None) -> str | None:
     """A sample's tokens as a line of text."""
     if tokens is None:
         return None
-    line = "".join(word for word, token in zip(words(tokens), tokens) if token not in _MARKS).strip()
+    line = "".join(word for word, token in zip(words(tokens), tokens) if not is_special(token)).strip()
     return line if len(line) <= 300 else line[:299] + "…"
 
 
@@ -146,7 +126,7 @@ def _listed(values: Array, tokens: Sequence[str] | None) -> Map:
     columns = flat.round(4).tolist(), (flat / (np.abs(flat).max() or 1)).round(2).tolist()
     if tokens is not None and by_token:
         rows = zip(words(tokens), *columns)
-        shown = [row for row in rows if row[0] and (row[0].strip() not in _MARKS or abs(row[2]) > 0.02)]
+        shown = [row for row in rows if row[0] and (not is_special(row[0]) or abs(row[2]) > 0.02)]
         return Map(tokens=shown[:MOST_TOKENS])
     order = np.argsort(-np.abs(flat), kind="stable")[: min(MOST_FEATURES, np.count_nonzero(flat))]
     return Map(features=[(i, columns[0][i], columns[1][i]) for i in order.tolist()])

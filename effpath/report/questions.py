@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from effpath.effects.circuit import Circuit
 from effpath.paths.sample import SamplePath
-from effpath.report.pictures import words
+from effpath.paths.tokens import words
 from effpath.report.wording import number, percent, without_synonyms
 
 NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}

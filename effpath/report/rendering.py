@@ -14,7 +14,7 @@ from markupsafe import Markup
 from effpath.paths.unit_layers import UnitId
 from effpath.report import graph_layout
 from effpath.report.figures.style import AGAINST, FOR
-from effpath.report.wording import counted, number, percent, signed
+from effpath.report.wording import counted, number, percent, plural, signed
 
 _ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
 
@@ -34,7 +34,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters |= {"number": number, "percent": percent, "counted": counted, "signed": signed}
-    environment.filters |= {"link": _link, "shade": _shade}
+    environment.filters |= {"link": _link, "shade": _shade, "plural": plural}
     environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": graph_layout.NODE}
     return environment
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from effpath.kernels.jit import Array
 from effpath.paths.classes import ClassPaths
-from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.paths.sample import SamplePath
 from effpath.report import pictures
-from effpath.report.content import Content
+from effpath.report.content import Content, opened
 from effpath.report.findings import Findings
 from effpath.report.pictures import Picture, PictureStore
 from effpath.report.sample_measures import lowest_first, own_classes
@@ -114,9 +114,14 @@ def story_samples(findings: Findings) -> dict[tuple[int, int], str]:
 
 
 def story_rows(classes: ClassPaths | None, paths: Iterable[SamplePath]) -> list[int]:
-    """The places in ``paths`` of the samples whose story a report would tell, and whose circuits it can use."""
-    findings = Findings(Content(classes, SamplePaths.of(paths)))
-    return sorted(row for _, row in story_samples(findings))
+    return rows_with_stories(Content(classes, paths))[0]
+
+
+def rows_with_stories(content: Content) -> list[list[int]]:
+    """For ``paths`` and any ``other``, the rows whose story the page tells. They depend on ``outliers``."""
+    with opened(content) as given:
+        chosen = story_samples(Findings(given))
+        return [sorted(row for each, row in chosen if each == side) for side in range(len(given.sets))]
 
 
 def _typical(findings: Findings) -> list[int]:

@@ -11,8 +11,9 @@ import numpy as np
 
 from effpath.effects.circuit import Circuit
 from effpath.kernels.jit import Array
-from effpath.paths.flow import Flow
+from effpath.paths.maps import evidence_map
 from effpath.paths.sample import SamplePath
+from effpath.paths.tokens import words
 from effpath.paths.unit_layers import PathUnitLayer, UnitId
 from effpath.report import pictures
 from effpath.report.graph_layout import Drawing
@@ -102,11 +103,11 @@ def path_story(
             name: each.clip(min=0) * (inner[name] > 0) for name, each in values.items() if name in inner
         }
         graphs = path_graphs(flows, ranked(on_path, max(sizes)), units, picture, question.target, key, sizes)
-    maps = [(question, _signed_map(path, flows, other_side if path.weighted_layers else None))]
+    maps = [(question, _signed_map(path, opposite))]
     if (
         runner_up is not None and path.batch.origin.classes > 2
     ):  # of two, it is the same question turned around
-        second = _signed_map(runner_up, Flow(runner_up.batch, runner_up.row), None)
+        second = _signed_map(runner_up, None)
         maps.append((question_of(runner_up, units.class_name), second))
     return Story(
         question=question,
@@ -184,19 +185,10 @@ def _described(
     return found
 
 
-def _signed_map(path: SamplePath, flow: Flow, opposite: Flow | None) -> Map | None:
-    """A path holds one side of the evidence, and its opposite the other. Each counts by its part of the score."""
+def _signed_map(path: SamplePath, opposite: SamplePath | None) -> Map | None:
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
-    evidence = flow.input_map(None, signed=True)
-    if opposite is not None and (own := _chosen_terms(flow)):
-        evidence = evidence + opposite.input_map(None, signed=True) * _chosen_terms(opposite) / own
-    return pictures.signed_map(evidence, path.thumbnail, path.tokens)
-
-
-def _chosen_terms(flow: Flow) -> float:
-    """The size of the terms that a path took from its last weighted layer."""
-    return float(np.abs(flow.found[flow.layers.weighted[-1]].contribution).sum())
+    return pictures.signed_map(evidence_map(path, opposite), path.thumbnail, path.tokens)
 
 
 def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -> dict[UnitId, Map | None]:
@@ -254,7 +246,7 @@ def _tokens_read(path: SamplePath, flows: UnitFlows) -> Grid | None:
     steps = [layer for layer in flows.units.values() if layer.kind == "head"]
     if not steps or path.tokens is None or any(layer.grid != (len(path.tokens),) for layer in steps):
         return None
-    words, read = pictures.words(path.tokens), np.array([flows.places(each.layer.name) for each in steps])
-    shown = np.flatnonzero([bool(word) for word in words])
+    text, read = words(path.tokens), np.array([flows.places(each.layer.name) for each in steps])
+    shown = np.flatnonzero([bool(word) for word in text])
     shown = np.sort(shown[np.argsort(-read[:, shown].sum(0), kind="stable")[:_MOST_COLUMNS]])
-    return _grid([words[i].strip() for i in shown], list(read[:, shown]))
+    return _grid([text[i].strip() for i in shown], list(read[:, shown]))

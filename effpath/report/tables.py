@@ -146,7 +146,7 @@ def _layer_aucs(findings: Findings) -> Iterable[_Part]:
 
 def _faithfulness(findings: Findings) -> Iterable[_Part]:
     if findings.content.faithfulness is not None:
-        yield findings.content.faithfulness.table()
+        yield {name: np.array(column) for name, column in findings.content.faithfulness.table().items()}
 
 
 TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {

@@ -20,9 +20,10 @@ from effpath.paths.examples import Examples
 from effpath.paths.pictures import SIDE, SMALL, packed
 from effpath.paths.sample import SamplePaths
 from effpath.paths.tally import local
+from effpath.paths.tokens import words
 from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report.figures.style import short_layers
-from effpath.report.pictures import Picture, PictureStore, phrase, words
+from effpath.report.pictures import Picture, PictureStore, phrase
 
 _CONTEXT = 4
 """How many tokens are shown on either side of the one that a unit fired on."""

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 _MANY_CLASSES = 100
 
 
+def plural(thing: str) -> str:
+    return thing + ("es" if thing.endswith(("s", "ch")) else "s")
+
+
 def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}" + ("" if number == 1 else "es" if thing.endswith("s") else "s")
+    return f"{number:,} {thing if number == 1 else plural(thing)}"
 
 
 def number(value: float, pattern: str = ".2f") -> str:

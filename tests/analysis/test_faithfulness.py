@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import effpath
+from effpath.core.errors import NonFiniteError
 from tests.effects.models import convnet, hooked, images, log_odds, outputs, tokens, transformer
 from tests.helpers import golden
 
@@ -94,6 +95,14 @@ def test_a_trained_networks_ranking_beats_the_controls(kind):
     assert curves["ranked"].score[0] < curves["random"].score[0] - 2
     if "circuit" in kind:  # the paths to any two classes run through the same strong channels
         assert curves["ranked"].score[0] < curves["wrong class"].score[0]
+
+
+def test_a_sample_that_is_nan_to_begin_with_is_refused():
+    model, x, y = convnet(), images(6), torch.arange(6) % 2
+    classes = effpath.circuits(model, x, target=y, mean="target")
+    x[3, 0, 0, 0] = torch.nan
+    with pytest.raises(NonFiniteError, match="Sample 3"):
+        effpath.faithfulness(model, x, classes, target=y, shares=[0.5], batch_size=2)
 
 
 @pytest.mark.parametrize("explain", ["circuits", "extract"])

@@ -42,6 +42,19 @@ def test_one_sample_with_no_class_paths_gets_one_story_and_no_class_sections(tmp
     assert (tmp_path / "r.html").stat().st_size < 200_000
 
 
+def test_the_verdict_leads_the_page_and_says_what_was_not_tested(report, tmp_path):
+    text = " ".join(Parsed(report).text.split())
+    top = text[: text.index("Why this sample?")]
+    for check in digits().faithfulness.verdict.checks:
+        assert f"{check.claim}." in top and check.reason[1:] in top
+    few = effpath.faithfulness(digits().model, digits().x[200:203], digits().circuits[:3], shares=0.1)
+    for given, said in ((few, "Only 3 samples were tested"), (None, "was not tested")):
+        effpath.write_report(
+            None, tmp_path / "r.html", paths=digits().paths[:3], faithfulness=given, if_exists="replace"
+        )
+        assert said in Parsed(tmp_path / "r.html").text.partition("Why this sample?")[0]
+
+
 def test_a_recording_stands_for_its_paths(tmp_path):
     x = digits().x[200:204]
     with effpath.record(digits().model, tmp_path / "run.h5", paths=True):

@@ -141,6 +141,21 @@ def test_the_map_of_a_sentence_shades_its_words_and_hides_padding():
     assert pictures.text(["<s>", "It", "'s", "Ġun", "fun", "</s>", "<pad>"]) == "It's unfun"
 
 
+@pytest.mark.parametrize(
+    ("tokens", "text"),
+    [
+        (["In", "ĠZ", "Ã¼", "rich", "Ċ"], "In Zürich↵"),
+        (["Z", "Ã¼", "rich"], "Zürich"),
+        (["æĿ", "±", "äº¬"], "東京"),
+        (["In", " Z", "ü", "rich"], "In Zürich"),
+        (["▁Z", "<0xC3>", "<0xBC>", "rich"], "Zürich"),
+        (["[CLS]", "zü", "##rich", "été", "[SEP]"], "zürich été"),
+    ],
+)
+def test_stored_tokens_read_as_their_text(tokens, text):
+    assert pictures.text(tokens) == text
+
+
 def test_a_unit_with_no_position_looks_where_its_part_of_the_path_ends():
     model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2, bias=False), nn.ReLU(), nn.Linear(2, 3, bias=False))
     model[1].weight.data = torch.eye(16)[[5, 14]] * torch.tensor([[2.0], [1]])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -18,12 +17,10 @@ from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.attribution import matching
 from effpath.effects.circuit import Circuit
-from effpath.effects.patching import Patcher, own_reference
+from effpath.effects.patching import own_reference
 from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.effects.units import UnitLayer
-from effpath.walk.batch_splitting import check_part, parts_of
 from effpath.walk.request import Request
-from effpath.walk.sample_digests import input_keys
 
 SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
@@ -75,16 +72,7 @@ def faithfulness(
     request = replace(explanation.request(target, against, scores), shared=Request.of(shared=shared).shared)
     generator = torch.Generator().manual_seed(seed)
     with evaluating(model) as inner:
-        parts: list[ScoredBatch] = []
-        for batch in parts_of(inner, x, request, batch_size, baseline):
-            patcher = Patcher(inner, batch.inputs, request)
-            check_part(batch, patcher.layout.placements)
-            done = parts[-1].span.stop if parts else 0
-            if explanation.per == "sample" and len(explanation.found) < done + patcher.samples:
-                raise _miscounted(explanation, f"at least {done + patcher.samples}")
-            parts.append(ScoredBatch(patcher, batch.baseline, done))
-        if explanation.per == "sample":
-            _check_pairing(explanation, parts)
+        parts = explanation.scored_batches(inner, x, baseline, batch_size, request)
         ranked = _ranked_layers(explanation, parts, unit, layers)
         names = [layer.name for layer in ranked]
         own_layers = isinstance(first, Circuit) and first.settings.own_layers
@@ -136,30 +124,6 @@ def faithfulness(
 def _asked(parts: Sequence[ScoredBatch], request: Request) -> list[tuple[ModelInputs, Any, Request]]:
     """Each part's inputs and baseline, with its rows of a request."""
     return [(p.patcher.inputs, p.baseline, request.part(p.span.start, p.patcher.samples)) for p in parts]
-
-
-def _check_pairing(explanation: JudgedExplanation, parts: Sequence[ScoredBatch]) -> None:
-    """Other inputs, such as noisy copies, may be meant. The same ones in another order rarely are."""
-    if len(explanation.found) != parts[-1].span.stop:
-        raise _miscounted(explanation, f"{parts[-1].span.stop}")
-    runs = (part.patcher.plain for part in parts)
-    keys = np.concatenate([input_keys(run.own_inputs, run.layout.placements) for run in runs]).tolist()
-    places = {key: place for place, key in enumerate(keys)}
-    for place, each in enumerate(explanation.found):
-        key = each.key if isinstance(each, Circuit) else int(each.batch.samples.key[each.row])
-        if key != keys[place] and key in places:
-            warnings.warn(
-                f"Circuit or path {place} was found for sample {places[key]} of x, and is measured on sample "
-                f"{place}. Was the data shuffled?",
-                stacklevel=3,
-            )
-            return
-
-
-def _miscounted(explanation: JudgedExplanation, samples: str) -> ValueError:
-    return ValueError(
-        f"There are {len(explanation.found)} circuits or paths for {samples} samples: give one each."
-    )
 
 
 def _joined(requests: Sequence[Request]) -> Request:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from effpath.analysis.faithfulness.trials import ScoredBatch
 from effpath.analysis.path_units import strengths
 from effpath.capture.running import ModelInputs
 from effpath.effects.circuit import Circuit
@@ -22,6 +24,7 @@ from effpath.paths.base import Path
 from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.walk.batch_splitting import check_part, parts_of
 from effpath.walk.request import Request
 
 _KINDS = "circuits, class circuits, one circuit, paths, class paths or one path"
@@ -81,6 +84,41 @@ class JudgedExplanation:
             scores=scores,
             task=task,
             positions=[[each] for each in positions] if isinstance(positions, list) else positions,
+        )
+
+    def scored_batches(
+        self, model: nn.Module, x: Any, baseline: Any, batch_size: int | None, request: Request
+    ) -> list[ScoredBatch]:
+        """``x`` in parts, each run once, and checked against the samples that were explained."""
+        parts: list[ScoredBatch] = []
+        for batch in parts_of(model, x, request, batch_size, baseline):
+            patcher = Patcher(model, batch.inputs, request)
+            check_part(batch, patcher.layout.placements)
+            done = parts[-1].span.stop if parts else 0
+            if self.per == "sample" and len(self.found) < done + patcher.samples:
+                raise self._miscounted(f"at least {done + patcher.samples}")
+            parts.append(ScoredBatch(patcher, batch.baseline, done))
+        if self.per == "sample":
+            self._check_pairing(np.concatenate([part.patcher.keys() for part in parts]).tolist())
+        return parts
+
+    def _check_pairing(self, keys: list[int]) -> None:
+        """Other inputs, such as noisy copies, may be meant. The same ones in another order rarely are."""
+        if len(self.found) != len(keys):
+            raise self._miscounted(str(len(keys)))
+        places = {key: place for place, key in enumerate(keys)}
+        for place, each in enumerate(self.found):
+            if each.key != keys[place] and each.key in places:
+                warnings.warn(
+                    f"Circuit or path {place} was found for sample {places[each.key]} of x, and is measured on "
+                    f"sample {place}. Was the data shuffled?",
+                    stacklevel=4,
+                )
+                return
+
+    def _miscounted(self, samples: str) -> ValueError:
+        return ValueError(
+            f"There are {len(self.found)} circuits or paths for {samples} samples: give one each."
         )
 
     def members(self, target: Tensor) -> list[Any]:

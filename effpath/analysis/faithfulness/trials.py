@@ -181,9 +181,9 @@ class TrialPlan:
     rankings: Sequence[str]
     ranking: Callable[[ScoredBatch, str], Intervention]
     """Each call for ``"random"`` makes a new draw."""
-    prepare: Callable[[ScoredBatch], None]
-    """Finds a batch's stand-ins."""
     direction: Array
+    prepare: Callable[[ScoredBatch], None] = lambda _: None
+    """Finds a batch's stand-ins."""
     wrong_target: Array | None = None
 
     def run(self, parts: Sequence[ScoredBatch], actions: Sequence[Action]) -> dict[str, Trial]:

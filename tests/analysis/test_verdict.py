@@ -1,0 +1,132 @@
+"""Verdicts and the deletion test, on models whose right answer is known by construction."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import effpath
+from effpath.analysis.faithfulness.deletion import deletion_test
+from effpath.analysis.faithfulness.verdict import judged
+from tests.helpers import Lambda
+
+
+def summing(*weights, classes=2):
+    """Class 0's logit is a weighted sum of hidden units, each of which copies one input."""
+    size = len(weights)
+    model = nn.Sequential(nn.Linear(size, size, bias=False), nn.ReLU(), nn.Linear(size, classes, bias=False))
+    model[0].weight.data = torch.eye(size)
+    model[2].weight.data.zero_()[0] = torch.tensor(weights)
+    return model
+
+
+def statuses(verdict):
+    return [each.status for each in verdict.checks]
+
+
+@pytest.mark.parametrize("samples", [1, 3, 8])
+def test_two_units_that_carry_the_score_are_needed_and_enough(samples):
+    model, x = summing(30.0, 30.0, *[0.01] * 198), 1 + torch.rand(samples, 200) / 10
+    found = effpath.circuits(model, x, target=0, against=1, edges=False)
+    verdict = effpath.faithfulness(model, x, found, shares=(0.01, 0.1)).verdict
+    assert statuses(verdict) == ["passed", "passed"]
+    draws = {1: 9, 3: 9, 8: 16}[samples]
+    assert f"2 channels takes away the answer or 50% of its score in {samples} of {samples}" in str(verdict)
+    assert f"random ones 0 of {draws}" in str(verdict)
+    assert verdict.scope[:6] == {1: "Only o", 3: "Only 3", 8: ""}[samples]
+
+
+def test_units_that_carry_only_a_part_are_needed_and_not_enough_and_the_failure_comes_first():
+    model, x = summing(60.0, *[0.2] * 199), torch.ones(1, 200)
+    found = effpath.circuits(model, x, target=0, against=1, edges=False)
+    verdict = effpath.faithfulness(model, x, found, shares=(0.005, 0.02)).verdict
+    assert statuses(verdict) == ["passed", "failed"]
+    assert str(verdict).startswith("The channels are not enough")
+
+
+def test_a_score_that_is_spread_evenly_has_no_units_that_beat_random_ones():
+    model, x = summing(*[1.0] * 100), 1 + torch.rand(8, 100) / 100
+    found = effpath.circuits(model, x, target=0, against=1, edges=False)
+    verdict = effpath.faithfulness(model, x, found, shares=(0.1, 0.9)).verdict
+    assert statuses(verdict) == ["failed", "failed"]
+    assert "than random ones" in verdict.checks[0].claim
+
+
+def test_a_ranking_by_chance_rarely_passes_on_one_sample():
+    model, x = summing(*2.0 ** -torch.arange(12)), torch.ones(1, 12)
+    (circuit,) = effpath.circuits(model, x, target=0, against=1, edges=False)
+    shuffled = (replace(circuit, row=np.random.default_rng(n).permutation(circuit.row)) for n in range(30))
+    found = [
+        statuses(effpath.faithfulness(model, x, [each], shares=(0.25, 0.5), seed=n).verdict)
+        for n, each in enumerate(shuffled)
+    ]
+    assert (np.array(found) == "passed").mean() <= 0.1
+
+
+@pytest.mark.parametrize("wrecks", [False, True])
+def test_a_broken_model_is_told_from_a_changed_answer(wrecks):
+    """Without unit 0 the rival wins or, if that unit also holds the other logits down, a far class does."""
+    model, x = summing(10.0, *[0.0] * 39, classes=30), torch.ones(1, 40)
+    model[2].bias = nn.Parameter(torch.linspace(3, -3, 30))
+    model[2].bias.data[0] = 0
+    noise = wrecks * torch.linspace(0, 60, 28)
+    model[2].weight.data[2:, 0] -= noise
+    model[2].bias.data[2:] += noise
+    found = effpath.circuits(model, x, target=0, against=1, edges=False)
+    result = effpath.faithfulness(model, x, found, shares=1 / 40)
+    after = result.trials["replaced"].at_step("ranked")
+    assert result.replaced["ranked"].changed.tolist() == [1]
+    assert after.moved[0] == pytest.approx(float(noise.std() / model(x)[0, 2:].detach().std()), abs=1e-4)
+    assert (after.unrelated[0], result.broken()[0]) == (wrecks, wrecks)
+    assert result.verdict.checks[0].status == ("undecided" if wrecks else "passed")
+    assert ("broke the model" in result.verdict.checks[0].caveat) == wrecks
+
+
+def test_paths_are_set_beside_gradient_times_value():
+    model, x = summing(5.0, -9.0, 7.0, 1.0), torch.ones(1, 4)
+    result = effpath.faithfulness(model, x, effpath.extract(model, x, target=0, against=1), shares=0.5)
+    assert result.replaced["gradient"].score.tolist() == [-8]
+
+
+def test_deleting_features_gives_the_sums_without_them():
+    weights = torch.arange(1.0, 11) ** 3
+    model, x = summing(*weights), torch.ones(1, 10)
+    trial = deletion_test(model, x, effpath.extract(model, x, theta=1, target=0, against=1))
+    assert trial.rankings["ranked"].score[:, 0].tolist() == [weights[:-n].sum() for n in (1, 2, 4)]
+    assert trial.rankings["reverse"].score[:, 0].tolist() == [weights[n:].sum() for n in (1, 2, 4)]
+    assert trial.emptied.tolist() == [0] and len(trial.random.score) == 9
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_map_of_the_bright_patch_passes_and_one_of_another_picture_fails(channels_last):
+    x = torch.rand(8, 3, 28, 28) / 100
+    x[:, :, :10, :10] = 1
+    inner = nn.Sequential(nn.Conv2d(3, 2, 1, bias=False), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    inner[0].weight.data.zero_()[0] = 1
+    model = Lambda(lambda m, x: m.inner(x.permute(0, 3, 1, 2)), inner=inner) if channels_last else inner
+
+    def given(pictures):
+        return pictures.permute(0, 2, 3, 1).contiguous() if channels_last else pictures
+
+    right, wrong = (
+        effpath.extract(model, given(each), theta=0.9, against="rest") for each in (x, x.flip(2, 3))
+    )
+    trial = deletion_test(model, given(x), right, batch_size=5)
+    assert trial.at_step("ranked").score == pytest.approx([0.017] * 8, abs=0.005)
+    assert statuses(judged(None, trial)) == ["passed"]
+    assert str(judged(None, deletion_test(model, given(x), wrong))).startswith(
+        "The map fails a deletion test"
+    )
+
+
+def test_special_tokens_and_padding_are_never_deleted():
+    embed = nn.Embedding.from_pretrained(torch.tensor([[100.0, 0], [1, 0], [2, 0], [8, 0]]))
+    model = Lambda(lambda m, x: m.head(m.embed(x).sum(1)), embed=embed, head=nn.Linear(2, 2, bias=False))
+    model.head.weight.data = torch.eye(2)
+    x, tokens = torch.tensor([[0, 1, 3, 2, 1, 1, 0]]), [["[CLS]", "a", "b", "c", "a", "a", ""]]
+    paths = effpath.extract(model, x, theta=1, target=0, against=1).annotate(tokens=tokens)
+    trial = deletion_test(model, x, paths)
+    assert trial.rankings["ranked"].score[:, 0].tolist() == [205, 205, 203]
+    assert trial.emptied.tolist() == [200]
