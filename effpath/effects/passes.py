@@ -62,25 +62,26 @@ class Layout:
 
     def axes(self, site: Site) -> Axes:
         if site not in self._axes:
-            self._axes[site] = self._find_axes(site)
+            self._axes[site] = site_axes(site, self.placements, self._channels)
         return self._axes[site]
 
-    def _find_axes(self, site: Site) -> Axes:
-        value, shape = site.value, site.value.shape
-        if value not in self.placements:
-            raise samples_lost(value, self.placements)
-        index = self.placements.indexed.get(value)
-        sample = self.placements.strided[value] if index is None else index.coordinate
-        if site.kind == "head":
-            unit, feature = _heads(site, sample), _spanning(shape, site.features)
-        else:
-            channel = NO_AXIS if self._channels[value] == sample else self._channels[value]
-            unit, feature = (channel, NO_AXIS) if site.kind == "channel" else (NO_AXIS, channel)
-        owners = None if index is None else torch.from_numpy(index.owners).long()
-        axes = Axes(shape, sample, unit, feature, owners, self.samples)
-        if not axes.consistent:
-            raise mixes_samples(value.base.step)
-        return axes
+
+def site_axes(site: Site, placements: SampleLayout, channels: dict[Value, Coordinate]) -> Axes:
+    value, shape = site.value, site.value.shape
+    if value not in placements:
+        raise samples_lost(value, placements)
+    index = placements.indexed.get(value)
+    sample = placements.strided[value] if index is None else index.coordinate
+    if site.kind == "head":
+        unit, feature = _heads(site, sample), _spanning(shape, site.features)
+    else:
+        channel = NO_AXIS if channels[value] == sample else channels[value]
+        unit, feature = (channel, NO_AXIS) if site.kind == "channel" else (NO_AXIS, channel)
+    owners = None if index is None else torch.from_numpy(index.owners).long()
+    axes = Axes(shape, sample, unit, feature, owners, placements.count)
+    if not axes.consistent:
+        raise mixes_samples(value.base.step)
+    return axes
 
 
 def _spanning(shape: tuple[int, ...], axes: Any) -> Coordinate:

@@ -62,7 +62,7 @@ def patch(
     sets = [UnitSet.of(each, model) for each in ([units] if shared else units)]
     own_stand_ins = baseline is None and reference is None
     if own_stand_ins:
-        reference = _own_means(sets, keep)
+        reference = own_means(sets, keep)
     request = Request.of(scores=scores, task=task or _own_task(sets, positions), positions=positions)
     with evaluating(model) as inner:
         names, found = [name for each in sets for name in each.layers], []
@@ -96,19 +96,21 @@ def own_reference(circuit: Circuit, baseline: Any, reference: Any) -> Any:
     """The reference to use with a circuit, so that its stand-ins never turn into zeros unnoticed."""
     if baseline is not None or reference is not None:
         return reference
-    return _own_means(
+    return own_means(
         [UnitSet(stand_in=circuit.settings.stand_in, reference=circuit.settings.reference)], True
     )
 
 
-def _own_means(sets: list[UnitSet], keep: bool) -> Reference | None:
+def own_means(
+    sets: list[UnitSet], keep: bool, remedy: str = "Pass the baseline here too, or a reference="
+) -> Reference | None:
     """The means that the sets were found with. A table's own stand-ins serve only for its own rows."""
     for each in (each for each in sets if each.needs_stand_ins):
         if keep or any(units.stand_in is None and len(units.unit) for units in each.layers.values()):
             how = {"baseline": "baseline=", "mean": "reference="}.get(
                 str(each.stand_in), "baseline= or reference="
             )
-            raise ValueError(f"The units were found with {how}. Pass the baseline here too, or a reference=.")
+            raise ValueError(f"The units were found with {how}, so zero is not their stand-in. {remedy}.")
     return sets[0].reference if sets else None
 
 

@@ -87,6 +87,8 @@ class UnitSet:
     fingerprint: str | None = None
     key: int | None = None
     """The digest of the input that they were found on."""
+    padding: int | None = None
+    """How many pad tokens came before that input's first."""
 
     @staticmethod
     def of(units: Any, model: nn.Module) -> UnitSet:
@@ -159,7 +161,7 @@ def unit_table(units: Any, model: nn.Module) -> pd.DataFrame:
 
 
 def _described(layers: dict[str, LayerUnits], attrs: Mapping[str, Any]) -> UnitSet:
-    facts = ("task", "position", "stand_in", "reference", "fingerprint", "key")
+    facts = ("task", "position", "stand_in", "reference", "fingerprint", "key", "padding")
     none = dict.fromkeys(attrs.get("layers", ()), _rows(()))
     return UnitSet(none | layers, **{name: attrs.get(name) for name in facts})
 
