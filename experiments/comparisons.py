@@ -88,7 +88,7 @@ def retraining(subject: backdoors.Subject, samples: int) -> dict[str, dict[str, 
 
 def main() -> None:
     parser = backdoors.add_options(argparse.ArgumentParser(description=__doc__))
-    parser.add_argument("--classes", nargs="+", type=int, default=[2, 4, 7])
+    parser.add_argument("--classes", nargs="+", type=int, default=[0, 3, 9])
     parser.add_argument("--draws", type=int, default=30, help="for each class and pair of sizes")
     parser.add_argument("--samples", type=int, default=32, help="on which the checkpoints are compared")
     options = parser.parse_args()

@@ -18,8 +18,6 @@ from effpath.paths.counts import Counts, Group
 from effpath.paths.tally import Tally, local
 
 _Z = 1.96
-_UNEVENNESS = 1.5
-"""The assumed coefficient of variation of how much one sample adds to a union. Counts do not record it."""
 
 
 class NoiseFloor(NamedTuple):
@@ -54,8 +52,10 @@ def dealt(frequencies: Array, first: int, second: int) -> tuple[float, float, fl
 
     chances = in_both(smaller)
     mean = shares @ chances
-    # Units come in whole paths. A group that is dealt poor ones acts as a smaller group would.
-    poor = smaller * np.exp(-_Z * _UNEVENNESS * np.sqrt(1 / smaller - 1 / samples))
+    # Units come in whole paths, and a group that is dealt poor ones acts as a smaller group would. Counts do not
+    # record how much paths vary in what they add, so that coefficient of variation was fitted on two CNNs.
+    variation = 0.5 * smaller**0.25
+    poor = smaller * np.exp(-_Z * variation * np.sqrt(1 / smaller - 1 / samples))
     by_units = np.sqrt(shares @ (chances * (1 - chances)) / frequencies.sum())
     width = abs(mean - shares @ in_both(poor)) + _Z * by_units
     return float(mean), float(max(mean - width, 0)), float(min(mean + width, 1))
