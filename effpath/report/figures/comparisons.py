@@ -18,10 +18,20 @@ def _floor(table: Any, axis: str, **place: Any) -> dict[str, Any]:
     return place | {
         "type": "scatter",
         axis: compact(table["floor"]),
-        f"error_{axis}": {"array": above, "arrayminus": below, "color": style.faint(GREY, 0.5), "width": 0, "thickness": 9},
+        f"error_{axis}": {
+            "array": above,
+            "arrayminus": below,
+            "color": style.faint(GREY, 0.5),
+            "width": 0,
+            "thickness": 9,
+        },
         "name": "noise floor",
         "mode": "markers",
-        "marker": {"symbol": "line-ns" if axis == "x" else "line-ew", "size": 9, "line": {"color": INK, "width": 2}},
+        "marker": {
+            "symbol": "line-ns" if axis == "x" else "line-ew",
+            "size": 9,
+            "line": {"color": INK, "width": 2},
+        },
         "hovertemplate": f"noise floor %{{{axis}:.3f}}<extra></extra>",
     }
 
@@ -44,12 +54,17 @@ def pairs(found: Comparison) -> Figure:
             }
         )
     xaxis = titled(f"Jaccard index of {found.unit}s", rangemode="tozero")
-    return figure(traces, xaxis=xaxis, yaxis={"type": "category", "autorange": "reversed"}, height=120 + 24 * len(y))
+    return figure(
+        traces, xaxis=xaxis, yaxis={"type": "category", "autorange": "reversed"}, height=120 + 24 * len(y)
+    )
 
 
 def floor_by_layer(found: Comparison) -> Figure:
     x = style.layer_labels(list(found.layers["layer"]))
-    traces = [_floor(found.layers, "y", x=x), line(x, found.layers["jaccard"], "between classes", BLUE, ".3f")]
+    traces = [
+        _floor(found.layers, "y", x=x),
+        line(x, found.layers["jaccard"], "between classes", BLUE, ".3f"),
+    ]
     return _by_layer(traces, titled(f"Jaccard index of {found.unit}s", range=[-0.02, 1.04]))
 
 
@@ -59,12 +74,19 @@ def change(found: Comparison) -> Figure:
     y = table["change"].mask(table["changed"] == 0, 0)
     trace = line(style.layer_labels(list(table["layer"])), y, "change", BLUE, ".2~p")
     first = (table["layer"] == found.first_layer).tolist()
-    trace["marker"] = {"color": [RED if each else BLUE for each in first], "size": [7 + 6 * each for each in first]}
-    return _by_layer([trace], titled("change in the shared neurons' values", tickformat=".2~p", rangemode="tozero"))
+    trace["marker"] = {
+        "color": [RED if each else BLUE for each in first],
+        "size": [7 + 6 * each for each in first],
+    }
+    return _by_layer(
+        [trace], titled("change in the shared neurons' values", tickformat=".2~p", rangemode="tozero")
+    )
 
 
 def agreement(found: Comparison) -> Figure:
-    trace = line(style.layer_labels(list(found.layers["layer"])), found.layers["jaccard"], "index", BLUE, ".3f")
+    trace = line(
+        style.layer_labels(list(found.layers["layer"])), found.layers["jaccard"], "index", BLUE, ".3f"
+    )
     return _by_layer([trace], titled(f"Jaccard index of {found.unit}s", range=[-0.02, 1.04]))
 
 
