@@ -44,6 +44,19 @@ class Similarity:
         return f"<Similarity: {len(self.values):,} samples, {len(self.layers)} layers>"
 
 
+class SomeClasses(Counts):
+    """The counts of some classes only, so that a thousand empty ones cost nothing."""
+
+    def __init__(self, counts: Counts, groups: list[Group]) -> None:
+        self._all, self.header = counts, counts.header.only(groups)
+
+    def read(self, group: Group, unit: str) -> Tally:
+        return self._all.read(group, unit)
+
+    def read_layer(self, group: Group, unit: str, layer: int) -> Tally:
+        return self._all.read_layer(group, unit, layer)
+
+
 def rows_by_group(groups: Sequence[Group]) -> dict[Group, Array]:
     rows = defaultdict(list)
     for row, group in enumerate(groups):

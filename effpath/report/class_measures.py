@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import gammaln
 
 from effpath.kernels.jit import Array
-from effpath.paths.counts import Counts, Group
+from effpath.paths.counts import Counts
 from effpath.paths.layers import Unit
+from effpath.paths.noise_floor import missed
 from effpath.paths.similarity import shared_units
 from effpath.paths.tally import Sum, Tally
 
 SATURATED = 0.05
 """A class path counts as saturated when less than this share of a further sample's units would be new."""
 _GROWTH_POINTS = 40
-
-
-class SomeClasses(Counts):
-    """The counts of some classes only, so that a thousand empty ones cost nothing."""
-
-    def __init__(self, counts: Counts, groups: list[Group]) -> None:
-        self._all, header = counts, counts.header
-        samples, seen = ({group: each[group] for group in groups} for each in (header.samples, header.seen))
-        self.header = replace(header, samples=samples, seen=seen)
-
-    def read(self, group: Group, unit: str) -> Tally:
-        return self._all.read(group, unit)
-
-    def read_layer(self, group: Group, unit: str, layer: int) -> Tally:
-        return self._all.read_layer(group, unit, layer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,12 +63,7 @@ class ClassMeasures:
         n, seen = int(self.samples[row]), self.frequencies[row]
         steps = np.concatenate([space(1, n, _GROWTH_POINTS // 2) for space in (np.linspace, np.geomspace)])
         drawn, counts = np.unique(np.rint(steps).astype(np.int64)), np.flatnonzero(seen)
-        # A unit that k of n samples have is missed by m of them with probability C(n - k, m) / C(n, m).
-        rest, m = n - counts, drawn[:, None]
-        log_missed = (
-            gammaln(rest + 1) - gammaln(np.maximum(rest - m, 0) + 1) - gammaln(n + 1) + gammaln(n - m + 1)
-        )
-        return drawn, (1 - np.exp(np.where(rest >= m, log_missed, -np.inf))) @ seen[counts]
+        return drawn, (1 - missed(n, counts, drawn[:, None])) @ seen[counts]
 
 
 def ratio(top: Array, bottom: Array) -> Array:

@@ -28,6 +28,7 @@ _PATHS = (SamplePaths, "effpath.extract")
 _STORED: dict[str, tuple[type, str]] = {
     "classes": (ClassPaths, "effpath.profile"),
     **dict.fromkeys(("paths", "runner_up", "other", "other_runner_up", "opposite", "relevance"), _PATHS),
+    "checkpoint": _PATHS,
     "detector": (Detector, "effpath.Detector"),
     "circuits": (Circuits, "effpath.circuits"),
     "class_circuits": (ClassCircuits, "Circuits.mean(groups)"),
@@ -37,6 +38,7 @@ _NEEDS = {
     **dict.fromkeys(
         ("runner_up", "other", "detector", "circuits", "opposite", "outliers", "relevance"), "paths"
     ),
+    "checkpoint": "paths",
     "other_runner_up": "other",
 }
 
@@ -87,6 +89,7 @@ class Content:
     faithfulness: Faithfulness | None = None
     differences: Any = None
     outliers: Any = None
+    checkpoint: Any = None
     examples: bool = True
     title: str | None = None
     data: str | None = None

@@ -12,14 +12,15 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from effpath.analysis.groups.comparison import Comparison, class_pairs, compare
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.kernels.jit import Array
 from effpath.paths.counts import Group
 from effpath.paths.layers import Unit, compared
 from effpath.paths.sample import SamplePath, SamplePaths
-from effpath.paths.similarity import Similarity
-from effpath.report.class_measures import ClassMeasures, SomeClasses, measure_classes
+from effpath.paths.similarity import Similarity, SomeClasses
+from effpath.report.class_measures import ClassMeasures, measure_classes
 from effpath.report.content import Content, check_opposite, identity
 from effpath.report.sample_measures import (
     MEASURES,
@@ -52,6 +53,7 @@ class Findings:
         self.relevance = self._matched("relevance", content.relevance)
         for (side, row), opposite in self.opposite.items():
             check_opposite(self.sets[side].paths[row], opposite)
+        self.checkpoints = None if content.checkpoint is None else compare(content.paths, content.checkpoint)
         self.suspicion = self._detector_scores()
         """The detector's scores for each set, if there is a detector."""
         self.units: tuple[Unit, ...] = ()
@@ -60,6 +62,7 @@ class Findings:
         self.groups: list[Group] = []
         """The classes that are the rows of every class measure."""
         self._of_classes: dict[Unit, ClassMeasures] = {}
+        self._class_comparisons: dict[Unit, Comparison] = {}
         self._of_samples: dict[tuple[int, int, Unit], dict[str, Similarity]] = {}
         self._typicality: dict[tuple[int, Unit], Array] = {}
         source = content.paths.batches[0] if self.classes is None else self.classes.header
@@ -131,6 +134,14 @@ class Findings:
         if unit not in self._of_classes:
             self._of_classes[unit] = measure_classes(self.counts, unit, self.by_layer, self.bar)
         return self._of_classes[unit]
+
+    def class_comparison(self, unit: Unit) -> Comparison:
+        """The classes' indices beside their noise floors."""
+        if unit not in self._class_comparisons:
+            known = self.of_classes(unit)
+            found = class_pairs(self.counts, self.names, unit, self.layers, known.jaccard, known.frequencies)
+            self._class_comparisons[unit] = found
+        return self._class_comparisons[unit]
 
     def _comparable_units(self) -> tuple[Unit, ...]:
         shapes = [b.layers for each in self.sets for paths in each.ranks.values() for b in paths.batches]

@@ -21,7 +21,13 @@ class Headline(NamedTuple):
 
 def headlines(findings: Findings) -> list[Headline]:
     kinds = () if findings.classes is None else (_two_sets, _mistakes, _likeness, _saturation)
-    return [each for kind in kinds for each in kind(findings)]
+    return [each for kind in (_checkpoints, *kinds) for each in kind(findings)]
+
+
+def _checkpoints(findings: Findings) -> Iterator[Headline]:
+    if (found := findings.checkpoints) is not None and found.first_layer is not None:
+        meaning = "is the first layer at which the two checkpoints are seen to part."
+        yield Headline(found.first_layer, meaning, "#checkpoints")
 
 
 def _two_sets(findings: Findings) -> Iterator[Headline]:
@@ -54,7 +60,9 @@ def _likeness(findings: Findings) -> Iterator[Headline]:
     matrix = findings.of_classes(unit).jaccard
     most, least = extreme_pairs(matrix, findings.names)
     if len(matrix) == 2 and most:
-        meaning = f"of the {unit}s on the paths of {most[0].text} serve both."
+        meaning = f"of the {unit}s on the paths of {most[0].text} serve both"
+        floor = findings.class_comparison(unit).tables["pairs"]["floor"][0]
+        meaning += f", against {percent(floor)} if their samples were shuffled."
         yield Headline(percent(most[0].value), meaning, "#matrix")
     elif least and most[0].pairs == 1:
         yield Headline(

@@ -19,7 +19,7 @@ from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report import about, samples, trust
 from effpath.report.class_measures import SATURATED
 from effpath.report.content import Content, opened
-from effpath.report.figures import depth, sets
+from effpath.report.figures import comparisons, depth, sets
 from effpath.report.figures.matrix import MOST_IN_TREE, overview
 from effpath.report.figures.style import TEMPLATE, Figure
 from effpath.report.findings import Findings
@@ -92,6 +92,9 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
     plots, picture_store = _Plots(), PictureStore()
     _add_class_plots(plots, findings)
     _add_set_plots(plots, findings)
+    if findings.checkpoints is not None:
+        plots.add("change", "", comparisons.change(findings.checkpoints))
+        plots.add("agreement", "", comparisons.agreement(findings.checkpoints))
     plotly = get_plotlyjs() if plots.figures else ""
     plotted = as_json(vars(plots) | {"template": TEMPLATE})
     room = MOST_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
@@ -144,6 +147,9 @@ def _add_class_plots(plots: _Plots, findings: Findings) -> None:
         plots.add("overview", "", overview([findings.of_classes(u) for u in findings.units], findings.layers))
     for unit in findings.units:
         measures = findings.of_classes(unit)
+        if len(findings.groups) > 1:
+            plots.add("floors", unit, comparisons.pairs(findings.class_comparison(unit)))
+            plots.add("layer-floors", unit, comparisons.floor_by_layer(findings.class_comparison(unit)))
         plots.add("density", unit, depth.density(measures, findings.layers))
         plots.add("specialisation", unit, depth.specialisation(measures, findings.layers))
         plots.add("saturation", unit, depth.saturation(measures, findings.names))

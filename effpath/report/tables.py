@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from effpath.kernels.jit import Array
+from effpath.paths.noise_floor import halves
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import MEASURES
 
@@ -55,6 +56,8 @@ def _classes(findings: Findings) -> Iterable[_Part]:
     for unit in findings.units:
         measures = findings.of_classes(unit)
         columns = {"size": measures.sizes.sum(1), "density": measures.density, "novelty": measures.novelty}
+        own = np.array(list(map(halves, measures.frequencies, measures.samples.tolist())))
+        columns |= dict(zip(("itself", "itself_low", "itself_high"), own.T))
         part |= {f"{unit}_{name}": column for name, column in columns.items()}
     yield part
 
@@ -72,6 +75,23 @@ def _class_pairs_by_layer(findings: Findings) -> Iterable[_Part]:
     for i, layer in enumerate(findings.layers):
         values = {f"{u}_jaccard": findings.of_classes(u).layer_jaccard[i, a, b] for u in findings.units}
         yield {"layer": layer, "class_a": names[a], "class_b": names[b]} | values
+
+
+def _noise_floors(findings: Findings) -> Iterable[_Part]:
+    full_names = dict(zip(findings.names, _names(findings, findings.groups)))
+    for unit in findings.units if len(findings.groups) > 1 else ():
+        tested = _columns(findings.class_comparison(unit).tables["pairs"].dropna(subset="differ"))
+        first, second = ([full_names[name] for name in tested.pop(side)] for side in ("class", "other"))
+        yield {"unit": unit, "class_a": first, "class_b": second} | tested
+
+
+def _checkpoints(findings: Findings) -> Iterable[_Part]:
+    if findings.checkpoints is not None:
+        yield _columns(findings.checkpoints.layers)
+
+
+def _columns(table: Any) -> _Part:
+    return {name: column.to_numpy() for name, column in table.items()}
 
 
 def layer_table(findings: Findings) -> Iterable[_Part]:
@@ -153,6 +173,8 @@ TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "classes": _classes,
     "class_pairs": _class_pairs,
     "class_pairs_by_layer": _class_pairs_by_layer,
+    "noise_floors": _noise_floors,
+    "checkpoints": _checkpoints,
     "layers": layer_table,
     "saturation": _saturation,
     "samples": _samples,

@@ -44,6 +44,7 @@ def write_report(
     faithfulness: Faithfulness | None = None,
     differences: pd.DataFrame | None = None,
     outliers: ArrayLike | None = None,
+    checkpoint: PathsOrFile = None,
     examples: bool = True,
     title: str | None = None,
     data: str | None = None,
@@ -70,6 +71,7 @@ def write_report(
         faithfulness: What ``effpath.faithfulness`` measured, to say how far the explanations can be trusted.
         differences: The table from ``effpath.differences``. ``set_names`` names its two groups.
         outliers: A number for each of ``paths``, from ``effpath.outliers``.
+        checkpoint: The paths of the same samples in another checkpoint, to show where the two models part.
         examples: Show what each unit responds to. Without, the page is smaller and quicker to write.
         title: The page's heading.
         data: A sentence that describes the data.

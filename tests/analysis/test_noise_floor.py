@@ -78,7 +78,7 @@ def test_a_low_index_of_few_samples_is_no_difference_and_a_higher_one_of_many_is
     pairs = found.pairs.set_index(["class", "other"])
     few, many = pairs.loc["few", "other few"], pairs.loc["many", "shifted"]
     assert few.jaccard < many.jaccard and not few.differ and many.differ
-    assert found.verdict.startswith(f"{pairs.differ.sum()} of 6 pairs")
+    assert found.verdict.startswith(f"{pairs.differ.sum()} of the 6 pairs")
 
 
 def test_only_the_most_alike_of_many_pairs_get_a_floor(model, monkeypatch):

@@ -89,7 +89,7 @@ def top_of(page, selector):
 
 def test_every_control_works_and_names_stay_text(visit, report):
     page = visit(report)
-    assert page.locator(".plot .main-svg .cartesianlayer").count() == 9
+    assert page.locator(".plot .main-svg .cartesianlayer").count() == 11
     assert set(work_every_list(page)) <= {"unit-class", "graph"}  # two classes may rank a small layer alike
 
     area = page.locator("#plot-overview .nsewdrag")

@@ -40,7 +40,7 @@ def test_firefox_draws_follows_links_goes_back_and_saves(firefox, report, tmp_pa
 
     firefox.navigate(report.as_uri() + "#story?sample=0-7&graph=20&depth-unit=weight")
     Wait(firefox, timeout=180).until(lambda _: find("body").get_attribute("data-ready") is not None)
-    assert len(firefox.find_elements("css selector", ".plot .cartesianlayer")) == 11
+    assert len(firefox.find_elements("css selector", ".plot .cartesianlayer")) == 13
     assert "<i>207" in find(".question").text
     assert find("#plot-density .ytitle").text.endswith("weights")
     assert 0 <= top_of("#story") < 80

@@ -12,18 +12,19 @@ import pandas as pd
 
 from effpath.analysis.groups import checkpoints
 from effpath.core.errors import MismatchError, unknown_layer
+from effpath.kernels.jit import Array
 from effpath.paths import similarity
 from effpath.paths.class_path import check_kept
 from effpath.paths.classes import ClassPaths
-from effpath.paths.counts import Group
+from effpath.paths.counts import Counts
 from effpath.paths.layers import UNITS, Layers, Unit, checked_unit, compared
 from effpath.paths.noise_floor import NoiseFloor, frequencies_of, halves, pair_floors
 from effpath.paths.sample import SamplePath, SamplePaths
-from effpath.paths.similarity import Similarity
+from effpath.paths.similarity import Similarity, SomeClasses
 from effpath.paths.tally import MEMBERS
 from effpath.paths.together import MODEL, check_together, mismatches
 
-MOST_PAIRS = 200
+MOST_PAIRS = 50
 """The most alike pairs of classes get a noise floor. Each costs a merge of two class paths."""
 Measure = Literal["overlap", "likelihood"]
 
@@ -107,42 +108,49 @@ def compare(
         return _checkpoints(one, other, unit, named)
     assert not isinstance(other, SamplePaths)
     names = _compared(one.header.layers, (one if other is None else other).header.layers, unit, named)
-    return _class_pairs(one, unit, names) if other is None else _namesakes(one, other, unit, names)
+    return _classes_alone(one, unit, names) if other is None else _namesakes(one, other, unit, names)
 
 
 def _compared(first: Layers, second: Layers, unit: Unit, named: list[str] | None) -> list[str]:
     return [name for each in named or [None] for name in compared(first, second, unit, each)]
 
 
-def _class_pairs(classes: ClassPaths, unit: Unit, layers: list[str]) -> Comparison:
-    counts, header = classes.counts, classes.header
-    groups, names, filled = list(classes), np.array(classes.names, object), np.flatnonzero(classes.samples)
-    if len(filled) < 2:
+def _classes_alone(classes: ClassPaths, unit: Unit, layers: list[str]) -> Comparison:
+    groups = [group for group, samples in classes.header.samples.items() if samples]
+    if len(groups) < 2:
         raise ValueError("Fewer than two classes have a path, so there is no pair. Profile more classes.")
-    rows, columns = (filled[each] for each in np.triu_indices(len(filled), 1))
-    values = similarity.jaccard(counts, counts, unit, *layers)[rows, columns]
-    order = np.argsort(-values, kind="stable")
-    tested = [(groups[rows[i]], groups[columns[i]]) for i in order[:MOST_PAIRS]]
+    counts, numbers = SomeClasses(classes.counts, groups), list(map(classes.header.layers.index, layers))
+    frequencies = [
+        np.sum([frequencies_of(counts.read_layer(group, unit, each), samples) for each in numbers], 0)
+        for group, samples in counts.header.samples.items()
+    ]
+    jaccard = similarity.jaccard(counts, counts, unit, *layers)
+    return class_pairs(counts, list(map(counts.header.name, groups)), unit, layers, jaccard, frequencies)
+
+
+def class_pairs(
+    counts: Counts,
+    names: list[str],
+    unit: Unit,
+    layers: Sequence[str],
+    jaccard: Array,
+    frequencies: list[Array],
+) -> Comparison:
+    """For classes that all have a path, from their matrix, and each one's ``frequencies_of`` over the layers."""
+    groups, samples = list(counts.header.samples), counts.header.samples.values()
+    rows, columns = np.triu_indices(len(groups), 1)
+    order = np.argsort(-jaccard[rows, columns], kind="stable")
+    rows, columns, named = rows[order], columns[order], np.array(names, object)
+    tested = [(groups[row], groups[column]) for row, column in zip(rows[:MOST_PAIRS], columns)]
     floors, by_layer = pair_floors(counts, counts, tested, unit, layers)
-    pairs = pd.DataFrame(
-        {"class": names[rows[order]], "other": names[columns[order]], "jaccard": values[order]}
-    )
+    pairs = pd.DataFrame({"class": named[rows], "other": named[columns], "jaccard": jaccard[rows, columns]})
     pairs = pairs.join(_floor_table(floors).drop(columns="jaccard"))
-
-    def with_itself(group: Group) -> tuple[str, int, float, float, float]:
-        samples = header.samples[group]
-        tallies = (counts.read_layer(group, unit, header.layers.index(name)) for name in layers)
-        return (
-            header.name(group),
-            samples,
-            *halves(np.sum([frequencies_of(t, samples) for t in tallies], 0), samples),
-        )
-
     own = pd.DataFrame(
-        [with_itself(groups[i]) for i in filled], columns=["class", "samples", "itself", "low", "high"]
+        [(name, count, *halves(each, count)) for name, count, each in zip(names, samples, frequencies)],
+        columns=["class", "samples", "itself", "low", "high"],
     )
     which = "pairs of classes" if len(tested) == len(pairs) else "most alike pairs of classes"
-    verdict = _floor_verdict(floors, which, unit)
+    verdict = _floor_verdict(floors, which, unit, "The two classes")
     return Comparison(
         unit, "jaccard", pairs["jaccard"].mean(), verdict, _layer_table(layers, by_layer), pairs, own
     )
@@ -163,7 +171,7 @@ def _namesakes(first: ClassPaths, second: ClassPaths, unit: Unit, layers: list[s
     floors, by_layer = pair_floors(first.counts, second.counts, [(g, g) for g in groups], unit, layers)
     table = _floor_table(floors)
     table.insert(0, "class", [first.header.name(group) for group in groups])
-    verdict = _floor_verdict(floors, "classes", unit)
+    verdict = _floor_verdict(floors, "classes", unit, "The two class paths")
     if settings := mismatches(first, second, MODEL):
         verdict += f" Their settings differ too: {'; '.join(settings)}."
     members = ([each.counts.read(group, MEMBERS) for each in (first, second)] for group in groups)
@@ -181,18 +189,23 @@ def _floor_table(floors: Sequence[NoiseFloor]) -> pd.DataFrame:
     return pd.DataFrame(floors).assign(differ=[each.differ for each in floors])
 
 
-def _layer_table(layers: Sequence[str], floors: np.ndarray) -> pd.DataFrame:
+def _layer_table(layers: Sequence[str], floors: Array) -> pd.DataFrame:
     """Means over the pairs, and how many of them differ."""
-    tables = [_floor_table([NoiseFloor(*pair) for pair in each]) for each in floors]
-    rows = [{**table.drop(columns="differ").mean(), "differ": int(table["differ"].sum())} for table in tables]
-    return pd.DataFrame([{"layer": name} | row for name, row in zip(layers, rows)])
+    each = NoiseFloor(*floors.T)
+    means = {name: pd.DataFrame(values).mean() for name, values in each._asdict().items()}
+    return pd.DataFrame({"layer": layers, **means, "differ": np.sum(each.differ, axis=0)})
 
 
-def _floor_verdict(floors: Sequence[NoiseFloor], which: str, unit: Unit) -> str:
-    differ = sum(each.differ for each in floors)
-    verdict = f"{differ} of {len(floors)} {which} differ in their {unit}s by more than the choice of samples explains."
-    rest = "The others" if differ else "They"
-    return verdict + (f" {rest} are alike, or have too few samples to tell." if differ < len(floors) else "")
+def _floor_verdict(floors: Sequence[NoiseFloor], which: str, unit: Unit, one: str) -> str:
+    """``which`` names the pairs, and ``one`` the two sides of a single pair."""
+    differ, tested = sum(each.differ for each in floors), len(floors)
+    beyond = f"differ in their {unit}s by more than the choice of samples explains"
+    if differ == tested:
+        return f"{one if tested == 1 else f'All {tested} {which}'} {beyond}."
+    if not differ:
+        subject = one if tested == 1 else f"The {tested} {which}"
+        return f"{subject} cannot be told apart by their {unit}s: they are alike, or have too few samples."
+    return f"{differ} of the {tested} {which} {beyond}. The others are alike, or have too few samples."
 
 
 def _with_classes(

@@ -25,14 +25,14 @@ from effpath.report.figures.style import (
 MOST_CURVES = 24
 
 
-def _line(x: Sequence[str], y: Any, name: str, colour: str, digits: str, **line: Any) -> dict[str, Any]:
+def line(x: Sequence[str], y: Any, name: str, colour: str, digits: str, **dashes: Any) -> dict[str, Any]:
     return {
         "type": "scatter",
         "x": x,
         "y": compact(y),
         "name": name,
         "mode": "lines+markers",
-        "line": {"color": colour, "width": 2} | line,
+        "line": {"color": colour, "width": 2} | dashes,
         "marker": {"size": 7 if len(x) <= 25 else 4},
         "hovertemplate": f"%{{x}}<br>{name}: %{{y:{digits}}}<extra></extra>",
     }
@@ -56,7 +56,7 @@ def density(measures: ClassMeasures, layers: Sequence[str]) -> Figure:
         ("one class", by_class.mean(0), BLUE),
         ("one sample", measures.sample_density, GREEN),
     ]
-    traces = [_line(x, np.where(y > 0, y, np.nan), name, colour, ".3~p") for name, y, colour in lines]
+    traces = [line(x, np.where(y > 0, y, np.nan), name, colour, ".3~p") for name, y, colour in lines]
     traces[1]["error_y"] = {
         "array": compact(by_class.max(0) - by_class.mean(0)),
         "arrayminus": compact(by_class.mean(0) - by_class.min(0)) * (by_class.min(0) > 0),
@@ -70,7 +70,7 @@ def density(measures: ClassMeasures, layers: Sequence[str]) -> Figure:
 
 def specialisation(measures: ClassMeasures, layers: Sequence[str]) -> Figure:
     x = layer_labels(layers)
-    trace = _line(x, 1 - measures.mean_jaccard, "specialisation", BLUE, ".3f")
+    trace = line(x, 1 - measures.mean_jaccard, "specialisation", BLUE, ".3f")
     yaxis = titled(f"1 − mean Jaccard index of {measures.unit}s", range=[-0.02, 1.04])
     return figure([trace], xaxis=layer_axis(len(x)), yaxis=yaxis, height=style.depth_height(len(x)))
 
