@@ -108,8 +108,10 @@ def test_a_baseline_gets_the_prompt_s_length_or_is_refused(recwarn):
     assert tokenizer.decode(loaded.aligned("1 ab 2", "3 ba 2")) == "3 ba 2"
     assert tokenizer.decode(loaded.aligned("1 abc 2", "1 xy 2")) in [f"1 {each}xy 2" for each in "xy \n"]
     assert tokenizer.decode(loaded.aligned("1 ab 2", "1 xyz 2")) in ("1 xy 2", "1 xz 2", "1 yz 2")
-    with pytest.raises(InputError, match=r"more than one place.*\['a', ' ', 'b'\].*\['x', ' ', 'y', 'z'\]"):
-        loaded.aligned("a b", "x yz")
+    assert tokenizer.decode(loaded.aligned("12ab", "12!ab")) == "1!ab"
+    assert len(loaded.aligned("In France it", "In Germany it")) == 12
+    with pytest.raises(InputError, match=r"more than one place.*\['a', '-', 'n', '-', 'b'\].*'-', 'y', 'z'\]"):
+        loaded.aligned("a-n-b", "x-n-yz")
 
 
 def test_the_model_chooses_the_filling_that_keeps_its_prediction():
@@ -127,7 +129,8 @@ def test_the_model_chooses_the_filling_that_keeps_its_prediction():
     tokenizer = byte_tokenizer()
     loaded = effpath.load_model(Bag(), tokenizer=tokenizer, task="next-token")
     assert tokenizer.decode(loaded.aligned("1abcd2", "1xz2")) == "1\n\nxz2"
-    assert tokenizer.decode(loaded.aligned("1ab2", "1xyz2")) == "1xz2"
+    with pytest.warns(UserWarning, match="the baseline reads '1xz2'. A baseline"):
+        assert tokenizer.decode(loaded.aligned("1ab2", "1xyz2")) == "1xz2"
 
 
 def test_a_module_finds_its_tokenizer_and_stays_as_it_was():

@@ -55,9 +55,10 @@ class Data:
     workers: int = 0
 
     def __repr__(self) -> str:
-        count, labels = len(self.samples), "with" if self.labelled else "without"
+        count, labels = len(self.samples), "with labels" if self.labelled else "without labels"
+        labels = "with answers" if self.samples.answers else labels
         return (
-            f"<Data: {count:,} sample{'s' * (count != 1)} from {self.name}, {labels} labels; "
+            f"<Data: {count:,} sample{'s' * (count != 1)} from {self.name}, {labels}; "
             f"{self.task}, {len(self.class_names):,} classes, batches of {self.batch_size}>"
         )
 

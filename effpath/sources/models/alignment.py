@@ -1,5 +1,6 @@
 """Gives a baseline the length of its prompt, so that every token has a partner."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,7 @@ from effpath.core.messages import InputError, warn
 from effpath.sources.models.text import Tokenizer
 
 _MOST_TRIED = 12
+_WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\w")  # in Chinese and Japanese, each character
 #: The total variation distance between two distributions above which a filling has changed the baseline's meaning.
 _FAR = 0.5
 
@@ -24,11 +26,12 @@ def aligned(
         return baseline
     start = _shared(prompt, baseline)
     end = _shared(prompt[start:][::-1], baseline[start:][::-1])
+    core = prompt[start : len(prompt) - end], baseline[start : len(baseline) - end]
+    if start + end == len(prompt):  # the baseline only adds tokens, so a neighbour has to make room
+        start, end = (start - 1, end) if start > 1 or not end else (start, end - 1)
     own, other = prompt[start : len(prompt) - end], baseline[start : len(baseline) - end]
-    if set(own) & set(other):
+    if set.intersection(*(set(_WORD.findall("".join(tokenizer.readable(span)))) for span in core)):
         raise _refusal("differ in length, and in more than one place", prompt, baseline, tokenizer)
-    if not own:
-        raise _refusal("differ only by tokens that the prompt has no place for", prompt, baseline, tokenizer)
     if len(other) > len(own):
         spans = _shortened(other, len(own))
     else:
@@ -45,10 +48,12 @@ def aligned(
     wanted, found = scores([baseline]).softmax(-1), scores(tried).softmax(-1)
     distances = (found - wanted).abs().sum(-1) / 2
     best = int(torch.argmin(distances))
-    if distances[best] > _FAR or (found[best].argmax() != wanted.argmax() and len(other) > len(own)):
+    if distances[best] > _FAR or len(other) > len(own):
+        changed = distances[best] > _FAR or found[best].argmax() != wanted.argmax()
         warn(
-            f"At the prompt's length the baseline reads {''.join(tokenizer.readable(tried[best]))!r}, which "
-            "changes what the model predicts. A baseline with as many tokens as the prompt is safer."
+            f"At the prompt's length the baseline reads {''.join(tokenizer.readable(tried[best]))!r}"
+            f"{', which changes what the model predicts' if changed else ''}. "
+            "A baseline with as many tokens as the prompt is safer."
         )
     return tried[best]
 
