@@ -135,9 +135,9 @@ def test_weights_that_save_pretrained_wrote_fit_their_own_model():
     transformers.ViTForImageClassification(config).save_pretrained("model")
     (tuned := transformers.ViTForImageClassification(config)).save_pretrained("tuned")
     for weights in ("tuned/model.safetensors", "tuned"):
-        torch.testing.assert_close(
-            load_model("hf:model", weights=weights).module.state_dict(), tuned.state_dict()
-        )
+        with pytest.warns(UserWarning, match="no image processor"):
+            found = load_model("hf:model", weights=weights)
+        torch.testing.assert_close(found.module.state_dict(), tuned.state_dict())
 
 
 def test_a_tagger_whose_scores_change_with_padding_gets_a_warning():

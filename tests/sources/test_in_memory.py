@@ -26,6 +26,7 @@ FORMS = {
     "keywords": lambda: {"input": X, "labels": Y},
     "frame": lambda: FRAME.set_axis(["a", 7], axis=1).assign(label=[NAMES[each] for each in Y]),
     "frame and series": lambda: (FRAME, pd.Series(Y.numpy())),
+    "one batch": lambda: [X, Y],
     "data set": lambda: TensorDataset(X, Y),
     "list of samples": lambda: list(zip(X, Y)),
     "loader": lambda: DataLoader(TensorDataset(X, Y), batch_size=3),
@@ -71,6 +72,10 @@ def test_other_weights_and_types_go_to_a_copy():
     torch.testing.assert_close(loaded.module.weight, other.weight.double())
     torch.testing.assert_close(module.weight, before)
     assert effpath.load_data(X.numpy(), loaded).samples.whole().x.dtype == torch.float64
+    assert (
+        effpath.load_data(X, effpath.load_model(module, dtype="bfloat16")).samples.whole().x.dtype
+        == torch.bfloat16
+    )
 
 
 def test_a_picture_is_the_same_from_a_file_and_from_pillow():
@@ -79,7 +84,15 @@ def test_a_picture_is_the_same_from_a_file_and_from_pillow():
     Image.fromarray(np.rot90(pixels)).save("a.png", exif=turned)
     loaded = effpath.load_model(nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten()), mean=0.5, std=[0.25] * 3)
     with Image.open("a.png") as image:
-        for given in ("a.png", Path("a.png"), ["a.png"], image, [Image.fromarray(pixels)], pixels[None]):
+        for given in (
+            "a.png",
+            Path("a.png"),
+            ["a.png"],
+            image,
+            [Image.fromarray(pixels)],
+            pixels[None],
+            pixels,
+        ):
             ((x, labels, about),) = effpath.load_data(given, loaded)
             np.testing.assert_allclose(x[0].movedim(0, -1), (pixels / 255 - 0.5) / 0.25, atol=1e-6)
             assert labels is None and (about["thumbnails"][0] == pixels).all()
@@ -112,6 +125,8 @@ def test_a_loader_is_drawn_from_or_refused_when_it_is_too_large(monkeypatch):
         1,
         2,
     }
+    drawn = effpath.load_data(TensorDataset(x), nn.Linear(1, 3), limit=30).samples.whole()
+    assert drawn.ids == [str(int(each)) for each in drawn.x] and drawn.x.max() > 200
     with pytest.raises(InputError, match="limit="):
         effpath.load_data(loader, nn.Linear(1, 3))
 

@@ -31,6 +31,8 @@ def test_a_prompt_keeps_the_white_space_at_its_ends():
     prompts, (_, tokenizer), loaded = ["ab:\n", " ab", "ab: "], gpt2(), effpath.load_model("hf:model")
     for data in [*in_every_form(prompt=prompts), prompts]:
         assert ids_of(data, loaded) == tokenizer(prompts)["input_ids"]
+    Path("t.csv").write_text('id, prompt\n1, " ab"\n2, cd ')
+    assert ids_of("t.csv", loaded) == tokenizer([" ab", "cd"])["input_ids"]
     Path("t.txt").write_text("one, two\n\nthree\n")
     assert ids_of("t.txt", loaded) == tokenizer(["one, two", "three"])["input_ids"]
 
@@ -43,6 +45,8 @@ def test_messages_go_through_the_template():
     assert ids_of([*CHAT, {"role": "assistant", "content": "b"}], loaded) == [
         tokenizer.encode("user: user\nassistant: b")
     ]
+    with pytest.warns(UserWarning, match="the role 'User'"), pytest.raises(InputError, match="no 'content'"):
+        ids_of([{"role": "User", "content": "a"}, {"role": "user", "text": "b"}], loaded)
     Path("t.jsonl").write_text(json.dumps({"messages": [{"from": "human", "value": "hi"}]}))
     with pytest.raises(InputError, match="line 1 has a list in place of a text"):
         ids_of("t.jsonl", loaded)
@@ -110,7 +114,9 @@ def test_a_baseline_gets_the_prompt_s_length_or_is_refused(recwarn):
     assert tokenizer.decode(loaded.aligned("1 ab 2", "1 xyz 2")) in ("1 xy 2", "1 xz 2", "1 yz 2")
     assert tokenizer.decode(loaded.aligned("12ab", "12!ab")) == "1!ab"
     assert len(loaded.aligned("In France it", "In Germany it")) == 12
-    with pytest.raises(InputError, match=r"more than one place.*\['a', '-', 'n', '-', 'b'\].*'-', 'y', 'z'\]"):
+    with pytest.raises(
+        InputError, match=r"more than one place.*\['a', '-', 'n', '-', 'b'\].*'-', 'y', 'z'\]"
+    ):
         loaded.aligned("a-n-b", "x-n-yz")
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import Dataset, Subset
 
 from effpath.core.messages import InputError
 from effpath.core.structure import tensors
@@ -32,6 +33,12 @@ _SHOWN = ("ids", "thumbnails", "tokens")
 
 def read_memory(data: Any, model: LoadedModel, columns: Columns, limit: int | None) -> Source:
     x, y = _without_labels(data, model)
+    if _is_one_picture(x, model.preprocessing.channels):
+        x, y = x[None], None if y is None else np.reshape(y, -1)
+    if hasattr(x, "edge_index") or isinstance(x, PackedSequence):
+        raise InputError(
+            f"A {type(x).__name__} has no row for each sample. Give it to extract or circuits as it is."
+        )
     if _is_table(x):
         source = table_source(frame_table(x), columns, find_labels=y is None)
     elif columns.inputs or columns.labels:
@@ -60,6 +67,10 @@ def _without_labels(data: Any, model: LoadedModel) -> tuple[Any, Any]:
     if isinstance(data, Mapping) and not _is_table(data):
         key = next((key for key in _LABELS if key in data), None)
         return {name: value for name, value in data.items() if name != key}, data.get(key)
+    if isinstance(data, list) and len(data) == 2 and _is_batch(data[0]) and isinstance(data[1], Tensor):
+        data = (
+            data if getattr(data[0], "ndim", None) == data[1].ndim else tuple(data)
+        )  # one batch of a loader
     if not isinstance(data, tuple) or len(data) != 2 or is_chat(data):
         return data, None
     x, y = data
@@ -70,6 +81,13 @@ def _without_labels(data: Any, model: LoadedModel) -> tuple[Any, Any]:
         if second and (second[0].default is second[0].empty or ("mask" in second[0].name and _is_mask(y, x))):
             return data, None
     return x, y
+
+
+def _is_one_picture(x: Any, channels: int | None) -> bool:
+    """A colour picture without a batch axis, as NumPy or as torch has it."""
+    if channels is None or getattr(x, "ndim", 0) != 3:
+        return False
+    return len(x) == channels == 3 if isinstance(x, Tensor) else x.shape[2] in (3, 4)
 
 
 def _is_mask(y: Any, x: Any) -> bool:
@@ -184,10 +202,17 @@ def _labelled(source: Source, y: Any, task: str) -> Source:
     return replace(source, labels=label_texts(y, len(y), "the data", task), indices=y.dtype.kind in "uif")
 
 
+def _is_indexed(data: Any) -> bool:
+    return isinstance(data, Dataset) and hasattr(data, "__len__") and not hasattr(data, "__iter__")
+
+
 def _streamed(loader: Any, model: LoadedModel, limit: int | None) -> Source:
     """All samples, or a seeded draw of ``limit`` of them that never holds more (reservoir sampling)."""
     kept: list[tuple[int, Any, Any, dict[str, Any]]] = []
-    random, size, shared = np.random.default_rng(0), 0, {}
+    shared: dict[str, Any] = {}
+    random, size = np.random.default_rng(0), 0
+    drawn = np.sort(random.permutation(len(loader))[:limit]).tolist() if _is_indexed(loader) else None
+    loader = loader if drawn is None else Subset(loader, drawn)
     for index, (x, y, about) in enumerate(_samples(loader, model, shared)):
         slot = index if limit is None or index < limit else int(random.integers(index + 1))
         if limit is not None and slot >= limit:
@@ -205,7 +230,7 @@ def _streamed(loader: Any, model: LoadedModel, limit: int | None) -> Source:
                 f"The loader gives more than the {MAX_BYTES / 2**30:g} GiB that can be held. Give limit=, "
                 "or pass the loader itself to profile, which streams it."
             )
-        kept[slot : slot + 1] = [(index, x, y, about)]
+        kept[slot : slot + 1] = [(index if drawn is None else drawn[index], x, y, about)]
     indices, rows, labels, abouts = zip(*sorted(kept, key=lambda each: each[0])) if kept else [()] * 4
     source = _listed(list(rows), model)
     shown = {key: [each[key] for each in abouts] for key in _SHOWN if all(key in each for each in abouts)}
@@ -217,14 +242,14 @@ def _samples(
     loader: Any, model: LoadedModel, shared: dict[str, Any]
 ) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     """A data set gives samples, and a loader batches. ``shared`` gets the keywords that belong to no sample."""
-    indexed = isinstance(loader, Dataset) and hasattr(loader, "__len__") and not hasattr(loader, "__iter__")
-    for item in map(loader.__getitem__, range(len(loader))) if indexed else loader:
+    for item in map(loader.__getitem__, range(len(loader))) if _is_indexed(loader) else loader:
         if item is None:
             continue
         about = {}
         if isinstance(item, tuple | list) and not is_chat(item):
             if len(item) == 3 and isinstance(item[2], Mapping):
-                item, about = item[:2], {key: each for key, each in item[2].items() if each is not None}
+                *item, given = item
+                about = {key: each for key, each in given.items() if each is not None}
             item = item[0] if len(item) == 1 else tuple(item)
         x, y = _without_labels(item, model)
         y = y.tolist() if hasattr(y, "tolist") else y

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -60,14 +60,13 @@ def frame_table(frame: Any) -> Table:
 def read_csv(file: Path, expected: Collection[str], *, exact: bool = False) -> Table:
     """``expected`` has the keys of columns that the header may have, which tell it from a title.
 
-    With ``exact``, cells keep the white space at their ends, unless the header shows it to be layout.
+    With ``exact``, cells keep the white space at their ends, but for spaces that the header shows to be layout.
     """
     text = _text(file)
     delimiter, header_line = _layout(file, text, expected)
-    exact = exact and not re.search(
-        r"(^|[,;|\t]) | ($|[,;|\t])", text.split("\n", header_line)[header_line - 1]
-    )
-    rows = (row for row in _rows(file, text, delimiter, strict=True, exact=exact) if row[0] >= header_line)
+    spaced = re.search(r"(^|[,;|\t]) ", text.split("\n", header_line)[header_line - 1])
+    tidy = str.strip if not exact else (lambda cell: cell.rstrip(" ")) if spaced else None
+    rows = (row for row in _rows(file, text, delimiter, strict=True, tidy=tidy) if row[0] >= header_line)
     header = [column_key(cell) for cell in next(rows)[1]]
     if all(re.fullmatch(r"[\d.,e+ ]*", name) for name in header) and header[-2:] != _counted(header)[-2:]:
         raise InputError(f"{file} starts with numbers. Add a first row that names the columns.")
@@ -173,23 +172,23 @@ def _check_unique(place: str, names: list[str]) -> None:
 
 
 def _rows(
-    file: Path, text: str, delimiter: str, *, strict: bool, exact: bool = False
+    file: Path, text: str, delimiter: str, *, strict: bool, tidy: Callable[[str], str] | None = str.strip
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with its first line."""
+    """The rows that are not empty, each with its first line. Without ``tidy``, cells are as written."""
     # Tab-separated text, such as GLUE's, has quotation marks that belong to the sentences.
     literal = delimiter == "\t" and re.search(r'(?:^|\t)"(?:[^"\t\n]|"")*+"[^\t\n]', text, re.MULTILINE)
     reader = csv.reader(
         io.StringIO(text),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        skipinitialspace=not exact,
+        skipinitialspace=tidy is not None,
         strict=strict,
     )
     line = 1
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield line, cells if exact else stripped
+            if any(map(str.strip, cells)):
+                yield line, cells if tidy is None else list(map(tidy, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         if strict:

@@ -87,7 +87,7 @@ def table_source(table: Table, asked: Columns, *, find_labels: bool = True) -> S
     _check_columns(table, chosen)
     usual = [name for name in asked.usual_labels if name not in chosen]
     label_columns = _label_columns(table, asked.labels, usual, task, classes) if find_labels else []
-    if task == "next-token" and find_labels and not label_columns:
+    if task == "next-token" and find_labels and not label_columns and len(table.columns) > 1:
         label_columns = [name for name in ANSWER_NAMES if name in table.columns and name not in chosen][:1]
     identifier = next((name for name in ID_NAMES if name in table.columns and name not in chosen), None)
     if not chosen:

@@ -87,6 +87,9 @@ def load_model(
     if plain and found.tokenizer is not None:
         raise InputError(f"{found.name} reads text, so resize=, mean= and std= do not apply. Leave them out.")
     preprocessing = found.preprocessing
+    pixels = isinstance(model, str) and getattr(found.module, "main_input_name", None) == "pixel_values"
+    if pixels and not plain and preprocessing.description is None:
+        warn(f"{model} has no image processor, so pictures are not normalised. Give resize=, mean= and std=.")
     if plain:
         preprocessing = replace(preprocessing, transform=None, function=None, description=None, **plain)
     if class_names is not None:
@@ -139,12 +142,13 @@ def _with_tokenizer(found: LoadedModel, given: Any) -> LoadedModel:
         inner = find_tokenizer(found.places)
     if inner is None:
         return found
-    tokenizer, names = tokenizer_for(inner, module, found.task), found.class_names
+    tokenizer = tokenizer_for(inner, module, found.task, pads=found.preprocessing.function is None)
+    names = found.class_names
     if lacks_pad_id(module, found.task):  # it is set on a twin that shares the weights
         module = copy.copy(module)
         module.__dict__["config"] = copy.deepcopy(module.config)
         text_config(module).pad_token_id = tokenizer.pad_id
-    if tokenizer.generates:
+    if tokenizer.generates or (is_hugging_face(module) and module.can_generate()):
         head = module.get_output_embeddings() if is_hugging_face(module) else None
         names = tokenizer.vocabulary(len(inner) if head is None else len(head.weight))
     elif is_hugging_face(module) and "Classification" in type(module).__name__:

@@ -1,6 +1,7 @@
 """Hugging Face models, with their own task, tokenizer or image processor, and class names."""
 
 import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from effpath.core.messages import InputError, note, some, warn
+from effpath.core.messages import InputError, cause, note, some, warn
 from effpath.sources.models.checkpoint import load_weights
 from effpath.sources.models.fetching import fetch, require
 from effpath.sources.models.loaded import LoadedModel
@@ -73,28 +74,28 @@ def described(module: Any, places: list[str] | None = None, label2id: Any = None
                     f"The one output is read as the logit of {names[0]!r}, unless the task is set to regression."
                 )
     preprocessing = Preprocessing()
-    if module.main_input_name == "pixel_values" and (processor := _first("AutoImageProcessor", places)):
+    if module.main_input_name == "pixel_values" and (
+        processor := next(_found("AutoImageProcessor", places), None)
+    ):
         preprocessing = _for_pictures(processor, getattr(config, "num_channels", 3))
     return LoadedModel(module, preprocessing, names, task=task, places=tuple(places))
 
 
-def find_tokenizer(places: tuple[str, ...]) -> Any:
+def find_tokenizer(places: Sequence[str]) -> Any:
     """From a folder with no tokenizer's files, transformers builds one that knows only its special tokens."""
-    for place in places:
-        found = _first("AutoTokenizer", [place])
-        if found is not None and len(found) > len(found.all_special_ids) + 2:
-            return found
-    return None
+    return next(
+        (each for each in _found("AutoTokenizer", places) if len(each) > len(each.all_special_ids) + 2), None
+    )
 
 
-def _first(kind: str, places: list[str]) -> Any:
+def _found(kind: str, places: Sequence[str]) -> Iterator[Any]:
+    """A model works on tensors without these, so a failure in the last place is only told."""
     for place in places:
         try:
-            return _load(kind, place)
+            yield _load(kind, place)
         except InputError as error:
-            if not isinstance(error.__cause__, OSError | ValueError | TypeError):  # a missing library, say
-                raise
-    return None
+            if place == places[-1]:
+                note(f"No {kind} for {place} ({cause(error.__cause__ or error)}).")
 
 
 def _load(kind: str, name: str, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 from effpath.core.messages import InputError, cause
+from effpath.core.structure import map_once
 from effpath.sources.models.text import Chat, Tokenizer, padded
 
 Preprocessed = torch.Tensor | dict[str, torch.Tensor]
@@ -62,7 +63,9 @@ class Preprocessing:
 
     def __call__(self, raw: Raw) -> Preprocessed:
         if isinstance(raw, torch.Tensor | dict):
-            return raw
+            return (
+                map_once(self._tensor, raw) if self.dtype.itemsize == 2 else raw
+            )  # a model in half precision
         mode = {1: "L", 3: "RGB"}.get(self.channels or 0)
         if isinstance(raw, Image.Image) and mode not in (None, raw.mode):
             raw = raw.convert(mode)

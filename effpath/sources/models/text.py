@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from effpath.core.class_indices import IGNORED
-from effpath.core.messages import InputError, cause, warn
+from effpath.core.messages import InputError, cause, some, warn
 from effpath.sources.models.token_text import TokenText
 
 #: Messages, each with a ``role`` and a ``content``.
@@ -21,6 +21,7 @@ Prompt = str | tuple[str, ...] | Chat
 #: A text, or its token ids.
 Answer = str | Sequence[int]
 
+_ROLES = ("system", "user", "assistant", "tool")
 _PLACEHOLDER = "\ue000"
 
 
@@ -119,7 +120,10 @@ class Tokenizer:
     def stack(self, samples: Sequence[Mapping[str, Tensor]], length: int = 0) -> dict[str, Tensor]:
         """Padded to the longest, or to ``length``."""
         fill = dict.fromkeys(("input_ids", "decoder_input_ids"), self.pad_id)
-        return padded(samples, fill | {"token_type_ids": self.inner.pad_token_type_id}, self.side, length)
+        x = padded(samples, fill | {"token_type_ids": self.inner.pad_token_type_id}, self.side, length)
+        if self.borrowed_pad:  # samples may have come padded with another token
+            x["input_ids"] = x["input_ids"].masked_fill(x["attention_mask"] == 0, self.pad_id)
+        return x
 
     def readable(self, ids: Sequence[int]) -> list[str]:
         """Each token's text. A character that spans several goes to the last, and leaves the others empty."""
@@ -181,6 +185,13 @@ class Tokenizer:
             raise InputError(
                 "The model's tokenizer has no chat template, so it takes no messages. Give a text."
             )
+        for message in prompt:
+            if message.get("content") is None and not message.get("tool_calls"):
+                raise InputError(f"The message {dict(message)} has no 'content'.")
+            if message["role"] not in _ROLES and repr(message["role"]) not in str(self.inner.chat_template):
+                warn(
+                    f"The chat template may not know the role {message['role']!r}. The usual ones are {some(_ROLES)}."
+                )
         begun = self.generates and prompt[-1]["role"] == "assistant"  # as in transformers' pipeline
         how = {"add_generation_prompt": self.generates and not begun, "continue_final_message": begun}
         try:

@@ -21,12 +21,15 @@ def text_config(model: Any) -> Any:
     return config if config.is_encoder_decoder else config.get_text_config()  # type: ignore[union-attr]
 
 
-def tokenizer_for(inner: Any, model: Any, task: str) -> Tokenizer:
-    """The model's own pad id comes first: GPT-2 finds a text's end by it, and RoBERTa its positions."""
+def tokenizer_for(inner: Any, model: Any, task: str, *, pads: bool = True) -> Tokenizer:
+    """The model's own pad id comes first: GPT-2 finds a text's end by it, and RoBERTa its positions.
+
+    A classifier that has none borrows a rare token, if it is this tokenizer that ``pads``.
+    """
     config, generates = text_config(model), task == "next-token"
     size = getattr(config, "vocab_size", None) or len(inner)
     choices = [getattr(config, "pad_token_id", None), inner.pad_token_id, inner.eos_token_id, 0]
-    borrowed = lacks_pad_id(model, task) and inner.pad_token_id in (None, inner.eos_token_id)
+    borrowed = pads and lacks_pad_id(model, task) and inner.pad_token_id in (None, inner.eos_token_id)
     if borrowed:
         vocabulary = inner.get_vocab()
         ordinary = set(range(min(size, len(inner)))) - set(inner.all_special_ids)
