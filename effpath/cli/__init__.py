@@ -1,5 +1,6 @@
 """The ``effpath`` command. Commands import the library only when they run, so that help needs no torch."""
 
+import functools
 import io
 import re
 import sys
@@ -26,9 +27,13 @@ _AS_OPTIONS: dict[str, Any] = {
         f"--{found[1]} {found[2] or ''}".strip()
     ),
     r", or direction=\+1 to ask what raised the logit": "",
+    r"\btheta= and select=": "--theta and --last-layers",
+    r"\bExtract with rank=1\b": "Extract with --rank 1",
+    r"\brank=\(1, 2\)\.": "--rank 1 --rank 2.",
     r"\bpositions=": "--position",
     r"""\blabel_map=\{(['"])(.*?)\1: (['"])(.*?)\3\}""": r"--label-map '\2=\4'",
-    r"(?<![\w(])(weights|class_names|preprocess|resize|mean|std|device|dtype|inputs|labels|label_map|batch_size)="
+    r"(?<![\w(])(weights|class_names|preprocess|resize|mean|std|device|dtype|inputs|labels|label_map|batch_size"
+    r"|samples|baseline|reference|other)="
     r'(?:"(\w+)"|(\d+)|(?!\w))': lambda found: (
         f"--{found[1].replace('_', '-')} {found[2] or found[3] or ''}".strip()
     ),
@@ -55,7 +60,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: note(f"Warning: {_in_options(str(message))}")
+                say_once = functools.cache(lambda text: note(f"Warning: {_in_options(text)}"))
+                warnings.showwarning = lambda message, *_, **__: say_once(str(message))
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
@@ -80,5 +86,6 @@ def main(debug: bool) -> None:
     \b
     Examples:
       effpath demo
+      effpath explain --model timm:resnet18 bee.jpg --out why.html
       effpath report --model timm:resnet18 --data photos --out report.html
     """

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from effpath.cli.stored import found_like, of_rank, origin_of, ranks_of
 from effpath.core.messages import InputError, some
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits
+from effpath.explaining.explainer import Explainer
+from effpath.explaining.samples import origin_of
+from effpath.paths.ranks import of_rank
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
 from effpath.sources.data.labels import class_index, find_class
@@ -18,8 +20,13 @@ def one_class(file: Path, classes: Any, wanted: str | None) -> tuple[str, Any]:
     counted = [name for key, name in zip(keys, names) if classes[key].samples]
     if wanted is None:
         raise InputError(f"{file} holds classes. Choose one with --class alone: {some(counted)}.")
+    by_key = wanted not in names and wanted.isdecimal() and int(wanted) in keys
     index = (
-        keys.index(int(wanted)) if wanted.isdecimal() and int(wanted) in keys else find_class(wanted, names)
+        keys.index(int(wanted))
+        if by_key
+        else names.index(wanted)
+        if wanted in names
+        else find_class(wanted, names)
     )
     if not classes[keys[index]].samples:
         raise InputError(
@@ -35,10 +42,10 @@ def samples_of(file: Path, content: Any, rank: int | None) -> SamplePaths | Circ
     paths = content if isinstance(content, SamplePaths) else content.paths
     paths = sum(paths, SamplePaths()) if isinstance(paths, tuple) else paths
     origin = origin_of(paths)
-    if len(found := of_rank(paths, rank or ranks_of(paths)[0])):
+    if len(found := of_rank(paths, rank)):
         return found
     if isinstance(content, Run):
-        return found_like(content, origin, rank)
+        return Explainer.of(None, content, origin).paths(content, [rank or 1])[0]
     raise InputError(f"{file} has no paths of rank {rank}. Extract with --rank {rank}.")
 
 

@@ -85,7 +85,7 @@ class Command(click.Command):
                 where, _, name = value.rpartition(":")
                 module = where if where.lower().endswith(".py") else where.replace(".", "/") + ".py"
                 yield option, Path(name if where == "hf" else module)
-            elif each.name in ("labels", "split", "sample") and isinstance(value, str):
+            elif each.name in ("labels", "split", "sample", "baseline") and isinstance(value, str):
                 yield option, Path(value)
 
 

@@ -1,6 +1,7 @@
 """The demo's steps, from training to the report."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 import effpath
-from effpath.cli import digits, stories
+from effpath.analysis.faithfulness.deletion import deletion_test
+from effpath.cli import digits
 from effpath.cli.writing import write_graph, write_weights
-from effpath.core.messages import note
-from effpath.report.samples import story_rows
+from effpath.explaining.stories import Told, with_groups
+from effpath.report.content import Content
+from effpath.report.samples import rows_with_stories
 
-_TRAINING_IMAGES, _IMAGES_TO_FIT, _EPSILON = 1200, 250, 0.15
+_TRAINING_IMAGES, _IMAGES_TO_FIT, _IMAGES_TO_TEST, _EPSILON = 1200, 250, 40, 0.15
 
 
 class Demonstration:
@@ -50,25 +53,19 @@ class Demonstration:
             fooled = right & (model(bad).argmax(1) != y).cpu()
         detector = effpath.Detector(model, classes).fit(x[fit[right[fit]]], bad[fit[fooled[fit]]])
         clean, other = self._both_ranks(x, test), self._both_ranks(bad, test[fooled[test]])
-        note("Writing the report.")
-        effpath.write_report(
+        content = Content(
             classes,
-            file,
-            paths=clean[0],
-            runner_up=clean[1],
-            other=other[0],
-            other_runner_up=other[1],
+            *clean,
+            *other,
             set_names=("clean", "attacked"),
             detector=detector,
             title="Effective paths of a small CNN on handwritten digits",
             data=f"scikit-learn's 8×8 digits: class paths from {len(self.train):,} training images, and "
             f"{len(test)} held-out images beside the {len(other[0])} FGSM attacks on them "
             f"(ε = {_EPSILON}) that succeeded.",
-            if_exists=if_exists,
-            outliers=effpath.outliers(clean[0]),
-            differences=effpath.differences(clean[0], other[0]),
-            **self._stories(classes, clean[0]),
         )
+        content = self._with_stories(with_groups(content), [x[test], bad[test[fooled[test]]]])
+        effpath.Explanation(content, progress=True).save(file, if_exists=if_exists)
         between = classes.jaccard()[np.triu_indices(len(classes), 1)]
         suspicion = [detector.suspicion(paths) for paths in (clean, other)]
         is_attack = np.repeat([False, True], list(map(len, suspicion)))
@@ -83,19 +80,23 @@ class Demonstration:
             "detection_auc": roc_auc_score(is_attack, np.concatenate(suspicion)),
         }
 
-    def _stories(self, classes: effpath.ClassPaths, paths: effpath.SamplePaths) -> dict[str, Any]:
-        rows, train = story_rows(classes, paths), [(self.x[self.train], self.y[self.train])]
-        x, told = self.x[self.test[rows]], paths[rows]
+    def _with_stories(self, content: Content, images: list[Tensor]) -> Content:
+        model, train = self.model, [(self.x[self.train], self.y[self.train])]
+        sides = zip(content.sets, images, rows_with_stories(content))
+        clean, attacked = (Told(each.paths[rows], x[rows]) for each, x, rows in sides)
+        told = Told(clean.paths + attacked.paths, torch.cat([clean.x, attacked.x]))
+        tested = Told(content.paths[:_IMAGES_TO_TEST], images[0][:_IMAGES_TO_TEST])
         options: dict[str, Any] = {"against": self.against, "class_names": digits.NAMES}
-        means = effpath.circuits(self.model, train, target="label", reference=train, mean="label", **options)
-        assert means.reference is not None
-        circuits = stories.circuits_of(self.model, x, told, means.reference)
-        return {
-            "opposite": stories.opposite(self.model, x, told) if self.against else None,
-            "circuits": circuits,
-            "class_circuits": means,
-            "faithfulness": effpath.faithfulness(self.model, x, circuits),
-        }
+        means = effpath.circuits(model, train, target="label", reference=train, mean="label", **options)
+        opposite, of_tested = (each.opposite(model) if self.against else None for each in (told, tested))
+        return replace(
+            content,
+            opposite=opposite,
+            circuits=told.circuits(model, means.reference),
+            class_circuits=means,
+            faithfulness=effpath.faithfulness(model, tested.x, tested.circuits(model, means.reference)),
+            deletion=deletion_test(model, tested.x, tested.paths, opposite=of_tested),
+        )
 
     def _both_ranks(self, images: Tensor, rows: Tensor) -> list[effpath.SamplePaths]:
         found = effpath.extract(self.model, images[rows], rank=(1, 2), against=self.against)

@@ -12,7 +12,7 @@ _NAMES = {"auc": "AUC", "csv": "CSV", "jaccard": "Jaccard"}
 
 
 def show(figures: Mapping[str, Any], as_json: bool) -> None:
-    """A figure is a plain value, a list of them, or a table: a list of dicts with the same keys."""
+    """A figure is a plain value, a list of them, or a table: a data frame, or a list of dicts with the same keys."""
     plain = _plain(figures)
     if as_json:
         click.echo(json.dumps(plain, indent=2, allow_nan=False))
@@ -36,6 +36,8 @@ def show(figures: Mapping[str, Any], as_json: bool) -> None:
 
 
 def _plain(value: Any) -> Any:
+    if hasattr(value, "columns"):
+        value = value.to_dict("records")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

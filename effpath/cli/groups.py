@@ -1,111 +1,107 @@
-"""Samples as paths or circuits, and the groups among them, for the commands that compare or rank them."""
+"""Turns the options of ``differences`` and ``outliers`` into groups of paths or circuits."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from effpath.cli.effects import Effects
-from effpath.cli.job import Job
-from effpath.cli.stored import is_stored, kind_of, of_rank, opened, ranks_of
-from effpath.core.messages import InputError, some
+from effpath.cli.job import Job, opened
+from effpath.cli.lists import listed_ids
+from effpath.core.messages import InputError, some, warn
 from effpath.effects.circuit_sets import Circuits
+from effpath.explaining.samples import is_stored, kind_of, with_any_labels
+from effpath.paths.ranks import of_rank
 from effpath.paths.sample import SamplePaths
 from effpath.sources.data.labels import class_index
-from effpath.sources.data.rows import read_csv, read_lines
 
 Explained = SamplePaths | Circuits
 
 
-def explained(job: Job, paths: list[Path], *, circuits: bool, target: str | None) -> list[Explained]:
+def explained(job: Job, paths: list[Path], circuits: bool, reference: Path | None) -> list[Explained]:
     """Each set's stored paths or circuits, or else new ones, found as the stored ones were."""
-    found: dict[Path, Any] = {path: _stored(path) for path in paths}
-    first = next((each for each in found.values() if each is not None), None)
-    if len({type(each) for each in found.values() if each is not None}) > 1:
+    found: dict[Path, Any] = {path: each for path in paths if (each := _stored(path)) is not None}
+    first = next(iter(found.values()), None)
+    if len(set(map(type, found.values()))) > 1:
         raise InputError("One file holds paths and the other circuits. Give two of a kind.")
-    if first is not None and circuits and not isinstance(first, Circuits):
+    if circuits and isinstance(first, SamplePaths):
         raise InputError("--circuits needs the samples and a model, or circuits. These files hold paths.")
-    if target is not None and all(each is not None for each in found.values()):
-        raise InputError("Stored paths and circuits explain their classes already. Leave out --target.")
+    if reference and (found or not circuits):
+        raise InputError(
+            "--reference gives the stand-ins of new circuits. It needs --circuits, and no stored ones."
+        )
+    if job.asked["select"] and (circuits or isinstance(first, Circuits)):
+        raise InputError("Circuits select no path. Leave out --theta, --last-layers and --select.")
+    if found.keys() == set(paths) and any(job.given[name] is not None for name in ("target", "against")):
+        raise InputError(
+            "Stored paths and circuits explain their classes already. Leave out --target and --against."
+        )
     if isinstance(first, SamplePaths):
         job.follow(first)
-    effects = None
-    for path in [path for path in found if found[path] is None]:
-        samples = job.open_any(path)
-        request = job.request(samples, usual="rest", target=target)
-        if circuits or isinstance(first, Circuits):
-            effects = effects or Effects.like(first, job, request, samples)
-            found[path] = effects.of_samples(samples)
+        job.explainer(first)  # refuses options that say otherwise
+    sets = {path: with_any_labels(job.open, path) for path in paths if path not in found}
+    # A unit that only the suspect group drives has no effect against that group's own means.
+    means = job.stand_ins(reference) or sets.get(paths[-1])
+    for path, samples in sets.items():
+        explainer = job.explainer(samples, usual="rest", reference=means if circuits else None)
+        if isinstance(first, Circuits):
+            found[path] = explainer.circuits_like(first, samples)
+        elif circuits:
+            found[path] = explainer.circuits(samples, edges=False)
+            means = found[path].reference
         else:
-            found[path] = sum((ranks[0] for ranks in job.paths(samples, request, shown=False)), SamplePaths())
+            (found[path],) = explainer.paths(samples)
     return [found[path] for path in paths]
 
 
 def of_classes(found: Explained, wanted: Sequence[str]) -> Explained:
     """Those that explain one of these classes, or all if none is given."""
-    classes = [class_index(text, found.class_names or ()) for text in wanted]
-    kept = found[np.isin(found.targets, classes)] if classes else found
-    if not len(kept):
-        raise InputError("No sample is explained as that class. To explain all as it, give --target.")
-    return kept
+    classes = {text: class_index(text, found.class_names or ()) for text in wanted}
+    absent = [text for text, index in classes.items() if index not in found.targets]
+    if wanted and len(absent) == len(classes):
+        raise InputError(
+            "No sample of a group is explained as that class. To explain all as it, give --target."
+        )
+    if absent:
+        warn(f"no sample of a group is explained as class {some(absent)}.")
+    return found[np.isin(found.targets, list(classes.values()))] if wanted else found
 
 
 def split(found: Explained, by: str) -> list[Explained]:
     """The wrongly predicted, or those whose ids a file lists; and the others."""
-    if by == "wrong":
-        if (found.labels < 0).any():
-            raise InputError(
-                "--split wrong needs one class as the label of each sample. Give --labels or, for a regression "
-                "or several labels, a file of ids."
-            )
-        first = found.labels != found.predicted
+    unknown = []
+    if by != "wrong":
+        ids, listed = _comparable(found.ids), _comparable(listed_ids(Path(by)))
+        first, unknown = np.isin(ids, listed), np.setdiff1d(listed, ids).tolist()
+    elif (found.labels < 0).any():
+        raise InputError(
+            "--split wrong needs one class as the label of each sample. Give --labels or, for a regression "
+            "or several labels, a file of ids."
+        )
     else:
-        first = np.isin(list(map(str, found.ids)), _ids(Path(by)))
+        first = found.labels != found.predicted
     if first.all() or not first.any():
         raise InputError(
             f"--split {by} takes {'all' if first.any() else 'none'} of the samples, whose ids are "
             f"{some(found.ids, 3)}. Each group needs some."
         )
+    if unknown:
+        warn(
+            f"{by} lists ids that no sample has: {some(unknown)}. The samples' are like {some(found.ids, 3)}."
+        )
     return [found[first], found[~first]]
 
 
-def values_of(found: Explained) -> str:
-    return "mean effects, to first order" if isinstance(found, Circuits) else "shares of the paths"
-
-
-def sample_rows(found: Explained, columns: dict[str, np.ndarray], *, by: str) -> list[dict[str, Any]]:
-    """A row for each sample, the highest ``by`` first."""
-    names = dict(enumerate(found.class_names or ())) | {-1: None}
-    classes = {"class": found.targets, "label": found.labels, "predicted": found.predicted}
-    table: dict[str, Any] = {"id": found.ids} | {
-        key: [names.get(i, i) for i in each.tolist()] for key, each in classes.items()
-    }
-    if any(each.position is not None for each in found):
-        table["position"] = [each.position for each in found]
-    table |= {key: each.tolist() for key, each in columns.items()}
-    return [
-        {key: each[row] for key, each in table.items()} for row in np.argsort(-columns[by], kind="stable")
-    ]
+def _comparable(ids: Sequence[Any]) -> list[str]:
+    """macOS stores the accents in file names apart from their letters."""
+    return [unicodedata.normalize("NFC", str(each)) for each in ids]
 
 
 def _stored(path: Path) -> Explained | None:
     if not is_stored(path) or kind_of(path) == "recording":
         return None
     content = opened(path, "sample_paths", "circuits", "recording")
-    if isinstance(content, SamplePaths):
-        return of_rank(content, min(ranks_of(content), default=1))
-    if not isinstance(content, Circuits):
+    if not isinstance(content, SamplePaths | Circuits):
         raise InputError(f"{path} holds means of circuits. This takes each sample's: leave out --by-class.")
-    return content
-
-
-def _ids(file: Path) -> list[str]:
-    if not file.is_file():
-        raise InputError(f"There is no file {file}. --split takes a file of ids, or the word wrong.")
-    columns = read_csv(file, {"id"}).columns if file.suffix.lower() in (".csv", ".tsv") else {}
-    listed = columns.get("id") or read_lines(file)
-    return [
-        *listed,
-        *(each.removeprefix("'") for each in listed),
-    ]  # effpath's CSV files guard a leading = or -
+    return of_rank(content) if isinstance(content, SamplePaths) else content

@@ -64,10 +64,18 @@ def data(what: str, *, required: bool = True) -> Decorator:
     return click.option("--data", type=FILE_OR_FOLDER, required=required, help=what.format(kinds))
 
 
+def reference(what: str) -> Decorator:
+    return click.option("--reference", type=FILE_OR_FOLDER, help=what)
+
+
+stand_ins = _together(
+    reference("Samples whose means stand in for units.  [default: --data]"),
+    click.option("--baseline", type=FILE_OR_FOLDER, help="A pair for each sample, whose values stand in."),
+)
 device = click.option("--device", default="cpu", show_default=True, help="Such as cuda or cuda:1.")
 
 #: The keywords of ``Job``.
-model_and_data = _together(
+model = _together(
     click.option(
         "--model",
         metavar="SPEC",
@@ -86,6 +94,15 @@ model_and_data = _together(
     click.option(
         "--preprocess", metavar="SPEC", help="FILE.py:FUNCTION from one sample to the model's input."
     ),
+    device,
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16", "float16", "float64", "auto"]),
+        help="The type of the weights. With auto, a Hugging Face model keeps its checkpoint's.",
+    ),
+)
+model_and_data = _together(
+    model,
     click.option("--inputs", metavar="NAME", multiple=True, help="The input column or array. Repeatable."),
     click.option("--labels", metavar="NAME", help="The column, array or file that holds the labels."),
     click.option(
@@ -99,12 +116,6 @@ model_and_data = _together(
     click.option("--batch-size", type=COUNT, metavar="N", default=16, show_default=True),
     click.option(
         "--workers", type=click.IntRange(min=0), metavar="N", default=0, help="Processes that load data."
-    ),
-    device,
-    click.option(
-        "--dtype",
-        type=click.Choice(["float32", "bfloat16", "float16", "float64", "auto"]),
-        help="The type of the weights. With auto, a Hugging Face model keeps its checkpoint's.",
     ),
 )
 
@@ -148,6 +159,7 @@ target = click.option(
 #: For the commands that compare samples' paths or circuits.
 comparing = _together(
     click.option("--circuits", is_flag=True, help="Compare effects, in place of paths."),
+    reference("With --circuits: samples whose means stand in for units.  [default: the last set]"),
     target,
     click.option(
         "--class",

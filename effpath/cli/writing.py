@@ -2,12 +2,13 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import networkx as nx
+import pandas as pd
 import safetensors.torch
 import torch
 from torch import nn
@@ -24,19 +25,18 @@ def write_graph(graph: nx.DiGraph, file: Path, if_exists: str, *, name: str) -> 
     graph.name = name
     if file.suffix.lower() == ".csv":
         rows = [_edge_row(graph, *edge) for edge in graph.edges(data=True)]
-        write_csv(rows, ["source", "target", *(key for row in rows for key in row)], file, if_exists)
+        write_table(pd.DataFrame(rows or {"source": [], "target": []}, dtype=object), file, if_exists)
         return
     write = nx.write_gexf if file.suffix.lower() == ".gexf" else nx.write_graphml
     with Drafts(if_exists) as drafts:
         write(_fit_for_xml(graph), drafts.binary(file))
 
 
-def write_csv(rows: Iterable[Mapping[str, Any]], columns: Iterable[str], file: Path, if_exists: str) -> None:
-    header = list(dict.fromkeys(columns))
-    with Drafts(if_exists) as drafts:
-        spreadsheets.write_csv(
-            drafts.text(file), header, ([row.get(name) for name in header] for row in rows)
-        )
+def write_table(table: pd.DataFrame, file: Path | None, if_exists: str) -> None:
+    """As CSV, if a file is named."""
+    if file is not None:
+        with Drafts(if_exists) as drafts:
+            spreadsheets.write_csv(drafts.text(file), table.columns, table.itertuples(index=False, name=None))
 
 
 def write_weights(model: nn.Module, file: Path, if_exists: str) -> None:

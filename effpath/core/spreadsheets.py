@@ -17,6 +17,11 @@ def write_csv(file: TextIO, header: Iterable[str], rows: Iterable[Iterable[objec
     writer.writerows(map(_cell, row) for row in rows)
 
 
+def as_written(cell: str) -> str:
+    """A cell's text without the apostrophe that ``write_csv`` may have put before it."""
+    return cell[1:] if _cell(cell[1:]) == cell else cell
+
+
 def _cell(value: object) -> object:
     if isinstance(value, str):
         return f"'{value}" if value.lstrip(" \n").startswith(_FORMULA) else value

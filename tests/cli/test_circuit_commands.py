@@ -83,9 +83,9 @@ def test_class_circuits_are_exported_with_their_edges_and_described(task):
 def test_differences_between_two_sets_and_within_one(task, kind):
     model, x, y, _ = task
 
-    def explained(inputs):
+    def explained(inputs, reference=x):
         if kind:
-            return effpath.circuits(model, inputs, reference=x)
+            return effpath.circuits(model, inputs, reference=reference)
         return effpath.extract(model, inputs, against="rest")
 
     def same(figures, expected):
@@ -94,7 +94,10 @@ def test_differences_between_two_sets_and_within_one(task, kind):
 
     found, given = explained(x), f"MODEL {kind} --batch-size 120"
     figures = run(f"differences data.npz noise.npy {given} --csv d.csv")
-    assert same(figures, effpath.differences(found, explained(noise())))
+    assert same(figures, effpath.differences(explained(x, noise()), explained(noise(), noise())))
+    if kind:
+        own = run(f"differences data.npz noise.npy {given} --reference data.npz")
+        assert same(own, effpath.differences(found, explained(noise())))
     assert [float(row["p"]) for row in rows_of("d.csv")] == [row["p"] for row in figures["units"]]
     wrong = found.predicted != y.numpy()
     assert same(
@@ -185,16 +188,83 @@ def test_a_detector_with_a_reference_scores_as_the_library_does(task):
 @pytest.mark.parametrize("brief", ["", "--brief"])
 def test_a_report_gathers_circuits_and_groups_unless_it_is_brief(monkeypatch, brief):
     given = {}
-    monkeypatch.setattr(effpath, "write_report", lambda classes, out, **content: given.update(content))
+    monkeypatch.setattr(effpath.Explanation, "save", lambda self, *_, **__: given.update(vars(self.content)))
     assert "Warning" not in invoke(f"report {DATA} --other noise.npy {brief} -o r.html").stderr
     extras = {"opposite", "circuits", "class_circuits", "faithfulness", "outliers", "differences"}
-    assert extras & given.keys() == (set() if brief else extras)
+    assert {name for name in extras if given[name] is not None} == (set() if brief else extras)
     assert given["examples"] == (not brief)
     if not brief:
         assert [(key, each.target) for key, each in given["class_circuits"].items()] == [
             (k, k) for k in range(3)
         ]
-        scores = {path.batch.samples.key[path.row]: path.score for path in given["paths"]}
+        scores = {path.batch.samples.key[path.row]: path.score for path in given["paths"] + given["other"]}
         assert [each.score for each in given["circuits"]] == pytest.approx(
             [scores[each.key] for each in given["circuits"]], abs=1e-4
         )
+
+
+def test_differences_finds_a_channel_that_only_the_trigger_drives(task):
+    state, clean = torch.load("net.pt"), task[1].numpy()
+    state["0.weight"][1], state["0.bias"][1] = 1, -10  # silent on pixels up to 1
+    state["3.weight"][:, 16:32] = torch.tensor([[0.0], [0], [5]])
+    torch.save(state, "net.pt")
+    np.save("clean.npy", clean)
+    np.save("marked.npy", np.full_like(clean, 2))
+    top = run("differences marked.npy clean.npy MODEL --circuits --target 2 --against 0")["units"][0]
+    assert (top["unit"], top["difference"]) == (
+        1,
+        pytest.approx(5 * 16 * (8 + 10 - 9 * clean.mean()), rel=0.1),
+    )
+
+
+def test_pairs_that_unreadable_rows_have_shifted_are_refused(task):
+    for name, row in (("first", 3), ("second", 80)):
+        np.save(name, np.where(np.arange(120)[:, None, None, None] == row, np.nan, task[1].numpy()))
+    assert "pair 3 has the ids" in refusal("differences first.npy second.npy MODEL --circuits --paired")
+
+
+def test_split_matches_ids_in_any_unicode_form_and_names_those_that_no_sample_has(task):
+    ids = [f"cafe\u0301 {number}" for number in range(5)] + ["-1"]
+    effpath.circuits(task[0], task[1][:6]).annotate(ids=ids).save("c.h5")
+    Path("ids.csv").write_text("id\ncaf\u00e9 1\n'-1\n002\n", encoding="utf-8")
+    assert run("differences c.h5 --split ids.csv")["first"] == 2
+    assert "no sample has: '002'." in invoke("differences c.h5 --split ids.csv").stderr
+
+
+def test_prune_ranks_by_first_paths_of_its_own_weights(task):
+    for name, ranks in (("one", "--rank 1"), ("two", "--rank 1 --rank 2")):
+        run(f"extract {DATA} --against rest {ranks} -o {name}.h5")
+        run(f"prune {DATA} --classes {name}.h5 --share 0.3 -o {name}.pt --csv {name}.csv")
+    assert rows_of("one.csv") == rows_of("two.csv")
+    torch.save(switched_off(task[0], [0]), "net.pt")
+    assert "other model weights" in refusal(f"prune {DATA} --classes one.h5 --share 0.3 -o p.pt")
+
+
+def test_prune_for_one_class_measures_its_recall(task):
+    _, x, y, _ = task
+    figures = run(f"prune {DATA} --keep 1 --share 0.75 -o p.pt")
+    said = torch.func.functional_call(task[0], torch.load("p.pt"), x[y == 1]).argmax(1)
+    assert figures["accuracy_after"] == (said == 1).numpy().mean() < 1
+
+
+def test_circuit_reads_a_confident_models_recording(task):
+    model = task[0]
+    state = model.state_dict()
+    torch.save(state | {name: 6 * state[name] for name in ("3.weight", "3.bias")}, "net.pt")
+    run(f"record {DATA} --gradients -o run.h5")
+    run("circuit --data run.h5 --zero -o stored.h5")
+    run(f"circuit {DATA} --target label --zero -o live.h5")
+    assert effpath.load("live.h5").scores.max() > 17, "1 - p rounds to 0 in float32"
+    np.testing.assert_allclose(effpath.load("stored.h5").array, effpath.load("live.h5").array, atol=1e-2)
+    assert "--against none" in refusal("circuit --data run.h5 --against none -o c.h5")
+
+
+def test_repair_reads_a_layer_name_as_differences_writes_it():
+    Path("odd.py").write_text(
+        "from collections import OrderedDict\nfrom torch import nn\ndef build():\n"
+        "    layers = {'flat': nn.Flatten(), '-fc': nn.Linear(36, 5), 'out': nn.Linear(5, 3)}\n"
+        "    return nn.Sequential(OrderedDict(layers))"
+    )
+    Path("units.csv").write_text("layer,unit\n'-fc,3\n")
+    run("repair --model odd.py:build --data data.npz --units units.csv -o r.pt")
+    assert torch.load("r.pt")["-fc.weight"].any(1).tolist() == [True, True, True, False, True]

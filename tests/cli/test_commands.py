@@ -242,7 +242,7 @@ def test_report_from_a_model_and_from_files_alone(task):
     assert run("report MODEL --data noise.npy -o unlabelled.html")["accuracy"] is None
 
     run("record MODEL --data data.npz -o clean.h5")
-    run("extract MODEL --data noise.npy --rank 1 --rank 2 -o static.h5")
+    run("extract MODEL --data noise.npy --rank 1 --rank 2 --against rest -o static.h5")
     Path("net.py").unlink()
     run("detect --classes r.classes.h5 --clean clean.h5 -o d.h5")
     run(

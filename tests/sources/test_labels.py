@@ -1,6 +1,6 @@
 import pytest
 
-from effpath.cli.accuracy import near_chance
+from effpath.analysis.accuracy import near_chance
 from effpath.core.messages import InputError
 from effpath.sources.data.labels import map_labels
 

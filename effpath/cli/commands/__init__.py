@@ -6,6 +6,7 @@ from effpath.cli.commands import (
     demo,
     detect,
     differences,
+    explain,
     export,
     extract,
     info,
@@ -20,6 +21,7 @@ from effpath.cli.commands import (
 
 COMMANDS = [
     demo.demo,
+    explain.explain,
     report.report,
     record.record,
     extract.extract,

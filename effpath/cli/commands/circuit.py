@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | int | None:
@@ -20,14 +21,7 @@ def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | in
 @options.target
 @options.against
 @options.positions
-@click.option(
-    "--reference",
-    type=options.FILE_OR_FOLDER,
-    help="Samples whose means stand in for units.  [default: --data]",
-)
-@click.option(
-    "--baseline", type=options.FILE_OR_FOLDER, help="A pair for each sample, whose values stand in."
-)
+@options.stand_ins
 @click.option("--zero", is_flag=True, help="Let zero stand in for units.")
 @click.option(
     "--steps", type=options.COUNT, metavar="N", default=1, help="Average the gradient over N points."
@@ -58,8 +52,6 @@ def circuit(
     out: Path,
     if_exists: Any,
     by_class: bool,
-    target: str | None,
-    positions: list[int] | None,
     reference: Path | None,
     baseline: Path | None,
     zero: bool,
@@ -67,7 +59,7 @@ def circuit(
     layers: tuple[str, ...],
     edges: bool | int | None,
     checked: int | None,
-    **job_options: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """Estimate the effect of each channel and head on each prediction.
 
@@ -81,33 +73,24 @@ def circuit(
       effpath circuit --model hf:gpt2 --data prompts.csv --baseline others.csv \\
         --steps 5 --edges all --out circuits.h5
     """
-    from effpath.cli.effects import Effects
+    from effpath.analysis.summaries import circuit_figures, faithfulness_rows
     from effpath.cli.job import Job
-    from effpath.cli.summaries import circuit_figures, faithfulness_rows
-    from effpath.core.messages import InputError
-    from effpath.paths.sample import SamplePaths
     from effpath.sources.data import Data
 
     if sum(map(bool, (reference, baseline, zero))) > 1:
         raise InputError("--reference, --baseline and --zero each say what stands in for a unit. Give one.")
-    job = Job(**job_options)
-    samples = job.data(data) if checked or baseline else job.open(data)
-    if isinstance(samples, SamplePaths):
-        raise InputError(f"{data} holds paths, and circuits need gradients. Give samples or a recording.")
-    live = isinstance(samples, Data)
-    effects = Effects(
-        job,
-        job.request(samples, usual="rest", target=target, positions=positions),
-        reference=None if zero or baseline else job.open(reference, labelled=False) if reference else samples,
-        baseline=job.data(baseline, labelled=False) if baseline else None,
-        steps=steps,
-        layers=list(layers) or None,
-    )
+    job, settings = Job(**given), dict[str, Any](steps=steps, layers=list(layers) or None)
+    samples: Any = job.data(data) if checked or baseline else job.open(data)
+    means = None if zero or baseline else job.open(reference, labelled=False) if reference else samples
+    explainer = job.explainer(samples, usual="rest", reference=means, baseline=job.stand_ins(baseline))
+    explainer = explainer.with_means(settings["layers"])
     if edges is None:
-        edges = options.USUAL_NODES if live and not layers else False
-    found = (effects.of_classes if by_class else effects.of_samples)(samples, edges)
+        edges = options.USUAL_NODES if isinstance(samples, Data) and not layers else False
+    found = (explainer.class_circuits if by_class else explainer.circuits)(samples, edges=edges, **settings)
     found.save(out, if_exists=if_exists)
     figures = circuit_figures(found) | {"file": out}
     if checked:
-        figures["predictions_changed"] = faithfulness_rows(effects.faithfulness(samples, checked))
+        figures["predictions_changed"] = faithfulness_rows(
+            explainer.faithfulness(samples, checked, **settings)
+        )
     return figures

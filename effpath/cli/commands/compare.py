@@ -40,15 +40,16 @@ def compare(
       effpath compare epoch-1.h5 epoch-90.h5 --unit weight
     """
     import effpath
-    from effpath.cli.stored import found_like, of_rank, opened, origin_of, ranks_of
+    from effpath.cli.job import opened
+    from effpath.explaining.explainer import Explainer
+    from effpath.explaining.samples import origin_of
+    from effpath.paths.ranks import of_rank
 
     one = opened(first, "class_paths", "sample_paths")
     two = other and opened(other, "class_paths", "sample_paths", "recording")
     if isinstance(two, effpath.Run):
-        two = found_like(two, origin_of(one))
-    one, two = (
-        of_rank(s, ranks_of(s)[0]) if s and isinstance(s, effpath.SamplePaths) else s for s in (one, two)
-    )
+        (two,) = Explainer.of(None, two, origin_of(one)).paths(two)
+    one, two = (of_rank(each) if isinstance(each, effpath.SamplePaths) else each for each in (one, two))
     found = effpath.compare(one, two, unit=unit, layers=layers or None, measure=measure)
     figures = {
         "unit": found.unit,

@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 @command()
@@ -39,11 +40,11 @@ def detect(
     saved: Path | None,
     data: Path | None,
     table: Path | None,
-    **model_and_data: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """Fit a detector of unusual inputs, or score samples with one.
 
-    Half of each set fits it. The other half sets its threshold and gives the printed figures. A detector
+    Half of each set fits it. The other half sets its threshold and measures what it catches. A detector
     with a --reference needs --model and the samples themselves, and cannot score stored paths.
 
     \b
@@ -53,32 +54,44 @@ def detect(
       effpath detect --detector detector.h5 --model timm:resnet18 \\
         --data uploads --csv scores.csv
     """
-    from effpath.cli import detection
-    from effpath.cli.job import Job
-    from effpath.cli.stored import opened
-    from effpath.cli.writing import write_csv
-    from effpath.core.messages import InputError
+    import effpath
+    from effpath.analysis.detection.holdout import fit_on_half, suspects
+    from effpath.cli.job import Job, opened
+    from effpath.cli.writing import write_table
+    from effpath.explaining.features import featured
 
     if saved and (not data or any((classes, clean, adversarial, reference, false_positive_rate, out))):
         raise InputError("--detector scores --data, and takes none of the options that fit a new detector.")
+    if not (saved or (classes and clean)):
+        raise InputError("Give --classes and --clean to fit a detector, or --detector and --data to use one.")
     if table and not data:
         raise InputError("--csv holds the scores of --data. Give that too.")
-    job, figures = Job(**model_and_data), {}
+    job, figures = Job(**given), {}
+
+    def features(path: Any) -> Any:
+        samples = (job.open if detector.reference is None else job.data)(path, labelled=False)
+        return featured(detector, job.explainer(samples), samples)
+
     if saved:
         detector = opened(saved, "detector")
         job.follow(detector.classes)
-    elif classes and clean:
-        detector = detection.new_detector(job, opened(classes, "class_paths"), reference)
-        figures = detection.fit(detector, job, clean, adversarial, false_positive_rate or 0.05)
+    elif classes:
+        job.follow(counted := opened(classes, "class_paths"))
+        labelled = reference and job.data(reference)
+        if labelled and not labelled.labelled:
+            raise InputError("--reference needs labels. Sort pictures into class folders, or give --labels.")
+        unit: Any = "synapse" if "synapse" in counted.units else "weight"
+        detector = effpath.Detector(
+            job.model.module if labelled else None, counted, unit=unit, reference=labelled
+        )
+        sets = features(clean), adversarial and features(adversarial)
+        figures = fit_on_half(detector, *sets, false_positive_rate or 0.05)
         if out:
             detector.save(out, if_exists=if_exists)
-    else:
-        raise InputError("Give --classes and --clean to fit a detector, or --detector and --data to use one.")
     figures |= {"threshold": detector.threshold, "detector": out or saved}
     if data:
-        rows = detection.score(detector, job, data)
-        if table:
-            write_csv(rows, rows[0], table, if_exists)
-        flagged = None if detector.threshold is None else sum(row["flagged"] for row in rows)
-        figures |= {"scored": len(rows), "flagged": flagged, "csv": table, "samples": rows}
+        found = suspects(detector, features(data))
+        flagged = None if detector.threshold is None else found["flagged"].sum()
+        write_table(found, table, if_exists)
+        figures |= {"scored": len(found), "flagged": flagged, "csv": table, "samples": found}
     return figures

@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 @command()
@@ -28,15 +29,16 @@ def differences(
     table: Path | None,
     if_exists: str,
     classes: tuple[str, ...],
-    target: str | None,
     circuits: bool,
+    reference: Path | None,
     unit: Any,
     layers: tuple[str, ...],
-    **job_options: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """Rank the channels, heads or weights that set two groups apart.
 
-    FIRST and SECOND are samples in any form of --data, sample paths or circuits.
+    FIRST and SECOND are samples in any form of --data, sample paths or circuits. Give the suspect group
+    first: with --circuits, the means of SECOND stand in for the units.
 
     \b
     Examples:
@@ -48,25 +50,18 @@ def differences(
     import effpath
     from effpath.cli import groups
     from effpath.cli.job import Job
-    from effpath.cli.writing import write_csv
-    from effpath.core.messages import InputError
+    from effpath.cli.writing import write_table
 
     if bool(second) == bool(split):
         raise InputError("Give a second set of samples, or --split to divide the first, and not both.")
     if paired and (split or classes):
         raise InputError("--paired takes two whole sets. Leave out --split and --class.")
-    files = [first, second] if second else [first]
-    sets = groups.explained(Job(**job_options), files, circuits=circuits, target=target)
-    sets = [groups.of_classes(each, classes) for each in sets]
+    sets = groups.explained(Job(**given), [first, second] if second else [first], circuits, reference)
     one, other = groups.split(sets[0], split) if split else sets
+    one, other = groups.of_classes(one, classes), groups.of_classes(other, classes)
     found = effpath.differences(one, other, unit=unit, layers=list(layers) or None, paired=paired)
-    rows = found.to_dict("records")
-    if table:
-        write_csv(rows, found.columns, table, if_exists)
-    figures = {
-        "first": len(one),
-        "second": len(other),
-        "values": groups.values_of(one),
-        "compared": len(rows),
-    }
-    return figures | {"significant": (found["p"] < 0.05).sum(), "csv": table, "units": rows}
+    write_table(found, table, if_exists)
+    values = "mean effects, to first order" if isinstance(one, effpath.Circuits) else "shares of the paths"
+    figures = {"first": len(one), "second": len(other), "values": values, "compared": len(found)}
+    figures["notes"] = " ".join(found.attrs.get("notes", ())) or None
+    return figures | {"significant": (found["p"] < 0.05).sum(), "csv": table, "units": found}

@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError, some
 
 
 @command()
@@ -57,9 +58,8 @@ def export(
     """
     import effpath
     from effpath.cli import choosing
-    from effpath.cli.stored import opened
+    from effpath.cli.job import opened
     from effpath.cli.writing import GRAPH_SUFFIXES, write_graph
-    from effpath.core.messages import InputError, some
 
     if out.suffix.lower() not in GRAPH_SUFFIXES:
         raise InputError(

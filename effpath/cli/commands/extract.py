@@ -6,6 +6,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 @command()
@@ -23,15 +24,7 @@ from effpath.cli.command import command
 @options.positions
 @options.method
 @options.model_and_data
-def extract(
-    data: Path,
-    out: Path,
-    if_exists: str,
-    ranks: tuple[int, ...],
-    target: str | None,
-    positions: list[int] | None,
-    **job_options: Any,
-) -> dict[str, Any]:
+def extract(data: Path, out: Path, if_exists: str, ranks: tuple[int, ...], **given: Any) -> dict[str, Any]:
     """Write each sample's effective path to HDF5.
 
     \b
@@ -40,26 +33,23 @@ def extract(
         --against rest --out paths.h5
       effpath extract --data run.h5 --theta 0.9 --out paths.h5
     """
-    from effpath.cli.accuracy import Accuracy
+    from effpath.analysis.accuracy import Accuracy
     from effpath.cli.job import Job
-    from effpath.core.messages import InputError
-    from effpath.paths.batch import PathBatch
     from effpath.paths.sample import SamplePaths
     from effpath.paths.sample_files import save_batches
     from effpath.walk.path_warnings import PathWarnings
 
-    if ranks and target is not None:
+    if ranks and given["target"] is not None:
         raise InputError("--rank and --target each name the class to explain. Give one of them.")
-    job = Job(**job_options)
+    job = Job(**given)
     if isinstance(samples := job.open(data), SamplePaths):
         raise InputError(f"{data} holds paths already. Give --data samples or a recording.")
-    request = job.request(samples, rank=sorted(set(ranks)) or None, target=target, positions=positions)
     accuracy, doubts = Accuracy(), PathWarnings()
     sizes: list[int] = []
     explained: set[int] = set()
 
-    def batches() -> Iterator[PathBatch]:
-        for found in job.paths(samples, request):
+    def batches() -> Iterator[Any]:
+        for found in job.explainer(samples).stream(samples, sorted(set(ranks)) or None):
             accuracy.add_paths(found[0])
             explained.update(found[0].column("number").tolist())
             sizes.extend(path.size() for paths in found for path in paths)

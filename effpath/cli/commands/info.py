@@ -16,8 +16,9 @@ def info(file: Path) -> dict[str, Any]:
     Example:
       effpath info classes.h5
     """
-    from effpath.cli.stored import kind_of, opened
-    from effpath.cli.summaries import SUMMARIES
+    from effpath.analysis.summaries import SUMMARIES
+    from effpath.cli.job import opened
+    from effpath.explaining.samples import kind_of
 
     kind, content = kind_of(file), opened(file)
     return {"kind": kind.replace("_", " "), "bytes": file.stat().st_size} | SUMMARIES[kind](content)

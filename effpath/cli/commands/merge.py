@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 @command()
@@ -19,12 +20,13 @@ def merge(files: tuple[Path, ...], out: Path, if_exists: Any) -> dict[str, Any]:
     Example:
       effpath merge shard-*.h5 --out classes.h5
     """
-    from effpath.cli.merging import merge_into
-    from effpath.cli.stored import class_figures, opened
-    from effpath.core.messages import InputError
+    from effpath.analysis.summaries import class_figures
+    from effpath.cli.job import opened
+    from effpath.paths.merging import merge_into
 
-    resolved = [file.resolve() for file in files]
-    if twice := next((file for file in files if resolved.count(file.resolve()) > 1), None):
+    if twice := next(
+        (file for place, file in enumerate(files) if any(map(file.samefile, files[:place]))), None
+    ):
         raise InputError(f"{twice} is given twice, so its samples would count twice. Give it once.")
     merge_into(out, [opened(file, "class_paths") for file in files], if_exists)
     return class_figures(opened(out)) | {"file": out}

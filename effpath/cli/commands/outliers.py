@@ -24,11 +24,11 @@ def outliers(
     table: Path | None,
     if_exists: str,
     classes: tuple[str, ...],
-    target: str | None,
     circuits: bool,
+    reference: Path | None,
     unit: Any,
     layers: tuple[str, ...],
-    **job_options: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """List the samples that are least like the others of their class.
 
@@ -41,17 +41,16 @@ def outliers(
       effpath outliers --data circuits.h5 --class truck --clusters 2
     """
     import effpath
+    from effpath.analysis.summaries import sample_table
     from effpath.cli import groups
     from effpath.cli.job import Job
-    from effpath.cli.writing import write_csv
+    from effpath.cli.writing import write_table
 
-    (found,) = groups.explained(Job(**job_options), [data], circuits=circuits, target=target)
-    found = groups.of_classes(found, classes)
+    found = groups.of_classes(groups.explained(Job(**given), [data], circuits, reference)[0], classes)
     compared: dict[str, Any] = {"layers": list(layers) or None} | ({"unit": unit} if unit else {})
-    columns = {"unlikeness": effpath.outliers(found, **compared)}
+    rows = sample_table(found).assign(unlikeness=effpath.outliers(found, **compared))
     if count:
-        columns["cluster"] = effpath.clusters(found, count=count, **compared)
-    rows = groups.sample_rows(found, columns, by="unlikeness")[:top]
-    if table:
-        write_csv(rows, rows[0], table, if_exists)
+        rows["cluster"] = effpath.clusters(found, count=count, **compared)
+    rows = rows.sort_values("unlikeness", ascending=False, kind="stable")[:top]
+    write_table(rows, table, if_exists)
     return {"compared": len(found), "csv": table, "samples": rows}

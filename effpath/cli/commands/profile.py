@@ -20,14 +20,7 @@ from effpath.cli.command import command
 @options.examples
 @options.method
 @options.model_and_data
-def profile(
-    data: Path,
-    out: Path,
-    if_exists: Any,
-    units: Any,
-    examples: int,
-    **job_options: Any,
-) -> dict[str, Any]:
+def profile(data: Path, out: Path, if_exists: Any, units: Any, examples: int, **given: Any) -> dict[str, Any]:
     """Count the paths of each class's correctly predicted samples.
 
     After a kill, the same command resumes. Under torchrun, the processes share the data.
@@ -38,11 +31,10 @@ def profile(
       torchrun --nproc-per-node 4 -m effpath profile --device cuda \\
         --model timm:resnet50 --data train --out classes.h5
     """
-    from effpath.cli.counting import class_paths
+    from effpath.analysis.summaries import class_figures
     from effpath.cli.job import Job
-    from effpath.cli.stored import class_figures
 
-    job = Job(**job_options)
-    samples = job.open(data)
-    with class_paths(job, samples, job.request(samples), out, if_exists, units, examples) as classes:
+    job = Job(**given)
+    explainer = job.explainer(samples := job.open(data))
+    with explainer.class_paths(samples, units, examples=examples, out=out, if_exists=if_exists) as classes:
         return class_figures(classes) | {"file": out}

@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 @command()
@@ -23,11 +24,7 @@ from effpath.cli.command import command
     type=options.FILE,
     help="Class paths or circuits to rank by.  [default: circuits of --data]",
 )
-@click.option(
-    "--reference",
-    type=options.FILE_OR_FOLDER,
-    help="Hold units at their means over these samples, not at zero.",
-)
+@options.reference("Hold units at their means over these samples, not at zero.")
 @click.option("--unit", type=click.Choice(["channel", "head"]), help="Only channels, or only heads.")
 @click.option("--layer", "layers", metavar="NAME", multiple=True, help="Only this layer. Repeatable.")
 @options.table("Write every unit's importance here.")
@@ -43,7 +40,7 @@ def prune(
     unit: Any,
     layers: tuple[str, ...],
     table: Path | None,
-    **job_options: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """Switch off the channels and heads that some classes need least.
 
@@ -54,36 +51,35 @@ def prune(
       effpath prune --model net.py:build --weights net.pt --data train.npz \\
         --keep cat --keep dog --share 0.3 --out pruned.pt
     """
-    from effpath.analysis.groups.importance import importance
-    from effpath.cli import switching
-    from effpath.cli.effects import Effects
-    from effpath.cli.job import LABEL, Job
-    from effpath.cli.stored import opened
-    from effpath.cli.writing import write_csv, write_weights
-    from effpath.core.messages import InputError
+    import effpath
+    from effpath.cli.job import Job, opened
+    from effpath.cli.writing import write_table, write_weights
+    from effpath.explaining.editing import check_ranked_for, cost, switched_off
+    from effpath.paths.ranks import of_rank
     from effpath.sources.data.labels import find_class
 
-    job = Job(**job_options)
+    job = Job(**given)
     samples = job.data(data)
-    if not samples.labelled or samples.samples.task != "classification":
+    if not samples.labelled or samples.task != "classification":
         raise InputError(
             "prune needs one class for each sample. Sort pictures into folders, or give --labels."
         )
     kept = list(dict.fromkeys(find_class(text, samples.class_names) for text in keep))
     if not len((samples := samples.of_class(*kept) if kept else samples).samples):
         raise InputError(f"{data} has no sample of the classes to keep.")
-    means = job.data(reference, labelled=False) if reference else None
+    explainer = job.explainer(samples, usual="rest", reference=job.stand_ins(reference)).with_means()
     if stored:
         found = opened(stored, "class_paths", "sample_paths", "circuits")
+        found = of_rank(found) if isinstance(found, effpath.SamplePaths) else found
+        check_ranked_for(job.model, found)
     else:
-        found = Effects(job, job.request(samples, usual="rest", target=LABEL), means).of_samples(samples)
-    ranking = importance(found, kept or None, unit=unit, layers=list(layers) or None)
+        found = explainer.circuits(samples, target="label", edges=False)
+    ranking = effpath.importance(found, kept or None, unit=unit, layers=list(layers) or None)
     least = ranking.tail(round(share * len(ranking)))
-    edited = switching.switched_off(job, samples, zip(least["layer"], least["unit"]), means)
-    figures = {"units": len(ranking), "switched_off": len(least)} | switching.outcome(
-        job, edited, samples, kept
-    )
+    if not len(least):
+        raise InputError(f"--share {share} of {len(ranking):,} units is none. Give a larger share.")
+    edited = switched_off(explainer, samples, least)
+    figures = {"units": len(ranking), "switched_off": len(least)} | cost(explainer, edited, samples, kept)
     write_weights(edited, out, if_exists)
-    if table:
-        write_csv(ranking.to_dict("records"), ranking.columns, table, if_exists)
+    write_table(ranking, table, if_exists)
     return figures | {"csv": table, "file": out}

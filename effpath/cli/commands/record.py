@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -6,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 @command()
@@ -23,13 +23,12 @@ from effpath.cli.command import command
 def record(
     data: Path,
     out: Path,
-    if_exists: Any,
     layers: tuple[str, ...],
+    compress: bool,
+    if_exists: Any,
     gradients: bool,
     paths: bool,
-    compress: bool,
-    positions: list[int] | None,
-    **job_options: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """Write every layer's inputs and outputs to HDF5.
 
@@ -41,47 +40,20 @@ def record(
       effpath record --model net.py:build --weights net.pt --data test.npz \\
         --limit 64 --gradients --out run.h5
     """
-    import torch
+    from effpath.cli.job import Job
+    from effpath.explaining.recording import record_data
 
-    import effpath
-    from effpath.cli.accuracy import Accuracy
-    from effpath.cli.job import Job, tagged_positions
-    from effpath.cli.losses import loss
-    from effpath.core.class_indices import by_position
-    from effpath.core.messages import InputError
-
-    if not paths and (positions or any(job_options[name] for name in ("theta", "last_layers", "against"))):
+    if not paths and any(given[name] for name in ("positions", "theta", "last_layers", "against")):
         raise InputError(
             "--theta, --last-layers, --against and --position say which paths are selected. "
             "Add --paths, or leave them out."
         )
-    job = Job(**job_options)
+    job = Job(**given)
     samples = job.data(data)
-    request = job.request(samples, positions=positions)
-    accuracy = Accuracy(len(samples.class_names), request.task)
-    recording = effpath.record(
-        job.classifier.module,
-        out,
-        layers=list(layers) or None,
-        gradients=gradients,
-        paths=paths,
-        select=request.select,
-        against=request.against,
-        task=request.task,  # type: ignore[arg-type]
-        compression="gzip" if compress else None,
-        if_exists=if_exists,
-    )
-    with recording as run, torch.set_grad_enabled(gradients):
-        for batch in job.batches(samples, "record"):
-            assert batch.x is not None
-            with run.explaining(positions=tagged_positions(request, batch)) if paths else nullcontext():
-                scores = job.classifier.scores(batch.x)
-            labels = None if batch.labels is None else by_position(batch.labels, request.task)
-            if gradients:
-                job.classifier.module.zero_grad()
-                loss(scores, labels, request.task).backward()
-            run.annotate(**samples.annotations(batch))
-            if labels is not None:
-                accuracy.add(scores.argmax(-1).cpu().numpy(), labels.numpy())
-        figures = {"samples": run.samples, "accuracy": accuracy.checked()}
-    return figures | {"bytes": out.stat().st_size, "file": out}
+    kept = {
+        "layers": list(layers) or None,
+        "compression": "gzip" if compress else None,
+        "if_exists": if_exists,
+    }
+    count, accuracy = record_data(job.explainer(samples), samples, out, gradients, paths, **kept)
+    return {"samples": count, "accuracy": accuracy, "bytes": out.stat().st_size, "file": out}

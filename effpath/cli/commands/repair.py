@@ -5,6 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[tuple[str, int]]:
@@ -24,11 +25,7 @@ def _units(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> lis
 @click.option(
     "--off", "named", metavar="LAYER:INDEX", multiple=True, callback=_units, help="This unit. Repeatable."
 )
-@click.option(
-    "--reference",
-    type=options.FILE_OR_FOLDER,
-    help="Hold units at their means over these samples, not at zero.",
-)
+@options.reference("Hold units at their means over these samples, not at zero.")
 @click.option("--other", type=options.FILE_OR_FOLDER, help="More samples to measure on, such as marked ones.")
 @click.option(
     "--undo",
@@ -46,7 +43,7 @@ def repair(
     reference: Path | None,
     other: Path | None,
     undo: str | None,
-    **job_options: Any,
+    **given: Any,
 ) -> dict[str, Any]:
     """Switch chosen channels or heads off, and save the weights.
 
@@ -55,25 +52,27 @@ def repair(
       effpath repair --model net.py:build --weights net.pt --data clean.npz \\
         --units units.csv --top 60 --other marked.npz --undo 7 --out repaired.pt
     """
-    from effpath.cli import switching
-    from effpath.cli.job import Job
-    from effpath.cli.writing import write_weights
-    from effpath.core.messages import InputError
+    import pandas as pd
 
-    units = [*(switching.listed_units(listed)[:top] if listed else ()), *named]
-    if not units or (top and not listed):
+    from effpath.cli.job import Job
+    from effpath.cli.lists import listed_units
+    from effpath.cli.writing import write_weights
+    from effpath.explaining.editing import cost, switched_off, undoing
+
+    candidates = dict.fromkeys([*(listed_units(listed)[:top] if listed else ()), *named])
+    if not candidates or (top and not listed):
         raise InputError("Name the units to switch off, with --units and --top, or with --off.")
     if undo is not None and not other:
         raise InputError("--undo needs --other: samples that bear the trigger.")
-    job = Job(**job_options)
+    job, units = Job(**given), pd.DataFrame(list(candidates), columns=["layer", "unit"])
     samples, others = job.data(data), other and job.data(other)
-    means = job.data(reference, labelled=False) if reference else None
+    explainer = job.explainer(samples, reference=job.stand_ins(reference)).with_means()
     if undo is not None and others:
-        units = switching.undoing(job, samples, others, undo, units, means)
-    edited = switching.switched_off(job, samples, units, means)
-    figures = {"switched_off": [f"{layer}:{index}" for layer, index in units]}
-    figures |= switching.outcome(job, edited, samples)
+        units = undoing(explainer, samples, others, undo, units)
+    edited = switched_off(explainer, samples, units)
+    figures = {"switched_off": [f"{layer}:{index}" for layer, index in zip(units["layer"], units["unit"])]}
+    figures |= cost(explainer, edited, samples)
     if others:
-        figures |= {f"other_{key}": value for key, value in switching.outcome(job, edited, others).items()}
+        figures |= {f"other_{key}": value for key, value in cost(explainer, edited, others).items()}
     write_weights(edited, out, if_exists)
     return figures | {"file": out}

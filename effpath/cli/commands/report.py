@@ -1,5 +1,4 @@
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +6,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
+from effpath.core.messages import InputError
 
 
 def _beside(given: Mapping[str, Any]) -> list[Path]:
@@ -31,6 +31,8 @@ def _beside(given: Mapping[str, Any]) -> list[Path]:
 )
 @click.option("--title", help="The report's heading.")
 @click.option("--brief", is_flag=True, help="Leave out circuits, examples, outliers and differences.")
+@options.target
+@options.stand_ins
 @options.method
 @options.model_and_data
 def report(
@@ -43,7 +45,9 @@ def report(
     most: int | None,
     title: str | None,
     brief: bool,
-    **job_options: Any,
+    reference: Path | None,
+    baseline: Path | None,
+    **given: Any,
 ) -> dict[str, Any]:
     """Write a report on what the model saw, as one HTML file.
 
@@ -59,68 +63,38 @@ def report(
         --out report.html
     """
     import effpath
-    from effpath.cli import reporting
-    from effpath.cli.counting import can_count
-    from effpath.cli.job import Job
-    from effpath.cli.stored import class_figures, opened, sample_count
+    from effpath.analysis.summaries import class_figures
+    from effpath.cli.job import Job, opened
     from effpath.cli.writing import held_back
-    from effpath.core.messages import InputError, note
+    from effpath.explaining.samples import with_any_labels
+    from effpath.paths.ranks import sample_count
     from effpath.report.write import checked_destinations
 
     if not data and (other or not counted):
         raise InputError("Give --data, with --model unless it is an HDF5 file; or --classes on its own.")
     checked_destinations(out, if_exists)
-    kept = counted or out.with_suffix(".classes.h5")
-    with held_back([] if counted else [kept], if_exists) as drafts, ExitStack() as files:
-        job = Job(**job_options)
-        fitted: Any = opened(detector, "detector") if detector else None
-        if fitted and fitted.reference is not None:
-            raise InputError(
-                f"A report scores paths alone, and {detector} has a reference. Leave out --detector, and "
-                "score the samples with effpath detect."
-            )
-        classes: Any = opened(counted, "class_paths") if counted else None
-        if counted or fitted:
-            job.follow(classes if counted else fitted.classes)
-        samples = job.open(data) if data else None
-        others = job.open_any(other) if other else None
-        stored = [each for each in (samples, others) if isinstance(each, effpath.SamplePaths)]
-        if stored and not (counted or fitted):
-            job.follow(stored[0])
-
-        content: dict[str, Any] = {}
-        by_prediction = not counted and not can_count(samples, job.request(samples))
-        if data:
-            found = reporting.scored(job, samples, most)
-            content |= {"paths": found.paths, "runner_up": found.runner_up}
-            content["data"] = reporting.describe(data, samples, found, by_prediction=by_prediction)
-            if counted:
-                reporting.check_accuracy(found.paths)
-            else:
-                classes = files.enter_context(reporting.class_paths(job, samples, found, drafts[0], brief))
-        if other:
-            found = reporting.scored(job, others, most)
-            content |= {"other": found.paths, "other_runner_up": found.runner_up}
-        if data and not brief:
-            content |= reporting.extras(job, samples, classes, content["paths"], content.get("other"))
-
-        note("Writing the report.")
-        effpath.write_report(
-            classes,
-            out,
-            set_names=reporting.set_names(data, other),
+    job, kept = Job(**given), counted or out.with_suffix(".classes.h5")
+    classes, fitted = counted and opened(counted, "class_paths"), detector and opened(detector, "detector")
+    if counted or detector:
+        job.follow(classes if counted else fitted.classes)
+    with held_back([] if counted else [kept], if_exists) as drafts:
+        found = effpath.explain(
+            data=data and job.data_or_file(data),
+            other=other and with_any_labels(job.data_or_file, other),
+            reference=job.stand_ins(reference),
+            baseline=job.stand_ins(baseline),
+            model=vars(job).get("model"),  # loaded only if some data needed it
+            classes=classes,
+            classes_out=drafts[0] if drafts else None,
             detector=fitted,
-            title=title or (job_options["model"] and f"Effective paths of {_short(job_options['model'])}"),
-            examples=not brief,
-            if_exists=if_exists,
-            **content,
+            samples=most,
+            title=title,
+            brief=brief,
+            **job.asked,
         )
-        figures = class_figures(classes) | ({"accuracy": None} if by_prediction else {})
-    scored = sample_count(content["paths"]) if data else 0
-    return figures | {"samples_scored": scored, "class_paths": kept, "report": out}
-
-
-def _short(model: str) -> str:
-    """Without the folders of a Python file."""
-    file, _, factory = model.rpartition(":")
-    return f"{Path(file).name}:{factory}" if file.endswith(".py") else model
+        assert found.classes is not None
+        with found.classes:
+            found.save(out, if_exists=if_exists)
+            figures = class_figures(found.classes) | ({} if counted or found.labelled else {"accuracy": None})
+    scored = {"samples_scored": sample_count(found.paths), "method": found.method, "verdict": found.verdict}
+    return figures | scored | {"class_paths": kept, "report": out}

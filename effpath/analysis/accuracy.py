@@ -31,6 +31,11 @@ class Accuracy:
     labelled: int = 0
     correct: int = 0
 
+    @staticmethod
+    def of(paths: SamplePaths) -> "Accuracy":
+        (accuracy := Accuracy()).add_paths(paths)
+        return accuracy
+
     def add(self, predicted: np.ndarray, labels: np.ndarray) -> None:
         """A negative label stands for none."""
         if self.task not in STANDING_ALONE:
@@ -54,7 +59,7 @@ class Accuracy:
             warn(
                 f"accuracy is {self.share:.1%} on {self.labelled:,} {'words' if self.task == 'tokens' else 'samples'}, "
                 f"and guessing gives {1 / self.classes:.1%}. "
-                "The labels or the preprocessing are probably wrong: check the mapping above, --weights, "
-                "--resize, --mean and --std."
+                "The labels or the preprocessing are probably wrong: check the mapping above, weights=, "
+                "resize=, mean= and std=."
             )
         return self.share

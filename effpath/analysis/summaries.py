@@ -1,46 +1,89 @@
-"""What ``effpath info`` says of each kind of file."""
+"""The main figures of each kind of result, as plain values and lists of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from effpath.analysis.accuracy import Accuracy
 from effpath.analysis.detection.detector import Detector
 from effpath.analysis.faithfulness.curves import Faithfulness
-from effpath.cli.accuracy import Accuracy
-from effpath.cli.stored import class_figures, of_rank, origin_figures, ranks_of, sample_count
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
+from effpath.paths.batch import STANDING_ALONE, Origin
+from effpath.paths.classes import ClassPaths
+from effpath.paths.layers import Unit
+from effpath.paths.ranks import of_rank, ranks_of, sample_count
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
 
 _STRONGEST = 5
 
 
+def origin_figures(origin: Origin) -> dict[str, Any]:
+    against = origin.class_name(origin.against) if isinstance(origin.against, int) else origin.against
+    return {
+        "model": origin.model,
+        "fingerprint": origin.fingerprint,
+        "task": origin.task,
+        "selection": origin.select,
+        "against": against,
+    }
+
+
+def finest(units: Sequence[Unit]) -> Unit:
+    return next(unit for unit in ("synapse", "weight", "neuron", "channel") if unit in units)  # type: ignore[return-value]
+
+
+def class_figures(classes: ClassPaths) -> dict[str, Any]:
+    """Classes of which there was no sample are left out of the table."""
+    unit, seen = finest(classes.units), int(classes.seen.sum())
+    origin, share = classes.header.origin, classes.samples.sum() / seen if seen else None
+    return origin_figures(origin) | {
+        "units": classes.units,
+        "weighted_layers": len(classes.weighted_layers),
+        "samples": seen,
+        "accuracy": None if origin.task in STANDING_ALONE else share,
+        "recall": share if origin.task == "multi-label" else None,
+        "classes_with_a_path": np.count_nonzero(classes.samples),
+        "density_unit": unit,
+        "classes": [
+            {"class": key, "name": name, "samples": met, "counted": counted, "density": density}
+            for key, name, met, counted, density in zip(
+                classes, classes.names, classes.seen, classes.samples, classes.density(unit=unit)
+            )
+            if met
+        ],
+    }
+
+
 def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
     if not len(paths):
         return {"samples": 0}
-    origin, first = paths.batches[0].origin, of_rank(paths, ranks_of(paths)[0])
-    accuracy = Accuracy()
-    accuracy.add_paths(first)
+    origin, first = paths.batches[0].origin, of_rank(paths)
     return origin_figures(origin) | {
         "ranks": ranks_of(paths) if origin.rank else None,
         "weighted_layers": len(paths[0].weighted_layers),
         "samples": sample_count(first),
-        "accuracy": accuracy.share,
+        "accuracy": Accuracy.of(first).share,
         "mean_synapses": np.mean([path.size() for path in paths]),
-        "paths": [
-            {
-                "id": path.id,
-                "explains": origin.class_name(path.target),
-                "question": path.explains,
-                "logit": path.logit,
-                "score": path.score,
-                "synapses": path.size(),
-            }
-            for path in paths
-        ],
+        "paths": path_rows(paths),
     }
+
+
+def path_rows(paths: SamplePaths) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": path.id,
+            "explains": path.batch.origin.class_name(path.target),
+            "question": path.explains,
+            "logit": path.logit,
+            "score": path.score,
+            "synapses": path.size(),
+        }
+        for path in paths
+    ]
 
 
 def _recording(run: Run) -> dict[str, Any]:
@@ -84,6 +127,16 @@ def circuit_figures(found: Circuit | Circuits | ClassCircuits) -> dict[str, Any]
         "samples": sum(each.samples for each in found.members),
         "classes" if by_class else "circuits": rows,
     }
+
+
+def sample_table(found: SamplePaths | Circuits) -> pd.DataFrame:
+    """Each sample's id and classes, by name."""
+    names = dict(enumerate(found.class_names or ())) | {-1: None}
+    classes = {"class": found.targets, "label": found.labels, "predicted": found.predicted}
+    columns: dict[str, Any] = {key: [names.get(i, i) for i in each.tolist()] for key, each in classes.items()}
+    if (found.positions >= 0).any():
+        columns["position"] = found.positions
+    return pd.DataFrame({"id": found.ids} | columns, dtype=object)
 
 
 def faithfulness_rows(measured: Faithfulness) -> list[dict[str, Any]]:

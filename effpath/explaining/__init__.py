@@ -1,0 +1,1 @@
+"""``explain``: which passes of the model a page needs."""

@@ -1,0 +1,217 @@
+"""``explain``: from a model and some samples to the page that says why."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from effpath.analysis.faithfulness.verdict import judged
+from effpath.core.messages import InputError
+from effpath.core.selection import Selection, chosen
+from effpath.effects.circuit_data import Reference
+from effpath.explaining.explainer import USUAL, Explainer
+from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels
+from effpath.explaining.scoring import class_paths_of, described, scored
+from effpath.explaining.stories import with_groups, with_stories
+from effpath.paths.classes import ClassPaths
+from effpath.paths.sample import SamplePaths
+from effpath.recording.run import Run
+from effpath.report.content import Content
+from effpath.report.page import Page, render
+from effpath.report.write import save
+from effpath.sources.data import Data, load_data
+from effpath.sources.models import LoadedModel, load_model
+from effpath.store.files import FilePath, IfExists
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """What ``explain`` gives. As a notebook cell's last line, it shows its page."""
+
+    content: Content
+    """Every result that the page shows."""
+    classes: ClassPaths | None = None
+    """The class paths. One sample has none."""
+    labelled: bool = True
+    """Without labels, each sample counted for its predicted class."""
+    progress: bool = False
+
+    @property
+    def paths(self) -> SamplePaths:
+        """Those of the samples that were scored one by one."""
+        return SamplePaths() if self.content.paths is None else self.content.paths
+
+    @property
+    def method(self) -> str | None:
+        """How the paths were chosen, and what stood in for the units."""
+        return self.content.method
+
+    @property
+    def verdict(self) -> str:
+        """Whether the explanation beat its controls when the model was really changed."""
+        return str(judged(self.content.faithfulness, self.content.deletion))
+
+    @cached_property
+    def _page(self) -> Page:
+        return render(self.content, progress=self.progress)
+
+    def save(self, file: FilePath, *, if_exists: IfExists = "error") -> None:
+        """Write the page: one HTML file that works offline. A page on many samples has its tables beside it."""
+        save(self._page, file, if_exists)
+
+    def _repr_html_(self) -> str:
+        return self._page._repr_html_()
+
+    def __repr__(self) -> str:
+        what = self.paths[0].explains if len(self.paths) == 1 else f"{len(self.paths):,} paths"
+        return f"<Explanation: {what}. {self.verdict}>"
+
+
+def explain(
+    model: Any,
+    data: Any = None,
+    *,
+    target: Any = None,
+    against: Any = USUAL,
+    baseline: Any = None,
+    reference: Any = None,
+    select: Selection | None = None,
+    theta: float | None = None,
+    task: str | None = None,
+    positions: Any = None,
+    class_names: Sequence[str] | FilePath | None = None,
+    other: Any = None,
+    classes: ClassPaths | FilePath | None = None,
+    detector: Any = None,
+    samples: int | None = None,
+    brief: bool = False,
+    title: str | None = None,
+    classes_out: FilePath | None = None,
+    progress: bool = True,
+) -> Explanation:
+    """Explain a model's predictions, and test the explanation. One sample gets its story, and many a report.
+
+    Args:
+        model: A module, a loaded model, or a name for ``load_model``. A recording or stored paths need none.
+        data: Whatever ``load_data`` takes, a recording, or sample paths.
+        target: The class to explain, by name or index; one for each sample; or ``"label"``. The default is
+            the predicted class.
+        against: Why this class and not others: ``"rest"``, ``"runner-up"``, a class, one for each sample, or
+            ``None`` for the logit alone. The default is the contrast of any stored paths, or else ``"rest"``.
+        baseline: A paired input for each sample, on which the units' values are their stand-ins.
+        reference: Samples over which each unit's mean is its stand-in. The default is ``data``, or zero for
+            one sample.
+        select, theta, task, positions: As for ``extract``.
+        class_names: As for ``load_model``.
+        other: A second set, such as attacked inputs, to show beside the first.
+        classes: Class paths. By default they are counted from ``data``.
+        detector: A fitted detector, to score the samples with.
+        samples: How many of each set are scored one by one. By default, up to 5,000 and 2 GiB of paths.
+        brief: Leave out circuits, tests, examples, outliers and differences.
+        title: The page's heading.
+        classes_out: A file to count the class paths into, which keeps memory flat. It is replaced.
+        progress: Show progress bars.
+    """
+    if data is None and (is_stored(model) or isinstance(model, Run | SamplePaths)):
+        model, data = None, model
+    if data is None and (other is not None or classes is None):
+        raise TypeError(
+            "explain takes a model and data; a recording or stored paths; or classes= on its own."
+        )
+    if baseline is not None and not (reference is None and other is None):
+        raise ValueError("baseline= pairs each sample of the data, and takes no reference= or other=.")
+    if samples is not None and samples < 1:
+        raise ValueError(f"samples must be 1 or more, not {samples!r}.")
+    classes = read(classes, "class_paths") if isinstance(classes, str | os.PathLike) else classes
+    detector = read(detector, "detector") if isinstance(detector, str | os.PathLike) else detector
+    if detector is not None and detector.reference is not None:
+        raise InputError(
+            "A report scores paths alone, and this detector has a reference. Leave it out, and score the "
+            "samples with it directly, or with effpath detect."
+        )
+    names = [_name(data, "data"), _name(other, "other")]
+    with ExitStack() as files:
+        sets = [
+            files.enter_context(read(each, "sample_paths", "recording")) if is_stored(each) else each
+            for each in (data, other)
+        ]
+        stored = (classes, detector and detector.classes, *(e for e in sets if isinstance(e, SamplePaths)))
+        like = next((origin_of(each) for each in stored if each is not None), None)
+        loaded = None
+        if model is not None:
+            task = task or (like.task if like and like.task != "classification" else None)
+            loaded = load_model(model, task=task, class_names=class_names)
+        first = _as_data(loaded, sets[0])
+        order = first.samples.source.feature_columns if isinstance(first, Data) else ()
+        load_more = partial(_as_data, loaded, order=order)
+        second = with_any_labels(load_more, sets[1])
+        stems = tuple(Path(name).stem for name in names)
+        content = Content(
+            classes,
+            set_names=stems if other is not None and len(set(stems)) == 2 else ("data", "other"),
+            detector=detector,
+            examples=not brief,
+            title=title or _title(loaded),
+        )
+        if first is None:
+            return Explanation(content, classes, progress=progress)
+        asked = partial(
+            Explainer.of,
+            loaded,
+            like=like,
+            target=target,
+            against=against,
+            usual="rest",
+            select=select if theta is None else chosen(theta, select),
+            task=task,
+            positions=positions,
+            baseline=load_more(baseline, labelled=False),
+            reference=load_more(reference, labelled=False),
+            progress=progress,
+        )
+        explainer = asked(first)
+        found = scored(explainer, first, samples)
+        counting = classes is None and (found.samples > 1 or classes_out is not None)
+        if counting:
+            classes = class_paths_of(explainer, found, classes_out, examples=not brief)
+        content = replace(
+            content,
+            classes=None if counting and found.samples == 1 else classes,
+            paths=found.paths,
+            runner_up=found.runner_up,
+            data=described(names[0], found, counted=counting and found.samples > 1),
+        )
+        if second is not None:
+            more = scored(asked(second), second, samples)
+            content = replace(content, other=more.paths, other_runner_up=more.runner_up)
+        if not brief:
+            content = with_stories(with_groups(content), explainer, [first, second])
+    return Explanation(content, classes, found.labelled, progress)
+
+
+def _as_data(model: LoadedModel | None, given: Any, **options: Any) -> Any:
+    if given is None or isinstance(given, Data | Run | SamplePaths | Reference):
+        return given
+    if model is None:
+        raise InputError("This data needs a model to run through.")
+    return load_data(given, model, **options)
+
+
+def _name(given: Any, usual: str) -> str:
+    """That of its file or folder, if it has one."""
+    path = given.path if isinstance(given, Data) else given
+    named = isinstance(path, str | os.PathLike) and os.path.exists(path)
+    return Path(path).resolve().name if named else usual
+
+
+def _title(model: LoadedModel | None) -> str | None:
+    """The model's name, without the folders of a Python file."""
+    if model is None or ":" not in model.name:
+        return None
+    file, _, factory = model.name.rpartition(":")
+    return f"Effective paths of {f'{Path(file).name}:{factory}' if file.endswith('.py') else model.name}"

@@ -1,0 +1,1 @@
+from tests.cli.conftest import files, scratch_folder, task  # noqa: F401
