@@ -127,3 +127,12 @@ def test_samples_are_scored_over_the_layers_that_are_named(model):
     found = effpath.compare(classes, paths, unit="weight", layers=["0", "4"])
     assert found.samples.sort_values("id").overlap.tolist() == pytest.approx(overlaps)
     assert found.layers.layer.tolist() == ["0", "4"] and found.samples.overlap.is_monotonic_increasing
+
+
+def test_the_verdict_names_a_small_layer_that_differs_where_the_whole_does_not():
+    model = nn.Sequential(nn.Linear(2000, 8), nn.ReLU(), nn.Linear(8, 2))
+    model[2].weight.data[1] = model[2].weight.data[0].abs_()
+    paths = effpath.extract(model, torch.randn(30, 2000), target=torch.arange(30) % 2, theta=0.9, direction=1)
+    found = effpath.compare(ClassPaths.from_paths(paths))
+    assert found.layers.differ.tolist() == [0, 1] and not found.pairs.differ[0]
+    assert "cannot be told apart" in found.verdict and found.verdict.endswith("set them apart: '2'.")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 pytest.importorskip("cleanlab")
-from experiments import backdoor_hunt, backdoors, labels, pruning
+from experiments import backdoor_hunt, backdoors, comparisons, labels, pruning
 
 pytestmark = pytest.mark.slow
 
@@ -49,3 +49,10 @@ def test_flipped_labels_are_found(run):
 def test_pruning_by_effect_beats_chance(run):
     by_effect, random = run(pruning, "--images 30 --sets 1", "(?:Samples' circuits|Random)")
     assert sum(by_effect) > sum(random) and by_effect[0] > 90
+
+
+def test_floors_hold_real_groups_and_retrained_layers_are_named(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(comparisons, "SIZES", [(20, 20)])
+    ((index, floor, *_, told_apart),) = run(comparisons, "--classes 0 3 --draws 2 --samples 8", "20 and 20")
+    assert index == pytest.approx(floor, abs=0.03) and told_apart == 100
+    assert "| conv2 | conv2 |" in (tmp_path / "comparisons-LeNet.md").read_text()

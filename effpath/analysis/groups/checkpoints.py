@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from effpath.core.errors import MismatchError
+from effpath.core.messages import some
 from effpath.paths.layers import Layers, check_match
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.tally import member_keys
@@ -87,7 +88,7 @@ def parting(pairs: Sequence[Pair], table: pd.DataFrame) -> Parting:
     name = changed["layer"].iloc[0] if len(changed) else None
     layers = next(path.layer_table for path, _ in pairs if name is None or name in path.layer_table.numbers)
     unseen = _unseen(layers, name, set(table["layer"][table["changed"] == 0]))
-    listed = ", ".join(unseen[:6]) + (f" and {len(unseen) - 6} more" if unseen[6:] else "")
+    listed = some(unseen, 6)
     if name is None:
         verdict = "The models do not part: each neuron that is critical in both has one value in both."
         return Parting(None, unseen, verdict + (f" The paths share none in {listed}." if unseen else ""))

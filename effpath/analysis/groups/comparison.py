@@ -12,6 +12,7 @@ import pandas as pd
 
 from effpath.analysis.groups import checkpoints
 from effpath.core.errors import MismatchError, unknown_layer
+from effpath.core.messages import some
 from effpath.kernels.jit import Array
 from effpath.paths import similarity
 from effpath.paths.class_path import check_kept
@@ -150,10 +151,9 @@ def class_pairs(
         columns=["class", "samples", "itself", "low", "high"],
     )
     which = "pairs of classes" if len(tested) == len(pairs) else "most alike pairs of classes"
-    verdict = _floor_verdict(floors, which, unit, "The two classes")
-    return Comparison(
-        unit, "jaccard", pairs["jaccard"].mean(), verdict, _layer_table(layers, by_layer), pairs, own
-    )
+    table = _layer_table(layers, by_layer)
+    verdict = _floor_verdict(floors, which, unit, "The two classes") + _single_layers(floors, table)
+    return Comparison(unit, "jaccard", pairs["jaccard"].mean(), verdict, table, pairs, own)
 
 
 def _namesakes(first: ClassPaths, second: ClassPaths, unit: Unit, layers: list[str]) -> Comparison:
@@ -171,7 +171,8 @@ def _namesakes(first: ClassPaths, second: ClassPaths, unit: Unit, layers: list[s
     floors, by_layer = pair_floors(first.counts, second.counts, [(g, g) for g in groups], unit, layers)
     table = _floor_table(floors)
     table.insert(0, "class", [first.header.name(group) for group in groups])
-    verdict = _floor_verdict(floors, "classes", unit, "The two class paths")
+    means = _layer_table(layers, by_layer)
+    verdict = _floor_verdict(floors, "classes", unit, "The two class paths") + _single_layers(floors, means)
     if settings := mismatches(first, second, MODEL):
         verdict += f" Their settings differ too: {'; '.join(settings)}."
     members = ([each.counts.read(group, MEMBERS) for each in (first, second)] for group in groups)
@@ -180,9 +181,7 @@ def _namesakes(first: ClassPaths, second: ClassPaths, unit: Unit, layers: list[s
             f" Both counted {common:,} of the same samples, which raises the index, so small changes go unseen. "
             "To find the layer at which two checkpoints part, compare their sample paths."
         )
-    return Comparison(
-        unit, "jaccard", table["jaccard"].mean(), verdict, _layer_table(layers, by_layer), classes=table
-    )
+    return Comparison(unit, "jaccard", table["jaccard"].mean(), verdict, means, classes=table)
 
 
 def _floor_table(floors: Sequence[NoiseFloor]) -> pd.DataFrame:
@@ -206,6 +205,17 @@ def _floor_verdict(floors: Sequence[NoiseFloor], which: str, unit: Unit, one: st
         subject = one if tested == 1 else f"The {tested} {which}"
         return f"{subject} cannot be told apart by their {unit}s: they are alike, or have too few samples."
     return f"{differ} of the {tested} {which} {beyond}. The others are alike, or have too few samples."
+
+
+def _single_layers(floors: Sequence[NoiseFloor], table: pd.DataFrame) -> str:
+    """Large layers that are alike can hide small ones that are not."""
+    differing = table["layer"][2 * table["differ"] > len(floors)].tolist()
+    if not differing or 2 * sum(each.differ for each in floors) > len(floors):
+        return ""
+    whom = "them" if len(floors) == 1 else "most"
+    return (
+        f" That is over all layers together. Taken alone, these layers set {whom} apart: {some(differing)}."
+    )
 
 
 def _with_classes(

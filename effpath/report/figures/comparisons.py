@@ -65,7 +65,7 @@ def floor_by_layer(found: Comparison) -> Figure:
         _floor(found.layers, "y", x=x),
         line(x, found.layers["jaccard"], "between classes", BLUE, ".3f"),
     ]
-    return _by_layer(traces, titled(f"Jaccard index of {found.unit}s", range=[-0.02, 1.04]))
+    return _by_layer(traces, titled(f"Jaccard index of {found.unit}s", rangemode="tozero"))
 
 
 def change(found: Comparison) -> Figure:
@@ -78,6 +78,7 @@ def change(found: Comparison) -> Figure:
         "color": [RED if each else BLUE for each in first],
         "size": [7 + 6 * each for each in first],
     }
+    trace["marker"]["opacity"], trace["cliponaxis"] = 1, False
     return _by_layer(
         [trace], titled("change in the shared neurons' values", tickformat=".2~p", rangemode="tozero")
     )
