@@ -22,6 +22,7 @@ from .core.selection import Cumulative as Cumulative
 from .core.selection import Forward as Forward
 from .core.selection import Hybrid as Hybrid
 from .core.selection import LastLayers as LastLayers
+from .core.selection import Relevance as Relevance
 from .effects.circuit import Circuit as Circuit
 from .effects.circuit_sets import Circuits as Circuits
 from .effects.circuit_sets import ClassCircuits as ClassCircuits

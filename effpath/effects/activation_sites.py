@@ -135,13 +135,17 @@ class SiteFinder(Observer):
 
     def finish(self, forward: ForwardPass, output: Any) -> None:
         """Keep the neurons that a weighted layer reads. An activation of several ops goes by its module's name."""
-        trace = self.own_tracer.trace
-        read = handed_to_weights(trace, {site.value.base for site in self.neurons}) if self.neurons else set()
-        for site in self.neurons:
-            site.data = site.data if site.value.base in read else None
-            if trace.outputs.get(site.given_name, site.value).base is not site.value.base:
+        trace, candidates, self.neurons = self.own_tracer.trace, self.neurons, []
+        readers = handed_to_weights(trace, {site.value.base for site in candidates}) if candidates else {}
+        for site in candidates:
+            if (reader := readers.get(site.value.base)) is None:
+                site.data = None
+                continue
+            self.neurons.append(site)
+            if (weights := reader.name.rpartition(".")[0]).endswith("]"):  # which experts run varies
+                site.given_name = f"{weights}.input"
+            elif trace.outputs.get(site.given_name, site.value).base is not site.value.base:
                 site.given_name = ""
-        self.neurons = [site for site in self.neurons if site.value.base in read]
 
     def _site(self, key: Key, value: Value, made: Sequence[Step], call: Call) -> Site | None:
         site = site_of(key, value, made, self.own_tracer)

@@ -44,6 +44,7 @@ class CircuitSettings:
     architecture: str | None = None
     """A digest of the model's modules. Older files have none."""
     reference: Reference | None = field(default=None, compare=False, repr=False)
+    rule: str = "gradient"
 
     def class_name(self, index: int) -> str:
         return self.class_names[index] if self.class_names else str(index)

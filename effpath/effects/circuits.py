@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from effpath.capture.running import evaluating
 from effpath.core.models import Model
+from effpath.core.selection import checked_rule
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import CLASS_FIELDS, Circuits, ClassCircuits
 from effpath.effects.live import CircuitJob
@@ -39,6 +40,7 @@ def circuits(  # type: ignore[misc]
     baseline: Any = None,
     reference: Any = None,
     steps: int = 1,
+    rule: str = "gradient",
     layers: Selectors | None = None,
     edges: bool | int | Circuit | None = None,
     by_position: bool | str | Sequence[str] = False,
@@ -61,6 +63,7 @@ def circuits(  # type: ignore[misc]
         reference: Inputs, or a loader, over which each unit's mean is its stand-in. With neither, that is zero.
             For a recording, the baseline and the reference are recordings too.
         steps: Average the gradient over this many points between the baseline's input and the sample's.
+        rule: The backward rule: ``"gradient"``, ``"relp"`` or ``"attnlrp"``.
         layers: Names, patterns, module types or modules, whose channels are the units instead.
         edges: All edges, none, those among each sample's strongest nodes (a number), or those among a circuit's
             nodes. By default a batch gets all of them, if they are few enough, and a loader gets none.
@@ -92,7 +95,7 @@ def circuits(  # type: ignore[misc]
     )
     if not isinstance(layers, str | type | nn.Module | None):
         layers = list(layers)
-    job = CircuitJob(request, int(steps), layers, edges, by_position, batch_size)
+    job = CircuitJob(request, int(steps), layers, edges, by_position, batch_size, checked_rule(rule))
     if isinstance(model, Run):
         if x is not None:
             raise TypeError("A recording holds its own inputs, so circuits takes no x with it.")

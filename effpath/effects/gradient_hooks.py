@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -69,7 +70,7 @@ class GradientWatcher(SiteFinder):
         self._receivers: list[Receiver] = []
         self._rule = rule
         self._overwritten: Overwritten | None = None
-        self.uncovered: dict[Step, None] = {}
+        self._uncovered: dict[Step, None] = {}
         """The steps without a backward rule that a gradient has met."""
 
     def wants(self, call: Call) -> bool:
@@ -84,8 +85,17 @@ class GradientWatcher(SiteFinder):
         made = self.own_tracer.trace.steps[call.first_step :]
         ruled = self._rule != "gradient" and forward.open_calls and made  # scores= is no part of the model
         if ruled and (rule := rule_for(call, made, self.own_tracer, self._rule)):
-            attach(rule, call, before, partial(self.uncovered.setdefault, (call.layers or made)[-1]))
+            attach(rule, call, before, partial(self._uncovered.setdefault, (call.layers or made)[-1]))
         super().ran(forward, call)
+
+    def warn_of_uncovered(self) -> None:
+        if names := [f"{step.op} in {step.name!r}" for step in reversed(self._uncovered)]:
+            self._uncovered.clear()
+            warnings.warn(
+                f"No backward rule covers the op {names[0]}{f', and {len(names) - 1} more' * (len(names) > 1)}. "
+                "Plain gradients are used there, so effects need not add up to the score.",
+                stacklevel=2,
+            )
 
     def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         if self._blend is None:

@@ -87,9 +87,9 @@ class Cutter(GradientWatcher):
     """Cuts the graph at every site, and at the queries, keys and values of attention."""
 
     def __init__(
-        self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None
+        self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None, rule: str
     ) -> None:
-        super().__init__(parameters, chosen, blend)
+        super().__init__(parameters, chosen, blend, rule)
         self.cuts: list[GraphCut] = []
         self._by_node: dict[Any, GraphCut] = {}
         self._operands: list[tuple[GraphCut, Tensor]] = []
@@ -132,9 +132,14 @@ class Cutter(GradientWatcher):
         return result
 
     def wants(self, call: Call) -> bool:
+        return super().wants(call) or self._is_product(call)
+
+    def _is_product(self, call: Call) -> bool:
         return call.function is not None and op_name(call.function) in _PRODUCTS and torch.is_grad_enabled()
 
     def enter(self, forward: ForwardPass, call: Call) -> None:
+        if not self._is_product(call):
+            return super().enter(forward, call)
         tracer = self.own_tracer
 
         def cut(tensor: Tensor) -> Tensor:

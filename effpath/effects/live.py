@@ -17,6 +17,7 @@ from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import CircuitSettings
 from effpath.effects.circuit_sets import Circuits
 from effpath.effects.estimate import Estimate
+from effpath.effects.gradient_hooks import GradientWatcher
 from effpath.effects.graph_cuts import Cutter
 from effpath.effects.passes import Layout, chosen_sites
 from effpath.effects.stand_ins import StandIns, reference_of
@@ -36,6 +37,7 @@ class CircuitJob:
     edges: bool | int | Circuit | None = False
     by_position: Any = False
     batch_size: int | None = None
+    rule: str = "gradient"
 
     def run(
         self, model: nn.Module, x: Any, baseline: Any, reference: Any, progress: bool = False
@@ -53,6 +55,7 @@ class CircuitJob:
             self.request.task,
             self.layers is not None,
             reference=means,
+            rule=self.rule,
         )
         job = replace(self, edges=False) if loader and self.edges is None else self
         first, known = 0, None
@@ -86,13 +89,14 @@ class CircuitJob:
 
     def _estimated(self, estimate: Callable[..., Estimate], settings: CircuitSettings) -> list[Circuit]:
         edges = self.edges
+        plain, cutting = (partial(kind, rule=self.rule) for kind in (GradientWatcher, Cutter))
         if edges is False or (edges is None and self.layers is not None):
-            return estimate().unit_effects(settings, self.by_position)
+            return estimate(plain).unit_effects(settings, self.by_position)
         if edges is None or edges is True:
-            return estimate(Cutter).with_edges(settings, self.by_position, None, if_few=edges is None)
-        plain = estimate().unit_effects(settings, False)
-        return estimate(Cutter).with_edges(
-            settings, self.by_position, _wanted_nodes(plain, edges), if_few=False
+            return estimate(cutting).with_edges(settings, self.by_position, None, if_few=edges is None)
+        found = estimate(plain).unit_effects(settings, False)
+        return estimate(cutting).with_edges(
+            settings, self.by_position, _wanted_nodes(found, edges), if_few=False
         )
 
 

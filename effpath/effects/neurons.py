@@ -40,14 +40,15 @@ def _is_nonlinearity(step: Step) -> bool:
     return not any(part in function for part in ("softmax", "quantize", "nan_to_num"))
 
 
-def handed_to_weights(trace: Trace, candidates: Container[Value]) -> set[Value]:
-    """The candidates that are the nearest ones before some weighted layer."""
-    found, seen = set(), set()
-    waiting = [step.inputs[0] for step in trace.steps if step.weighted]
+def handed_to_weights(trace: Trace, candidates: Container[Value]) -> dict[Value, Step]:
+    """The candidates that are the nearest ones before some weighted layer, each with such a layer."""
+    found, seen = {}, set()
+    waiting = [(step.inputs[0], step) for step in trace.steps if step.weighted]
     while waiting:
-        if (value := waiting.pop()) in candidates:
-            found.add(value)
+        value, reader = waiting.pop()
+        if value in candidates:
+            found[value] = reader
         elif value not in seen and value.step.kind in _HANDS_ON:
             seen.add(value)
-            waiting += value.step.inputs
+            waiting += [(each, reader) for each in value.step.inputs]
     return found

@@ -41,9 +41,9 @@ class _Recorded(NamedTuple):
 
 
 def from_recording(run: Run, job: CircuitJob, baseline: Any, reference: Any) -> Iterator[Circuit]:
-    if job.steps > 1 or job.edges:
+    if job.steps > 1 or job.edges or job.rule != "gradient":
         raise NotRecordedError(
-            "steps= and edges= take more passes, so they need the model and not a recording."
+            "steps=, rule= and edges= take more passes, so they need the model and not a recording."
         )
     if not isinstance(baseline, Run | None) or not isinstance(reference, Run | Reference | None):
         raise TypeError("For a recording, baseline= and reference= must be recordings too.")

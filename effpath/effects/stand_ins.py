@@ -140,7 +140,12 @@ def reference_of(
         return checked_reference(data, model_fingerprint(model))
     runs = _reference_passes(model, data, layers, request, batch_size)
     batches = (
-        (run.layout, [*input_sites(run), *run.sites], run.inputs.kwargs.get("attention_mask")) for run in runs
+        (
+            run.layout,
+            [*input_sites(run), *run.sites, *run.finder.neurons],
+            run.inputs.kwargs.get("attention_mask"),
+        )
+        for run in runs
     )
     return means_over(batches, model_fingerprint(model))
 
@@ -194,7 +199,9 @@ def _reference_passes(
 
     def run(inputs: ModelInputs) -> Pass:
         chosen = None if layers is None else chosen_sites(model, inputs, layers, request)
-        return Pass(model, inputs, Keeper(parameters, chosen), request)
+        keeper = Keeper(parameters, chosen)
+        keeper.finds_neurons = layers is None
+        return Pass(model, inputs, keeper, request)
 
     if batch_size is None and isinstance(data, Tensor) and data.ndim > 1 and len(data) > 8:
         try:

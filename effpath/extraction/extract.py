@@ -10,7 +10,7 @@ from torch import Tensor
 from effpath.capture.running import evaluating
 from effpath.core.models import Model
 from effpath.core.selection import Selection
-from effpath.extraction.live import DEFAULT_MEMORY, Extractor
+from effpath.extraction.live import DEFAULT_MEMORY, Extractor, check_stand_ins
 from effpath.extraction.recorded import from_recording
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
@@ -40,6 +40,8 @@ def extract(  # type: ignore[misc]
     positions: Any = None,
     shared: int | str | Sequence[int | str] | None = None,
     class_names: Sequence[str] | None = None,
+    baseline: Any = None,
+    reference: Any = None,
     batch_size: int | None = None,
     memory: float = DEFAULT_MEMORY,
     progress: bool = False,
@@ -69,6 +71,7 @@ def extract(  # type: ignore[misc]
         shared: The positions or keywords of the inputs that all samples share, such as CLIP's prompts.
         class_names: One name for each class, by default the loaded model's or data's. ``target`` and
             ``against`` then take names too.
+        baseline, reference: For ``select=Relevance()``, the stand-ins of the neurons, as for ``circuits``.
         batch_size: The most samples, along the inputs' first axis, for one forward pass.
         memory: The most bytes of activations to hold. A batch that needs more is split.
         progress: Show a progress bar over a loader's batches.
@@ -89,6 +92,7 @@ def extract(  # type: ignore[misc]
         shared=shared,
         class_names=class_names,
     )
+    check_stand_ins(request, baseline, reference)
     if isinstance(model, Run):
         if x is not None:
             raise TypeError("A recording holds its own inputs, so extract takes no x with it.")
@@ -96,7 +100,7 @@ def extract(  # type: ignore[misc]
         parts = list(from_recording(model, request))
     else:
         with evaluating(model) as inner:
-            parts = list(Extractor(inner, request, batch_size, memory).over(x, progress))
+            parts = list(Extractor(inner, request, batch_size, memory, reference).over(x, progress, baseline))
     doubts = PathWarnings()
     for batch in (batch for part in parts for batch in part):
         doubts.note(batch)

@@ -9,18 +9,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from torch import nn
 
 from effpath.capture.batches import InputBatch, shown
 from effpath.capture.inputs import ModelInputs, cut_axis
 from effpath.capture.running import traced
-from effpath.capture.tracer import Tracer
 from effpath.core.class_indices import IGNORED, whole_numbers
 from effpath.core.errors import EffpathError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import input_tensors
+from effpath.core.selection import Relevance
 from effpath.core.structure import tensors
-from effpath.paths.batch import PathBatch, checked_annotations
+from effpath.effects.stand_ins import check_one_kind, reference_of
+from effpath.paths.batch import Origin, PathBatch, checked_annotations
+from effpath.relevance.paths import RelevancePaths
+from effpath.trace import Trace, Value
+from effpath.trace.samples import SampleLayout
 from effpath.walk.batch_splitting import ADVICE, check_batch_size, check_part, mixes, parts_of, split
 from effpath.walk.batch_walks import BatchWalks
 from effpath.walk.plan import DataReleasedError
@@ -40,9 +45,7 @@ class _BatchLimits:
     samples: dict[Hashable, int] = field(default_factory=dict)
 
 
-_known_limits: WeakKeyDictionary[nn.Module, dict[tuple[float, int | None], _BatchLimits]] = (
-    WeakKeyDictionary()
-)
+_known_limits: WeakKeyDictionary[nn.Module, dict[Hashable, _BatchLimits]] = WeakKeyDictionary()
 
 
 def for_labels(request: Request, labels: Any) -> Request:
@@ -50,6 +53,14 @@ def for_labels(request: Request, labels: Any) -> Request:
     if request.task != "tokens" or request.positions is not None or getattr(labels, "ndim", 0) != 2:
         return request
     return replace(request, positions=whole_numbers(labels, "label") != IGNORED)
+
+
+def check_stand_ins(request: Request, baseline: Any, reference: Any) -> None:
+    check_one_kind(baseline, reference)
+    if (baseline is not None or reference is not None) and not isinstance(request.select, Relevance):
+        raise ValueError(
+            "The paper's walk has no stand-ins. Pass select=effpath.Relevance(), or leave them out."
+        )
 
 
 def _annotations(request: Request, samples: int, part: InputBatch) -> dict[str, Any]:
@@ -62,22 +73,26 @@ def _annotations(request: Request, samples: int, part: InputBatch) -> dict[str, 
 class Extractor:
     """Extracts from one model, batch after batch, in parts that fit ``memory``. Use it inside ``evaluating``."""
 
-    def __init__(self, model: nn.Module, request: Request, batch_size: int | None, memory: float) -> None:
+    def __init__(
+        self, model: nn.Module, request: Request, batch_size: int | None, memory: float, reference: Any = None
+    ) -> None:
         check_batch_size(batch_size)
         if not memory > 0:
             raise ValueError(f"memory is a number of bytes above 0, not {memory!r}.")
         self.model, self.request = model, request
-        self.fingerprint = model_fingerprint(model)
+        self.reference = reference_of(model, reference, None, request, batch_size)
+        self.fingerprint = self.reference.fingerprint if self.reference else model_fingerprint(model)
         self.samples = 0
         """The number of the sample that comes next."""
         self._batch_size, self._memory = batch_size, memory
         self._window = None if request.start is not None else request.select.depth
-        self._limits = _known_limits.setdefault(model, {}).setdefault((memory, self._window), _BatchLimits())
+        job = memory, self._window, isinstance(request.select, Relevance)
+        self._limits = _known_limits.setdefault(model, {}).setdefault(job, _BatchLimits())
 
-    def over(self, data: Any, progress: bool = False) -> Iterator[list[PathBatch]]:
+    def over(self, data: Any, progress: bool = False, baseline: Any = None) -> Iterator[list[PathBatch]]:
         """For each part of any input, the paths of each rank, with what the input says of their samples."""
         self.samples = 0
-        for batch in parts_of(self.model, shown(data, "extract", progress), self.request):
+        for batch in parts_of(self.model, shown(data, "extract", progress), self.request, baseline=baseline):
             yield from self(batch, self.samples)
         self.request.check_samples(self.samples)
 
@@ -109,52 +124,72 @@ class Extractor:
         return (shape[:axis] + shape[axis + 1 :], *axes)
 
     def _part(self, part: InputBatch, first: int) -> Iterator[list[PathBatch]]:
+        find = self._by_relevance if isinstance(self.request.select, Relevance) else self._by_walk
+        if (pieces := find(part, first, math.inf if part.rows == 1 else self._memory)) is None:
+            yield from self(part, first)
+            return
+        known = _annotations(self.request, self.samples - first, part)
+        for found in pieces:
+            yield [each.numbered_from(first).annotated_by_sample(known, first) for each in found]
+
+    def _by_walk(self, part: InputBatch, first: int, budget: float) -> list[list[PathBatch]] | None:
+        """The paths, or ``None`` if the part has to be cut or traced again."""
         request, inputs = self.request, part.inputs
-        budget = math.inf if part.rows == 1 else self._memory
         tracer, output = traced(self.model, inputs, self._window, budget, request.shared)
         if tracer.overflowed:
-            if self._learn_limit(inputs, tracer, output):
-                yield from self(part, first)
-                return
+            scores = scores_value(tracer, output, request.scores, request.start)
+            if self._learn_limit(inputs, tracer.trace, scores, tracer.memory.bytes_held):
+                return None
             tracer, output = traced(self.model, inputs, self._window, shared=request.shared)
         try:
             plan = request.plan(tracer, output)
         except DataReleasedError:
             self._window = None
-            yield from self._part(part, first)
-            return
-        check_part(part, plan.layout, self._limits.axis)
-        keys = input_keys(inputs.own(request.shared), plan.layout)
-        answers = BatchWalks(
-            plan,
-            for_labels(request.part(first, plan.samples, part.labels), part.labels),
-            inputs.kwargs.get("attention_mask"),
-        )
+            return None
+        rows, keys = self._about(part, first, plan.layout)
+        answers = BatchWalks(plan, rows, inputs.kwargs.get("attention_mask"))
         pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
-        self.samples = first + plan.samples
-        known = _annotations(request, plan.samples, part)
-        del plan, output, answers
         tracer.trace.release()
-        for found in pieces:
-            yield [each.numbered_from(first).annotated_by_sample(known, first) for each in found]
+        return pieces
 
-    def _learn_limit(self, inputs: ModelInputs, tracer: Tracer, output: Any) -> bool:
+    def _by_relevance(self, part: InputBatch, first: int, budget: float) -> list[list[PathBatch]] | None:
+        request = self.request
+        budget = math.inf if set(self._shape(part.inputs)[:1]) == {1} else budget
+        paths = RelevancePaths(self.model, part, request, budget)
+        if paths.cost > budget:
+            if self._learn_limit(part.inputs, paths.layout.trace, paths.layout.scores, paths.cost):
+                return None
+            paths = RelevancePaths(self.model, part, request, math.inf)
+        rows, keys = self._about(part, first, paths.layout.placements)
+        name = type(self.model).__name__
+        origin = Origin(
+            name, self.fingerprint, request.select, 0, against=request.contrast, task=request.task
+        )
+        return paths.find(rows, self.reference, origin, keys, self._memory)
+
+    def _about(self, part: InputBatch, first: int, layout: SampleLayout) -> tuple[Request, np.ndarray]:
+        """The request for a part's samples, and their digests."""
+        check_part(part, layout, self._limits.axis)
+        self.samples = first + layout.count
+        rows = for_labels(self.request.part(first, layout.count, part.labels), part.labels)
+        return rows, input_keys(part.inputs.own(self.request.shared), layout)
+
+    def _learn_limit(self, inputs: ModelInputs, trace: Trace, scores: Value, cost: int) -> bool:
         """Whether the batch can be cut to fit. Its pass went on without keeping anything, and so measured its cost."""
         request = self.request
-        scores = scores_value(tracer, output, request.scores, request.start)
-        layout = find_samples(tracer.trace, scores, request.start is not None, request.per_token)
+        layout = find_samples(trace, scores, request.start is not None, request.per_token)
         if layout.count == 1:
             return False
         own = inputs.own(request.shared)
-        in_doubt = request.shared is None and len(tensors(own)) > 1 and mixes(tracer.trace, scores, layout)
+        in_doubt = request.shared is None and len(tensors(own)) > 1 and mixes(trace, scores, layout)
         if layout.listed or in_doubt or inputs.uncuttable(request.shared):
             warnings.warn(
-                f"This batch needs {tracer.memory.bytes_held:,} bytes, more than memory=, and runs whole: its "
+                f"This batch needs {cost:,} bytes, more than memory=, and runs whole: its "
                 "inputs cannot be cut into samples safely. Pass smaller batches, or name shared inputs in shared=.",
                 stacklevel=5,
             )
             return False
         self._limits.axis = layout.axis
-        fit = int(0.9 * self._memory * layout.count / tracer.memory.bytes_held)
+        fit = int(0.9 * self._memory * layout.count / cost)
         self._limits.samples[self._key(inputs)] = max(1, min(fit, layout.count - 1))
         return True

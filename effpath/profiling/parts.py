@@ -17,7 +17,7 @@ import xxhash
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import content_digest
 from effpath.core.heap import Heap
-from effpath.core.selection import Selection
+from effpath.core.selection import Relevance, Selection
 from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.classes import ClassPaths
@@ -86,7 +86,7 @@ class Parts:
             self._go_on_from(self._files.latest.header, self._files.latest.state)
 
     def _go_on_from(self, header: Header, state: dict[str, Any]) -> None:
-        if header.units != self._units:
+        if header.units != header.layers.countable(self._units):
             raise self._refusal(f"units ({header.units} against {self._units})")
         self._origin_before, self._before = header.origin, state
 
@@ -98,6 +98,8 @@ class Parts:
 
     def check_settings(self, fingerprint: str, select: Selection) -> None:
         if self._origin_before:
+            if isinstance(select, Relevance) and select.rule is None:  # the first pass will choose it again
+                select = replace(select, rule=getattr(self._origin_before.select, "rule", None))
             self._check_origin(replace(self._origin_before, fingerprint=fingerprint, select=select))
 
     def _check_origin(self, origin: Origin) -> None:

@@ -16,10 +16,11 @@ from effpath.capture.batches import batch_of, batches_of, is_loader
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.class_indices import by_name
 from effpath.core.errors import NotRecordedError
+from effpath.core.fingerprints import content_digest
 from effpath.core.models import Model
 from effpath.core.selection import Selection
 from effpath.core.structure import tensors
-from effpath.extraction.live import DEFAULT_MEMORY, Extractor
+from effpath.extraction.live import DEFAULT_MEMORY, Extractor, check_stand_ins
 from effpath.extraction.recorded import from_recording
 from effpath.paths.batch import PathBatch
 from effpath.paths.classes import ClassPaths
@@ -47,6 +48,7 @@ def profile(
     task: Task | None = None,
     shared: int | str | Sequence[int | str] | None = None,
     class_names: Sequence[str] | None = None,
+    reference: Any = None,
     examples: int = DEFAULT_EXAMPLES,
     out: str | os.PathLike[str] | None = None,
     if_exists: IfExists = "error",
@@ -68,6 +70,7 @@ def profile(
             themselves, as Hugging Face has it. A regression counts every sample for each output.
         units: Which units to count. Inputs of varying shape allow only ``("weight", "channel")``.
         class_names: One name for each of the model's classes.
+        reference: For ``select=Relevance()``, the inputs or means that give the stand-ins, as for ``circuits``.
         examples: How many of its strongest samples to keep for each channel and head, with their pictures or
             tokens. 0 keeps none.
         out: The file to write. Finished parts gather in ``OUT.parts``, so that memory stays flat and the
@@ -108,6 +111,7 @@ def profile(
         found = annotated(found, extractor.samples, labels, class_names, about)
         return to_count(illustrated(found, tensors(inputs), about) if examples else found)
 
+    check_stand_ins(request, None, reference)
     recorded = isinstance(model, Run)
     if recorded != (loader is None):
         raise TypeError("profile takes a model and a loader of (x, labels), or a recording on its own.")
@@ -122,13 +126,17 @@ def profile(
             parts.offer(content, partial(to_count, [batch]))
     else:
         with evaluating(model) as inner:  # type: ignore[arg-type]
-            extractor = Extractor(inner, request, None, memory)
+            extractor = Extractor(inner, request, None, memory, reference)
             parts.check_settings(extractor.fingerprint, request.select)
+            means = extractor.reference.means.values() if extractor.reference else ()
+            stand_ins = [content_digest(list(map(torch.from_numpy, means))).hex()] if means else []
             # A collate function gives None for a batch of which no sample could be read.
             items = (item for item in bar(processes.share(_as_loader(loader, inner))) if item is not None)
             for each in (batch_of(item, inner) for item in items):
                 labels = by_name(each.labels, "label", class_names)
-                parts.offer((each.inputs, labels), partial(extracted, each.inputs, labels, each.about))
+                parts.offer(
+                    (each.inputs, labels, *stand_ins), partial(extracted, each.inputs, labels, each.about)
+                )
     classes = parts.finish()
     doubts.warn()
     _report_empty(classes)

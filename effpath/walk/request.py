@@ -14,12 +14,17 @@ from torch import Tensor, nn
 from effpath.capture.inputs import is_frame
 from effpath.capture.tracer import Tracer
 from effpath.core.class_indices import by_name, whole_numbers
-from effpath.core.selection import Selection, chosen
+from effpath.core.errors import NotRecordedError
+from effpath.core.selection import Relevance, Selection, chosen
 from effpath.paths.batch import STANDING_ALONE
 from effpath.walk.plan import Plan
 from effpath.walk.scores import scores_value
 
 Task = Literal["classification", "regression", "multi-label", "tokens", "next-token"]
+_NEEDS_MODEL = (
+    "A relevance path takes a backward pass of its own, under rules that a recording does not hold. Give the model "
+    "and its inputs to extract or profile."
+)
 _NAMED_CONTRASTS = ("rest", "runner-up")
 
 
@@ -104,6 +109,11 @@ class Request:
             to_labels=to_labels,
             class_names=class_names,
         )
+        if isinstance(select, Relevance) and (start is not None or direction == -1):
+            raise ValueError(
+                "A relevance path starts at the scores, and holds the neurons of both signs. Leave start= and "
+                "direction= out."
+            )
         if positions is not None and not request.per_token:
             raise ValueError('positions= needs task="tokens" or task="next-token".')
         return request
@@ -149,6 +159,8 @@ class Request:
                 raise ValueError(f"There are {len(rows)} {what} for {samples} samples: give one each.")
 
     def plan(self, tracer: Tracer, output: Any) -> Plan:
+        if isinstance(self.select, Relevance):
+            raise NotRecordedError(_NEEDS_MODEL)
         scores = scores_value(tracer, output, self.scores, self.start)
         return Plan(tracer.trace, scores, self.select, self.start is not None, self.per_token)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import NonFiniteError
 from effpath.effects.activation_sites import SiteFinder
-from effpath.effects.estimate import fixed
+from effpath.effects.gradient_passes import fixed
 from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher
 from effpath.kernels.jit import Array

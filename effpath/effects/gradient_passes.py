@@ -1,0 +1,110 @@
+"""The passes with gradients over one batch: at the sample, and on the way to it from its stand-in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from effpath.capture.running import ModelInputs
+from effpath.core.errors import NonFiniteError
+from effpath.core.inputs import copied
+from effpath.effects.activation_sites import Site
+from effpath.effects.gradient_hooks import Blend, GradientWatcher
+from effpath.effects.passes import Pass
+from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
+from effpath.walk.explained_score import ExplainedScore, explained_score
+from effpath.walk.request import Request
+
+NO_GRADIENT = (
+    "The score has no gradient with respect to any unit. The model or scores= detaches it, runs under no_grad, "
+    "or passes through an op that has none, such as a quantised layer."
+)
+
+
+def fixed(request: Request, first: ExplainedScore) -> Request:
+    """Pin the target and the rival, so that every integration step explains the same score."""
+    two = bool((first.against >= 0).all())
+    return replace(
+        request, ranks=(None,), target=first.target, against=first.against if two else request.against
+    )
+
+
+class GradientPasses:
+    """Makes the first pass. ``watcher`` gives the observer of each pass, from its function for the embeddings."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        request: Request,
+        stand_ins: StandIns,
+        watcher: Callable[[Blend | None], GradientWatcher],
+    ) -> None:
+        self._model, self.stand_ins, self._watcher = model, stand_ins, watcher
+        self.first = self._run(inputs, request, None)
+        self.layout = self.first.layout
+        self._embeddings = {site.key: site for site in self.first.sites if site.kind == "embedding"}
+
+    def _run(self, inputs: ModelInputs, request: Request, blend: Any) -> Pass:
+        recurrent = torch.cuda.is_initialized() and any(
+            isinstance(m, nn.RNNBase) for m in self._model.modules()
+        )
+        # cuDNN's recurrent layers have no gradient in eval mode.
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
+            return Pass(self._model, inputs, self._watcher(blend), request)
+
+    def explained_by(
+        self, run: Pass, request: Request, position: Tensor | None
+    ) -> tuple[Tensor, ExplainedScore]:
+        """A pass's logits, and the score that is explained."""
+        with torch.enable_grad():
+            logits = run.logits(self.layout.score_index(position))
+        explained = explained_score(logits, request)
+        if not explained.score.isfinite().all():
+            raise NonFiniteError(
+                f"NaN or infinity appears first in {first_non_finite(run)}, so the score has no gradient."
+            )
+        return logits, explained
+
+    def points(
+        self, request: Request, position: Tensor | None, steps: int
+    ) -> Iterable[tuple[Any, Tensor, Tensor]]:
+        """Each pass with its logits and their seeds, which are divided by ``steps``."""
+        for step in range(steps, 0, -1):
+            if step == steps:
+                run = self.first
+            else:
+                inputs, blend = self._toward_start(step / steps)
+                run = self._run(inputs, request, blend)
+            logits, explained = self.explained_by(run, request, position)
+            if not logits.requires_grad:
+                raise ValueError(NO_GRADIENT)
+            request = fixed(request, explained) if step == steps else request
+            yield run, logits, (explained.seeds / steps).to(logits)
+
+    def _toward_start(self, share: float) -> tuple[ModelInputs, Callable[[Site, Tensor], Tensor]]:
+        """The inputs, and a function for the embeddings, at ``share`` of the way from the stand-in to the sample."""
+
+        def blended(site: Site, tensor: Tensor) -> Tensor:
+            axes = self.layout.axes(site)
+            start = self.stand_ins.at(site, axes, tensor).to(tensor)
+            return (start + share * (axes.split(tensor) - start)).reshape(tensor.shape)
+
+        def embedding(site: Site, tensor: Tensor) -> Tensor:
+            mine = self._embeddings.get(site.key)
+            return blended(mine, tensor) if mine and mine.value in self.layout.placements else tensor
+
+        sites = {id(site.data): site for site in input_sites(self.first)}
+        if not sites and not self._embeddings:
+            raise ValueError(
+                "steps= needs an input of real numbers or an embedding, and this model has neither."
+            )
+        inputs = copied(
+            self.first.inputs, lambda t: blended(sites[id(t)], t.detach()) if id(t) in sites else t
+        )
+        return inputs, embedding

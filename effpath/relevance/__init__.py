@@ -1,0 +1,1 @@
+"""Relevance paths: the neurons of largest effect under a backward rule, and the synapses between them."""

@@ -1,0 +1,148 @@
+"""The relevance paths of one batch: one forward pass, and a backward pass for each score that is asked about."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from effpath.capture.batches import InputBatch
+from effpath.core.errors import UnsupportedError
+from effpath.core.selection import Relevance
+from effpath.effects.circuit_data import Reference
+from effpath.effects.gradient_passes import NO_GRADIENT, GradientPasses
+from effpath.effects.passes import parameter_names
+from effpath.effects.stand_ins import StandIns, input_sites
+from effpath.paths.batch import LayerPaths, Origin, PathBatch, SampleFacts
+from effpath.paths.layers import Layers
+from effpath.relevance.assembly import Assembly, layer_table
+from effpath.relevance.effects import Effects
+from effpath.relevance.layers import NeuronLayer, input_layers
+from effpath.relevance.synapses import Synapses
+from effpath.relevance.watcher import NeuronWatcher
+from effpath.walk.request import Request
+from effpath.walk.tasks import Question, questions
+
+
+def writes_text(model: nn.Module, request: Request) -> bool:
+    return request.task == "next-token" or callable(getattr(model, "generate", None))
+
+
+class RelevancePaths:
+    """Makes the forward pass. If that needs more than ``budget`` bytes, it only measures how many: see ``cost``."""
+
+    def __init__(self, model: nn.Module, part: InputBatch, request: Request, budget: float) -> None:
+        assert isinstance(request.select, Relevance)
+        self._model, self._part, self._select = model, part, request.select
+        rule = self._select.rule or ("relp" if writes_text(model, request) else "attnlrp")
+        watcher = partial(NeuronWatcher, parameter_names(model), rule=rule, budget=budget)
+        self._passes = GradientPasses(model, part.inputs, request, StandIns(), watcher)
+        self.first, self.layout = self._passes.first, self._passes.layout
+        assert isinstance(self.first.finder, NeuronWatcher)
+        self.cost = self.first.finder.cost
+        if self._select.rule is None:  # without attention, the two rules are one
+            attends = any(site.kind == "head" for site in self.first.sites)
+            self._select = replace(self._select, rule=rule if attends else "relp")
+
+    def find(
+        self, request: Request, reference: Reference | None, origin: Origin, keys: np.ndarray, memory: float
+    ) -> list[list[PathBatch]]:
+        """For each run of samples that have the same shapes, the paths of each rank."""
+        self._prepare(request, reference)
+        mask, single = self._part.inputs.kwargs.get("attention_mask"), self.layout.outputs == 1
+        asked = [list(questions(self, replace(request, ranks=(r,)), mask)) for r in request.ranks]
+        self._again = sum(map(len, asked)) > 1 or bool(self._select.synapses)
+        origin = replace(
+            origin,
+            select=self._select,
+            classes=2 if single and request.competing else self.layout.outputs,
+            stand_in=self._passes.stand_ins.kind,
+        )
+        answers = [[self._answer(each, keys, memory) for each in some] for some in asked]
+        self.first.finder.warn_of_uncovered()
+        return [
+            [
+                _batch(layers, samples, some, replace(origin, rank=rank))
+                for rank, some in zip(request.ranks, answers)
+            ]
+            for layers, samples in self._runs()
+        ]
+
+    samples = property(lambda self: self.layout.samples)
+    positions = property(lambda self: self.layout.positions)
+
+    def logits(self) -> Any:
+        return SimpleNamespace(values=self.first.logits(self.layout.score_index(None)).detach())
+
+    def _prepare(self, request: Request, reference: Reference | None) -> None:
+        sites, layout = self.first.finder.neurons, self.layout
+        if not sites:
+            raise UnsupportedError(
+                "The model has no neurons for a relevance path: no activation or gate hands its output to a "
+                "linear layer or a convolution. Use the paper's walk, or circuits."
+            )
+        name, calls = Counter(site.name for site in sites).most_common(1)[0]
+        if calls > 1:
+            raise UnsupportedError(
+                f"Layer {name!r} runs once for each time step or sample, and a relevance path needs each layer's "
+                "neurons in one tensor. For a list of samples, pass batch_size=1."
+            )
+        chosen = {site.key: site.name for site in sites}
+        stand_ins = StandIns.of(self._model, self._part.baseline, reference, chosen, request)
+        self._passes.stand_ins = stand_ins
+        embeddings = [s for s in self.first.sites if s.kind == "embedding" and s.value in layout.placements]
+        self._inputs = input_layers([*input_sites(self.first), *embeddings], layout, stand_ins)
+        self._neurons = [NeuronLayer(site, layout, stand_ins) for site in sites]
+
+    def _runs(self) -> Iterator[tuple[Layers, list[int]]]:
+        table = partial(layer_table, self._inputs, self._neurons, connected=bool(self._select.synapses))
+        samples = range(self.layout.samples)
+        if all(each.own_rows is None for each in (*self._neurons, *(i.parts[0] for i in self._inputs))):
+            yield table(0), list(samples)
+        else:
+            yield from ((layers, list(run)) for layers, run in itertools.groupby(samples, table))
+
+    def _answer(self, question: Question, keys: np.ndarray, memory: float) -> Answer:
+        select, passes = self._select, self._passes
+        logits, explained = passes.explained_by(passes.first, question.request, question.position)
+        points = partial(passes.points, question.request, question.position, select.steps)
+        effects = Effects(self._inputs, self._neurons, select.neurons, select.steps)
+        for run, start, seeds in points():
+            run.finder.backward(start, seeds, effects.receive, again=self._again)
+        if (critical := effects.critical()) is None:
+            raise ValueError(NO_GRADIENT)
+        synapses = Synapses(self._inputs, self._neurons, critical) if select.synapses else None
+        for run, start, seeds in points() if synapses else ():
+            most = select.neurons if select.synapses is True else select.synapses
+            synapses.add(run.finder, start, seeds, most, memory)
+        columns = {name: getattr(explained, name) for name in ("target", "predicted", "against", "score")}
+        columns["logit"] = logits.detach().to(explained.score).gather(1, explained.columns[:, :1])[:, 0]
+        if question.position is not None:
+            columns["position"] = question.position
+        facts = SampleFacts.new(key=keys, **{name: each.cpu().numpy() for name, each in columns.items()})
+        return (
+            Assembly(effects.of_inputs(), critical, explained.score, synapses),
+            facts,
+            question.wanted.numpy(),
+        )
+
+
+Answer = tuple[Assembly, SampleFacts, np.ndarray]
+"""One score of each sample: its paths, its facts, and which samples were asked about."""
+
+
+def _batch(layers: Layers, samples: list[int], answers: list[Answer], origin: Origin) -> PathBatch:
+    """Paths go by sample, and then by position or label."""
+    rows = [(sample, answer) for sample in samples for answer in answers if answer[2][sample]]
+    paths = [assembly.paths(sample, layers) for sample, (assembly, _, _) in rows]
+    found = tuple(map(LayerPaths.joined, zip(*paths))) or (LayerPaths.empty(0),) * len(layers)
+    facts = [SampleFacts(*(each[sample : sample + 1] for each in answer[1])) for sample, answer in rows]
+    none = SampleFacts(*(each[:0] for each in answers[0][1]))
+    return PathBatch(layers, found, SampleFacts(*map(np.concatenate, zip(none, *facts))), origin)
