@@ -56,6 +56,14 @@ class Job:
             raise InputError("This data needs a model to run through. Give --model.")
         return load_model(**self._model_options)
 
+    def checkpoint(self, path: Path) -> LoadedModel | Path:
+        """The model with other weights, or a file of its paths."""
+        if is_stored(path):
+            return path
+        if self._model_options["model"] is None:
+            raise InputError(f"The weights in {path} need a model. Give --model.")
+        return load_model(**self._model_options | {"weights": path})
+
     def open(self, path: Path, *, labelled: bool = True) -> Samples:
         """``Data`` for the model, with its labels if ``labelled``; sample paths; or a recording."""
         if is_stored(path):

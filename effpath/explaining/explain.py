@@ -16,7 +16,7 @@ from effpath.core.selection import Selection, chosen
 from effpath.effects.circuit_data import Reference
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels
-from effpath.explaining.scoring import class_paths_of, described, scored
+from effpath.explaining.scoring import class_paths_of, described, in_checkpoint, scored
 from effpath.explaining.stories import with_groups, with_stories
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePaths
@@ -86,6 +86,7 @@ def explain(
     positions: Any = None,
     class_names: Sequence[str] | FilePath | None = None,
     other: Any = None,
+    checkpoint: Any = None,
     classes: ClassPaths | FilePath | None = None,
     detector: Any = None,
     samples: int | None = None,
@@ -109,6 +110,7 @@ def explain(
         select, theta, task, positions: As for ``extract``.
         class_names: As for ``load_model``.
         other: A second set, such as attacked inputs, to show beside the first.
+        checkpoint: The same model with other weights, or its paths of ``data``, to show where the two part.
         classes: Class paths. By default they are counted from ``data``.
         detector: A fitted detector, to score the samples with.
         samples: How many of each set are scored one by one. By default, up to 5,000 and 2 GiB of paths.
@@ -119,7 +121,7 @@ def explain(
     """
     if data is None and (is_stored(model) or isinstance(model, Run | SamplePaths)):
         model, data = None, model
-    if data is None and (other is not None or classes is None):
+    if data is None and (other is not None or checkpoint is not None or classes is None):
         raise TypeError(
             "explain takes a model and data; a recording or stored paths; or classes= on its own."
         )
@@ -186,6 +188,8 @@ def explain(
             runner_up=found.runner_up,
             data=described(names[0], found, counted=counting and found.samples > 1),
         )
+        if checkpoint is not None:
+            content = replace(content, checkpoint=in_checkpoint(explainer, found, checkpoint))
         if second is not None:
             more = scored(asked(second), second, samples)
             content = replace(content, other=more.paths, other_runner_up=more.runner_up)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from effpath.analysis.accuracy import Accuracy
 from effpath.core.messages import InputError, note
 from effpath.explaining.explainer import Explainer, comparable_units, counted
-from effpath.explaining.samples import Samples, has_labels
+from effpath.explaining.samples import Samples, has_labels, is_stored, read
 from effpath.paths.classes import ClassPaths
 from effpath.paths.examples import DEFAULT_EXAMPLES
-from effpath.paths.ranks import sample_count
+from effpath.paths.ranks import of_rank, sample_count
 from effpath.paths.sample import SamplePaths
 from effpath.sources.data import Data
+from effpath.sources.models import load_model
 from effpath.store.files import FilePath
 
 _MOST_PATHS, _MOST_BYTES = 5000, 2 * 2**30
@@ -57,6 +59,19 @@ def scored(explainer: Explainer, samples: Samples, most: int | None) -> Scored:
             "labels, give samples of which some have one."
         )
     return Scored(samples, first, next(filter(len, second), None), rest)
+
+
+def in_checkpoint(explainer: Explainer, found: Scored, checkpoint: Any) -> SamplePaths:
+    """The scored samples' paths in another model, unless ``checkpoint`` is those paths already, or their file."""
+    if is_stored(checkpoint):
+        checkpoint = read(checkpoint, "sample_paths")
+    if isinstance(checkpoint, SamplePaths):
+        return of_rank(checkpoint)
+    if not isinstance(some := found.whole, Data):
+        raise InputError("Stored samples cannot run through a model. Give checkpoint= as its sample paths.")
+    if found.rest:
+        explainer, some = explainer.drawn(some, found.samples - len(found.rest.samples))
+    return replace(explainer, model=load_model(checkpoint, task=explainer.task)).paths(some)[0]
 
 
 def class_paths_of(explainer: Explainer, found: Scored, out: FilePath | None, examples: bool) -> ClassPaths:

@@ -188,11 +188,17 @@ def test_compare_agrees_with_sets(task):
 def test_compare_names_the_layer_at_which_two_checkpoints_part(task):
     run("extract MODEL --data data.npz --rank 1 --rank 2 -o before.h5")
     state = torch.load("net.pt")
+    torch.save(state, "first.pt")
     torch.save(state | {"3.weight": state["3.weight"] + 0.01 * torch.randn(3, 64)}, "net.pt")
     run("extract MODEL --data data.npz -o after.h5")
     found = run("compare before.h5 after.h5")
     assert found["first_layer"] == "3" and [row["changed"] > 0 for row in found["layers"]] == [False, True]
     assert "The models part at layer 3" in invoke("compare before.h5 after.h5").stdout
+    for weights in ("first.pt", "before.h5"):
+        run(
+            f"report MODEL --data data.npz --against none --samples 9 --checkpoint {weights} --brief --force -o r.html"
+        )
+        assert "The models part at layer 3" in Path("r.html").read_text(encoding="utf-8")
 
 
 def test_export_loads_again_and_keeps_text_as_text(task):

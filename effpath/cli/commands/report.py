@@ -21,6 +21,11 @@ def _beside(given: Mapping[str, Any]) -> list[Path]:
 @click.option(
     "--other", type=options.FILE_OR_FOLDER, help="A second set, such as attacks, in any form of --data."
 )
+@click.option(
+    "--checkpoint",
+    type=options.FILE_OR_FOLDER,
+    help="Other weights for --model, or their sample paths of --data: shows where the two models part.",
+)
 @click.option("--detector", type=options.FILE, help="A saved detector, for ROC curves between the two sets.")
 @click.option(
     "--samples",
@@ -41,6 +46,7 @@ def report(
     if_exists: Any,
     counted: Path | None,
     other: Path | None,
+    checkpoint: Path | None,
     detector: Path | None,
     most: int | None,
     title: str | None,
@@ -70,7 +76,7 @@ def report(
     from effpath.paths.ranks import sample_count
     from effpath.report.write import checked_destinations
 
-    if not data and (other or not counted):
+    if not data and (other or checkpoint or not counted):
         raise InputError("Give --data, with --model unless it is an HDF5 file; or --classes on its own.")
     checked_destinations(out, if_exists)
     job, kept = Job(**given), counted or out.with_suffix(".classes.h5")
@@ -81,6 +87,7 @@ def report(
         found = effpath.explain(
             data=data and job.data_or_file(data),
             other=other and with_any_labels(job.data_or_file, other),
+            checkpoint=checkpoint and job.checkpoint(checkpoint),
             reference=job.stand_ins(reference),
             baseline=job.stand_ins(baseline),
             model=vars(job).get("model"),  # loaded only if some data needed it
