@@ -142,7 +142,7 @@ def test_weights_that_save_pretrained_wrote_fit_their_own_model():
 
 def test_a_tagger_whose_scores_change_with_padding_gets_a_warning():
     saved("FNet", "ForTokenClassification")
-    with pytest.warns(UserWarning, match="Padding changes"):
+    with pytest.warns(UserWarning, match="padding changes"):
         load_model("hf:model")
 
 

@@ -65,7 +65,7 @@ def on_the_harmless_side(tokenizer: Tokenizer, model: Any, per_token: bool) -> T
         for each in (replace(tokenizer, side=side) for side in sides):
             if (scores(each.stack([short], length))[: len(alone)] - alone).abs().max() <= rounding:
                 return each
-    warn("Padding changes this model's scores. For those of each text alone, give batch_size=1.")
+    warn("padding changes this model's scores. For those of each text alone, give batch_size=1.")
     return replace(tokenizer, side=sides[0])
 
 
