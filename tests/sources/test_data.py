@@ -19,6 +19,8 @@ from effpath.sources.models import LoadedModel
 from effpath.sources.models.code import NamedFunction
 from effpath.sources.models.preprocessing import Preprocessing
 
+pytestmark = pytest.mark.filterwarnings("ignore:leaving out")
+
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 10, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0].copy()
 LABELS = np.array([2, 0, 1, 1, 0, 2], dtype=np.uint8)

@@ -10,6 +10,7 @@ import torch
 import effpath
 from effpath.core.messages import InputError
 from effpath.sources.data.labels import find_class
+from tests.cli.running import run
 from tests.sources.tiny import SIZES, byte_tokenizer, gpt2, llama, saved, transformers
 
 CHAT = [{"role": "user", "content": "user"}]
@@ -105,6 +106,20 @@ def test_each_prompt_has_its_own_answer():
         assert (labels >= 0).nonzero().tolist() == [[0, 2], [0, 3], [0, 4], [1, 3]]
     ((_, again, _),) = effpath.load_data({**x, "labels": labels}, model)
     assert torch.equal(again, labels)
+
+
+def test_the_commands_explain_each_prompt_s_own_answer():
+    model, tokenizer = gpt2()
+    in_every_form(text=["ab", "wxy"], label=["c", "z"])
+    expected = [model(**tokenizer(text, return_tensors="pt")).logits[0, -1] for text in ("ab", "wxy")]
+    c, z, rival = tokenizer.encode("czq")
+    for command in ("extract", "circuit"):
+        run(f"{command} --model hf:model --data t.csv --target label --against q -o {command}.h5")
+        found = effpath.load(f"{command}.h5")
+        assert found.targets.tolist() == [c, z]
+        assert found.scores == pytest.approx(
+            [(each[own] - each[rival]).item() for each, own in zip(expected, (c, z))], abs=1e-4
+        )
 
 
 def test_a_baseline_gets_the_prompt_s_length_or_is_refused(recwarn):

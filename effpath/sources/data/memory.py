@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset, Subset
 
+from effpath.capture.batches import ANNOTATIONS
+from effpath.capture.inputs import is_frame, parameters_of
 from effpath.core.messages import InputError
 from effpath.core.structure import tensors
 from effpath.sources.data.arrays import array_source, label_texts
@@ -28,7 +29,6 @@ from effpath.sources.models.text import is_chat
 #: A loader is read once and held, since its order may change from one pass to the next.
 MAX_BYTES = 4 * 2**30
 _LABELS = ("labels", "label")
-_SHOWN = ("ids", "thumbnails", "tokens")
 
 
 def read_memory(data: Any, model: LoadedModel, columns: Columns, limit: int | None) -> Source:
@@ -95,16 +95,14 @@ def _is_mask(y: Any, x: Any) -> bool:
 
 
 def _parameters(model: LoadedModel) -> list[inspect.Parameter]:
-    found = inspect.signature(model.module.forward).parameters.values()
-    return [each for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return [each for each in parameters_of(model.module).values() if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def _is_table(x: Any) -> bool:
     """A data frame, a Hugging Face data set, or columns of which one has text."""
     if isinstance(x, Mapping):
         return any(isinstance(each, list) and each and _is_text(each[0]) for each in x.values())
-    pandas = sys.modules.get("pandas")
-    return (pandas is not None and isinstance(x, pandas.DataFrame)) or hasattr(x, "to_pandas")
+    return is_frame(x) or hasattr(x, "to_pandas")
 
 
 def _is_text(item: Any) -> bool:
@@ -233,7 +231,9 @@ def _streamed(loader: Any, model: LoadedModel, limit: int | None) -> Source:
         kept[slot : slot + 1] = [(index if drawn is None else drawn[index], x, y, about)]
     indices, rows, labels, abouts = zip(*sorted(kept, key=lambda each: each[0])) if kept else [()] * 4
     source = _listed(list(rows), model)
-    shown = {key: [each[key] for each in abouts] for key in _SHOWN if all(key in each for each in abouts)}
+    shown = {
+        key: [each[key] for each in abouts] for key in ANNOTATIONS if all(key in each for each in abouts)
+    }
     source = replace(source, ids=list(map(str, shown.pop("ids", indices))), shown=shown, shared=shared)
     return _labelled(source, None if any(each is None for each in labels) else labels, model.task)
 

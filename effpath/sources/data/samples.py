@@ -107,10 +107,7 @@ class Samples(Dataset[Sample]):
 
     def _label(self, row: int, raw: Raw, x: Preprocessed) -> torch.Tensor | None:
         if self.task == "next-token":
-            if isinstance(x, torch.Tensor) or not self.labelled:
-                return x if isinstance(x, torch.Tensor) else None
-            mask = x.get("decoder_attention_mask" if "decoder_input_ids" in x else "attention_mask")
-            return _predicted(x) if mask is None else _predicted(x).masked_fill(mask == 0, IGNORED)
+            return _predicted(x) if self.labelled else None
         if self.targets is None:
             return None
         if self.task == "multi-label":
@@ -128,7 +125,8 @@ class Samples(Dataset[Sample]):
 
     def whole(self) -> LoadedBatch:
         """All as one batch."""
-        return self.collate(self.__getitems__(range(len(self))))
+        self.name_skipped(batch := self.collate(self.__getitems__(range(len(self)))))
+        return batch
 
     def name_skipped(self, batch: LoadedBatch) -> None:
         for sample in batch.skipped:
@@ -165,5 +163,9 @@ def _check_same_shape(first: Sample, other: Sample) -> None:
 
 
 def _predicted(x: Preprocessed) -> torch.Tensor:
-    """The tokens that a language model's scores are for."""
-    return x if isinstance(x, torch.Tensor) else x.get("decoder_input_ids", first_input(x))
+    """The tokens that a language model's scores are for, with -100 for padding."""
+    if isinstance(x, torch.Tensor):
+        return x
+    side = "decoder_" if "decoder_input_ids" in x else ""
+    ids, mask = x.get(f"{side}input_ids", first_input(x)), x.get(f"{side}attention_mask")
+    return ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
