@@ -14,10 +14,11 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
-from effpath.capture.inputs import ModelInputs, is_frame, is_rows, parameters_of
+from effpath.capture.inputs import ModelInputs, argument_names, is_frame, is_rows, parameters_of
 from effpath.core.errors import MismatchError
 from effpath.core.inputs import all_tensors
 from effpath.core.structure import tensors
+from effpath.trace.padding import unmasked
 
 ANNOTATIONS = ("ids", "thumbnails", "tokens")
 _LABEL_KEYS = ("labels", "label")
@@ -91,7 +92,7 @@ def batches_of(
         if (other := next(others, None)) is None:
             raise MismatchError("The baseline's loader ended before the input's.")
         alike = _check_ids(batch, other, alike)
-        yield replace(batch, baseline=paired(batch.inputs, other.inputs))
+        yield replace(batch, baseline=_paired(batch.inputs, other.inputs, model))
     if next(others, None) is not None:
         raise MismatchError("The baseline's loader goes on after the input's has ended.")
 
@@ -205,9 +206,9 @@ def _check_ids(batch: InputBatch, other: InputBatch, alike: bool) -> bool:
     return alike
 
 
-def paired(inputs: ModelInputs, baseline: ModelInputs) -> ModelInputs:
+def _paired(inputs: ModelInputs, baseline: ModelInputs, model: nn.Module | None) -> ModelInputs:
     """The baseline, checked against the input, with its arguments in the same order."""
-    mine, theirs = inputs.named(), baseline.named()
+    mine, theirs, names = inputs.named(), baseline.named(), argument_names(model, *inputs)
     if mine.keys() != theirs.keys():
         raise MismatchError(f"The baseline has the arguments {list(theirs)}, and the input has {list(mine)}.")
     for key, argument in mine.items():
@@ -220,10 +221,11 @@ def paired(inputs: ModelInputs, baseline: ModelInputs) -> ModelInputs:
                     f"baseline needs {'as many tokens as' if tokens else 'the shape of'} its sample. For unpaired "
                     "inputs, use reference=."
                 )
-            if key == "attention_mask" and len(odd := (partner.to(tensor) != tensor).nonzero()):
+            own, other = (unmasked(names.get(id(tensor), [""])[0], each.cpu()) for each in (tensor, partner))
+            if own is not None and other is not None and len(odd := (own != other).nonzero()):
                 row = int(odd[0, 0])
                 raise MismatchError(
-                    f"The baseline of sample {row} has {int(partner[row].sum())} tokens and the sample has "
-                    f"{int(tensor[row].sum())}, or they are padded differently. Each token needs a partner."
+                    f"The baseline of sample {row} has {int(other[row].sum())} tokens and the sample has "
+                    f"{int(own[row].sum())}, or they are padded differently. Each token needs a partner."
                 )
     return inputs.replacing(theirs)

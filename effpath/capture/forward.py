@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from effpath.capture.dispatch import OpTrace
+from effpath.capture.inputs import argument_names
 from effpath.capture.lowering import FUNCTIONS, Op
 from effpath.capture.names import Names, children, is_plain, joined, op_name
 from effpath.capture.tracer import Tracer, quiet
@@ -142,11 +143,12 @@ class ForwardPass(TorchFunctionMode):
             self._name_strays()
             self._aside = before
 
-    def bind_inputs(self, inputs: tuple[Any, Any]) -> None:
+    def bind_inputs(self, inputs: tuple[Any, Any], module: nn.Module | None) -> None:
         """Make the tensors among the model's arguments and keywords the trace's inputs."""
         tracer, found = self.tracer, described_inputs(*inputs)
         if not found:
             tracer.arrays = [each for each in leaves(inputs) if is_numbers(each)]
+        names = argument_names(module, *inputs)
         for tensor, known in found:
             if (
                 tensor.numel()
@@ -154,6 +156,7 @@ class ForwardPass(TorchFunctionMode):
                 and all(tensor is not each for each in tracer.shared)
             ):
                 tracer.add_input(tensor, **known)
+                tracer.trace.steps[-1].args["arguments"] = names.get(id(tensor), [])
         self._name_strays()
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -161,7 +161,7 @@ class ModelHooks:
             if call.module is not self.model:  # so that the part's calls are named as they are in the model
                 forward.open_calls.append(Call("", self.model, None, (), {}, 0))
             with quiet():
-                forward.bind_inputs((call.args, call.kwargs))
+                forward.bind_inputs((call.args, call.kwargs), call.module)
             depth = len(forward.open_calls)
             self._open = _OpenPass(forward, observers, caller, interrupts, undo.pop_all(), depth)
         forward.start()

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from effpath.capture.names import unwrap
 from effpath.core.inputs import all_tensors, copied, input_tensors, is_numbers, leaves
-from effpath.core.structure import map_once, tensors
+from effpath.core.structure import map_once, named_tensors, tensors
 
 Shared = Sequence[int | str] | None
 """The positions or keywords of the arguments that all samples share."""
@@ -158,6 +158,18 @@ def parameters_of(model: nn.Module | None) -> Mapping[str, inspect.Parameter]:
         return {} if model is None else inspect.signature(unwrap(model).forward).parameters
     except ValueError:
         return {}
+
+
+def argument_names(
+    model: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[int, list[str]]:
+    """By each tensor's ``id``: its keyword, its parameter of ``forward``, or its key in a mapping."""
+    parameters = parameters_of(model).values() if args else ()
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names: dict[int, list[str]] = {}
+    for path, tensor in named_tensors({**dict(zip(positional, args)), **kwargs}):
+        names.setdefault(id(tensor), []).append([key for key in path if isinstance(key, str)][-1])
+    return names
 
 
 def is_frame(item: Any) -> bool:

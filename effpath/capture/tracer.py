@@ -169,7 +169,7 @@ class Tracer:
 
     def _release_before(self, index: int) -> None:
         for value in [value for value, used in self._last_use.items() if used < index]:
-            if value.step.kind != "input" or not self._several_inputs:
+            if value.step.kind != "input" or (value.dtype.is_floating_point and not self._several_inputs):
                 value.data = None
             del self._last_use[value]
         for step in self.trace.steps[self.trace.complete_from : index]:

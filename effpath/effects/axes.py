@@ -85,6 +85,15 @@ class Axes:
         arranged = table.reshape([sizes[axis] for axis in axes]).permute(order)
         return arranged.reshape([size if role in given else 1 for size, role in zip(sizes, roles)])
 
+    def places(self) -> Tensor:
+        """[row, position]: the flat index of each one's first element."""
+        sizes, roles = self._split
+        index = {SAMPLE: torch.zeros(1, dtype=torch.int64), POSITION: torch.zeros(1, dtype=torch.int64)}
+        for size, stride, role in zip(sizes, strides_of(tuple(sizes)), roles):
+            if role in index:
+                index[role] = (index[role][:, None] + torch.arange(size) * stride).flatten()
+        return index[SAMPLE][:, None] + index[POSITION]
+
     def split(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self._split[0])
 

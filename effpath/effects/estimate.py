@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from effpath.capture.running import ModelInputs
 from effpath.effects.activation_sites import Key, Site
@@ -24,22 +24,9 @@ from effpath.effects.passes import Layout, parameter_names
 from effpath.effects.stand_ins import StandIns
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
+from effpath.walk.question import one_question
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
-from effpath.walk.tasks import questions
-
-
-def one_question(layout: Layout, request: Request, mask: Tensor | None) -> tuple[Request, Tensor | None]:
-    """The request with one target for each sample and, for a task on tokens, each sample's position."""
-    request.check_samples(layout.samples)
-    if not request.per_token:
-        return request, None
-    first, *more = questions(layout, request, mask)  # type: ignore[arg-type]
-    if more or not first.wanted.all():
-        raise ValueError(
-            "A circuit explains one token of each sample. Name it with positions=, as in positions=-1."
-        )
-    return first.request, first.position
 
 
 class Estimate(GradientPasses):
@@ -57,10 +44,8 @@ class Estimate(GradientPasses):
     ) -> None:
         self.parameters = parameter_names(model)
         super().__init__(model, inputs, request, stand_ins, partial(watcher, self.parameters, chosen))
-        self.request, self.position = one_question(
-            self.layout, rows_for(self.layout), inputs.kwargs.get("attention_mask")
-        )
-        self.explained = self.explained_by(self.first, self.request, self.position)[1]
+        self.question = one_question(self.layout, rows_for(self.layout))
+        self.explained = self.explained_by(self.first, self.question)[1]
         self.wiring = Wiring(self.layout, self.first.sites)
 
     def sums(self, by_position: Any, steps: int) -> Attribution:
@@ -101,13 +86,13 @@ class Estimate(GradientPasses):
             replace(settings, classes=max(self.layout.outputs, 2)),
             self.explained,
             key=input_keys(self.first.own_inputs, self.layout.placements).tolist(),
-            position=[None] * samples if self.position is None else self.position.tolist(),
+            position=self.question.positions,
             edges=[None] * samples if edges is None else edges,
         )
 
     def unit_effects(self, settings: CircuitSettings, by_position: Any) -> list[Circuit]:
         sums, keep = self.sums(by_position, settings.steps), settings.steps > 1
-        for run, logits, seeds in self.points(self.request, self.position, settings.steps):
+        for run, logits, seeds in self.points(self.question, settings.steps):
             assert isinstance(run.finder, GradientWatcher)
             run.finder.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, keep))
         return self.circuits(sums, settings)
@@ -117,9 +102,7 @@ class Estimate(GradientPasses):
     ) -> list[Circuit]:
         """The circuits with the edges among the ``wanted`` nodes [sample, node], by default all."""
         sums, edges = self.sums(by_position, settings.steps), None
-        for number, (run, logits, seeds) in enumerate(
-            self.points(self.request, self.position, settings.steps)
-        ):
+        for number, (run, logits, seeds) in enumerate(self.points(self.question, settings.steps)):
             cutter = run.finder
             assert isinstance(cutter, Cutter)
             cutter.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, True))

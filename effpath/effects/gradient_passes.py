@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,20 +17,13 @@ from effpath.effects.gradient_hooks import Blend, GradientWatcher
 from effpath.effects.passes import Pass
 from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
 from effpath.walk.explained_score import ExplainedScore, explained_score
+from effpath.walk.question import Question
 from effpath.walk.request import Request
 
 NO_GRADIENT = (
     "The score has no gradient with respect to any unit. The model or scores= detaches it, runs under no_grad, "
     "or passes through an op that has none, such as a quantised layer."
 )
-
-
-def fixed(request: Request, first: ExplainedScore) -> Request:
-    """Pin the target and the rival, so that every integration step explains the same score."""
-    two = bool((first.against >= 0).all())
-    return replace(
-        request, ranks=(None,), target=first.target, against=first.against if two else request.against
-    )
 
 
 class GradientPasses:
@@ -58,33 +50,29 @@ class GradientPasses:
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
             return Pass(self._model, inputs, self._watcher(blend), request)
 
-    def explained_by(
-        self, run: Pass, request: Request, position: Tensor | None
-    ) -> tuple[Tensor, ExplainedScore]:
+    def explained_by(self, run: Pass, question: Question) -> tuple[Tensor, ExplainedScore]:
         """A pass's logits, and the score that is explained."""
         with torch.enable_grad():
-            logits = run.logits(self.layout.score_index(position))
-        explained = explained_score(logits, request)
+            logits = run.logits(self.layout.score_index(question.position))
+        explained = explained_score(logits, question.request)
         if not explained.score.isfinite().all():
             raise NonFiniteError(
                 f"NaN or infinity appears first in {first_non_finite(run)}, so the score has no gradient."
             )
         return logits, explained
 
-    def points(
-        self, request: Request, position: Tensor | None, steps: int
-    ) -> Iterable[tuple[Any, Tensor, Tensor]]:
+    def points(self, question: Question, steps: int) -> Iterable[tuple[Any, Tensor, Tensor]]:
         """Each pass with its logits and their seeds, which are divided by ``steps``."""
         for step in range(steps, 0, -1):
             if step == steps:
                 run = self.first
             else:
                 inputs, blend = self._toward_start(step / steps)
-                run = self._run(inputs, request, blend)
-            logits, explained = self.explained_by(run, request, position)
+                run = self._run(inputs, question.request, blend)
+            logits, explained = self.explained_by(run, question)
             if not logits.requires_grad:
                 raise ValueError(NO_GRADIENT)
-            request = fixed(request, explained) if step == steps else request
+            question = question.pinned(explained) if step == steps else question
             yield run, logits, (explained.seeds / steps).to(logits)
 
     def _toward_start(self, share: float) -> tuple[ModelInputs, Callable[[Site, Tensor], Tensor]]:

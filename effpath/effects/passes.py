@@ -22,10 +22,12 @@ from effpath.recording.layer_choice import Choice, Selectors
 from effpath.trace import Trace, Value
 from effpath.trace.indexing import strides_of
 from effpath.trace.layout import Coordinate, axis_holding, channel_coordinates
+from effpath.trace.padding import Tokens
 from effpath.trace.samples import SampleLayout
 from effpath.walk.repeated_calls import tie_repeats
 from effpath.walk.request import Request
 from effpath.walk.samples import find_samples, mixes_samples, samples_lost
+from effpath.walk.score_layout import ScoreLayout
 from effpath.walk.scores import SAY_WHICH, before_closing, default_scores
 
 
@@ -33,16 +35,13 @@ def parameter_names(model: nn.Module) -> dict[int, str]:
     return {id(each): name for name, each in model.named_parameters()}
 
 
-class Layout:
+class Layout(ScoreLayout):
     """The samples of a trace, and the axes of its sites."""
 
     def __init__(self, trace: Trace, scores: Value, per_token: bool) -> None:
-        self.trace, self.scores = trace, scores
         found = find_samples(trace, scores, per_token=per_token)
-        self.samples, self.batch_axis = found.count, found.axis
-        self.placements = found if found.listed else SampleLayout.follow(trace.steps, found.count, found.axis)
-        self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
-        self.positions = scores.size // self.samples // self.outputs
+        placements = found if found.listed else SampleLayout.follow(trace.steps, found.count, found.axis)
+        super().__init__(trace, scores, placements, per_token)
         self._channels = channel_coordinates(trace.steps)
         tie_repeats(trace.steps, self.placements, self._channels)
         self._axes: dict[Site, Axes] = {}
@@ -51,14 +50,20 @@ class Layout:
         """The sample coordinate of a value of which all samples have equal shares."""
         return self.placements.strided.get(value)
 
-    def score_index(self, position: Tensor | None) -> Tensor:
-        """[sample, class]: where each sample's scores, at its ``position``, lie in the tensor of scores."""
-        stride = self.placements.strided[self.scores].stride
-        within = torch.arange(self.outputs)[None] + (
-            0 if position is None else position[:, None] * self.outputs
-        )
-        sample = torch.arange(self.samples)[:, None]
-        return within // stride * stride * self.samples + within % stride + sample * stride
+    def tokens(self, site: Site) -> Tokens:
+        """[row, position] of a site, as ``axes.total(tensor, SAMPLE, POSITION)`` has them.
+
+        Without a token axis, as in a picture, a position is its flat index. One that is a sample's only is real.
+        """
+        axes = self.axes(site)
+        index = axes.places()
+        several = index.numel() > self.samples
+        if several or axes.owners is not None:
+            self.padding.warn_if_unknown(site.value)
+        if (found := self.padding.at(site.value, index)) is None:
+            flat = torch.arange(index.shape[1]).expand_as(index)
+            return Tokens(flat >= 0, flat, flat, torch.full_like(index, -1))
+        return found if several or axes.owners is not None else found._replace(real=index >= 0)
 
     def axes(self, site: Site) -> Axes:
         if site not in self._axes:

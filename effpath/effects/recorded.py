@@ -6,7 +6,7 @@ sample, a multiple of the score that is asked for. Cross-entropy is one of the l
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from effpath.effects.attribution import Attribution, matching
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import CircuitSettings, Reference
 from effpath.effects.circuit_sets import Circuits
-from effpath.effects.estimate import one_question
 from effpath.effects.live import CircuitJob
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout
@@ -27,6 +26,7 @@ from effpath.effects.stand_ins import StandIns, checked_reference, means_over
 from effpath.recording.run import Batch, Run
 from effpath.trace import Value
 from effpath.walk.explained_score import explained_score
+from effpath.walk.question import one_question
 from effpath.walk.scores import before_closing, scores_value
 
 _TOLERANCE = 1e-3
@@ -37,7 +37,6 @@ class _Recorded(NamedTuple):
     layout: Layout
     sites: list[Site]
     """With their values. A site's key names its call."""
-    mask: Any
 
 
 def from_recording(run: Run, job: CircuitJob, baseline: Any, reference: Any) -> Iterator[Circuit]:
@@ -48,7 +47,7 @@ def from_recording(run: Run, job: CircuitJob, baseline: Any, reference: Any) -> 
     if not isinstance(baseline, Run | None) or not isinstance(reference, Run | Reference | None):
         raise TypeError("For a recording, baseline= and reference= must be recordings too.")
     if isinstance(reference, Run):
-        batches = ((each.layout, each.sites, each.mask) for each in _batches(reference, job))
+        batches = ((each.layout, each.sites) for each in _batches(reference, job))
         reference = means_over(batches, str(reference.batches[0].fingerprint) if reference.batches else "")
     others, first = None if baseline is None else _batches(baseline, job), 0
     for each in _batches(run, job):
@@ -90,10 +89,7 @@ def _batches(run: Run, job: CircuitJob) -> Iterator[_Recorded]:
             )
         for site in sites:
             site.data = tensors(batch[site.name].output)[0]
-        given = batch[""].input if "" in batch else None
-        yield _Recorded(
-            batch, layout, sites, given.get("attention_mask") if isinstance(given, Mapping) else None
-        )
+        yield _Recorded(batch, layout, sites)
         trace.release()
 
 
@@ -104,10 +100,10 @@ def _named(name: str, value: Value, tracer: Any) -> Site:
 
 
 def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: str, first: int) -> Circuits:
-    batch, layout, sites, mask = recorded
+    batch, layout, sites = recorded
     annotations = batch.annotations
     labels = annotations.get("labels")
-    request, position = one_question(layout, job.request.part(first, layout.samples, labels), mask)
+    request, _, position = question = one_question(layout, job.request.part(first, layout.samples, labels))
     start, index = before_closing(layout.scores, layout.score_index(position).flatten())
     explained = explained_score(start.at(index).view(layout.samples, -1), request)
     scale = _multiples(
@@ -140,7 +136,7 @@ def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: 
         settings,
         explained,
         key=batch.sample_keys.tolist(),
-        position=[None] * layout.samples if position is None else position.tolist(),
+        position=question.positions,
     )
     return job.labelled(found, labels, annotations.get("ids"), first)
 

@@ -139,14 +139,7 @@ def reference_of(
     if isinstance(data, Reference):
         return checked_reference(data, model_fingerprint(model))
     runs = _reference_passes(model, data, layers, request, batch_size)
-    batches = (
-        (
-            run.layout,
-            [*input_sites(run), *run.sites, *run.finder.neurons],
-            run.inputs.kwargs.get("attention_mask"),
-        )
-        for run in runs
-    )
+    batches = ((run.layout, [*input_sites(run), *run.sites, *run.finder.neurons]) for run in runs)
     return means_over(batches, model_fingerprint(model))
 
 
@@ -158,16 +151,16 @@ def checked_reference(reference: Reference, fingerprint: str) -> Reference:
     return reference
 
 
-def means_over(batches: Iterable[tuple[Layout, list[Site], Any]], fingerprint: str) -> Reference:
-    """From each batch's layout, its sites with their values, and its attention mask."""
+def means_over(batches: Iterable[tuple[Layout, list[Site]]], fingerprint: str) -> Reference:
+    """From each batch's layout, and its sites with their values."""
     sums: dict[str, Any] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
     samples = 0
-    for layout, sites, mask in batches:
+    for layout, sites in batches:
         samples += layout.samples
         for site in sites:
             if site.data is not None and site.value in layout.placements:
-                total, count = _summed(site.data, layout.axes(site), mask)
+                total, count = _summed(site.data, layout.axes(site), layout.tokens(site).real)
                 if not total.isfinite().all():
                     raise NonFiniteError(f"The reference gives NaN or infinity, first in {site.described}.")
                 if (
@@ -180,15 +173,11 @@ def means_over(batches: Iterable[tuple[Layout, list[Site], Any]], fingerprint: s
     return Reference({name: (sums[name] / counts[name]).numpy() for name in sums}, samples, fingerprint)
 
 
-def _summed(data: Tensor, axes: Axes, mask: Any) -> tuple[Tensor, float]:
-    data = data.to(working(data.dtype))
-    count = data.numel() // (axes.unit.size * axes.feature.size)
-    if isinstance(mask, Tensor) and axes.owners is None and mask.shape == (axes.sample.size, *axes.positions):
-        data, count = (
-            axes.split(data) * axes.spread(mask.to(data.device) != 0, SAMPLE, POSITION),
-            int((mask != 0).sum()),
-        )
-    return axes.total(data, UNIT, FEATURE).cpu().double(), count
+def _summed(data: Tensor, axes: Axes, real: Tensor) -> tuple[Tensor, float]:
+    data = axes.split(data.to(working(data.dtype))).where(
+        axes.spread(real.to(data.device), SAMPLE, POSITION), 0
+    )
+    return axes.total(data, UNIT, FEATURE).cpu().double(), int(real.sum())
 
 
 def _reference_passes(

@@ -146,8 +146,8 @@ class Extractor:
         except DataReleasedError:
             self._window = None
             return None
-        rows, keys = self._about(part, first, plan.layout)
-        answers = BatchWalks(plan, rows, inputs.kwargs.get("attention_mask"))
+        rows, keys = self._about(part, first, plan.placements)
+        answers = BatchWalks(plan, rows)
         pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
         tracer.trace.release()
         return pieces

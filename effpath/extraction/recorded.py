@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from effpath.core.errors import NotRecordedError
 from effpath.paths.batch import PathBatch
@@ -37,8 +37,7 @@ def from_recording(
                 f"Batch {batch.number} was recorded as {batch.samples} samples, and these scores have "
                 f"{plan.samples} rows. Pass the same scores= to effpath.record."
             )
-        given = batch[""].input if mine.per_token and "" in batch else None
-        answers = BatchWalks(plan, mine, given.get("attention_mask") if isinstance(given, Mapping) else None)
+        answers = BatchWalks(plan, mine)
         pieces = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
         del plan, output, answers
         tracer.trace.release()

@@ -182,7 +182,7 @@ class Recorder(Observer):
         if current.part is None or current.calls.seen:  # a part with none of the chosen layers is no batch
             scores, keys = self._store_forward(tracer, inputs, output)
             if current.walk and scores:
-                self._begin_walk(current.walk, tracer, scores, keys, inputs[1].get("attention_mask"))
+                self._begin_walk(current.walk, tracer, scores, keys)
                 if any(each.requires_grad for each in structure.tensors(output)):
                     tracer.memory.protect_all()  # an optimiser may step, or a buffer be reused, before it ends
                 else:
@@ -242,9 +242,7 @@ class Recorder(Observer):
             raise ValueError("run.explaining says which paths to select. Pass paths=True to effpath.record.")
         return self._requests.explaining(given)
 
-    def _begin_walk(
-        self, walk: HookedWalk, tracer: Tracer, scores: Value, keys: np.ndarray, mask: Any
-    ) -> None:
+    def _begin_walk(self, walk: HookedWalk, tracer: Tracer, scores: Value, keys: np.ndarray) -> None:
         request = self._requests.for_next(len(keys))
         try:
             plan = Plan(tracer.trace, scores, request.select, request.start is not None, request.per_token)
@@ -253,7 +251,7 @@ class Recorder(Observer):
                 "The last layers that ran do not lead to the scores, or hold NaN. Record with layers='*', "
                 "which keeps every layer."
             ) from None
-        answers = BatchWalks(plan, request, mask)
+        answers = BatchWalks(plan, request)
         self._classes = answers.classes
         model = self._contents.provenance["model"]
         walk.begin(answers, tracer.trace, model, str(self._current.fingerprint), keys)

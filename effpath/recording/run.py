@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from effpath.capture.tracer import Tracer
 from effpath.core.class_indices import IGNORED
@@ -143,6 +144,16 @@ class Run:
                 tracer, output = replay(
                     self._contents.store, f"{batch._group}/forward", batch._manifest["trace"]
                 )
+            inputs = tracer.trace.inputs
+            if len(inputs) > 1 and "arguments" not in inputs[0].step.args and "" in batch:  # an older file
+                given = batch[""].input
+                keys = (
+                    [key for key, each in given.items() if isinstance(each, Tensor)]
+                    if isinstance(given, dict)
+                    else []
+                )
+                for key, value in zip(keys, inputs) if len(keys) == len(inputs) else ():
+                    value.step.args["arguments"] = [str(key)]
             yield batch, tracer, output
 
     def close(self) -> None:

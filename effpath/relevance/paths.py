@@ -7,11 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from effpath.capture.batches import InputBatch
 from effpath.core.errors import UnsupportedError
@@ -27,8 +25,8 @@ from effpath.relevance.effects import Effects
 from effpath.relevance.layers import NeuronLayer, input_layers
 from effpath.relevance.synapses import Synapses
 from effpath.relevance.watcher import NeuronWatcher
+from effpath.walk.question import Question, questions
 from effpath.walk.request import Request
-from effpath.walk.tasks import Question, questions
 
 
 def writes_text(model: nn.Module, request: Request) -> bool:
@@ -56,8 +54,10 @@ class RelevancePaths:
     ) -> list[list[PathBatch]]:
         """For each run of samples that have the same shapes, the paths of each rank."""
         self._prepare(request, reference)
-        mask, single = self._part.inputs.kwargs.get("attention_mask"), self.layout.outputs == 1
-        asked = [list(questions(self, replace(request, ranks=(r,)), mask)) for r in request.ranks]
+        single = self.layout.outputs == 1
+        asked = [
+            list(questions(self.layout, replace(request, ranks=(r,)), self._logits)) for r in request.ranks
+        ]
         self._again = sum(map(len, asked)) > 1 or bool(self._select.synapses)
         origin = replace(
             origin,
@@ -75,11 +75,8 @@ class RelevancePaths:
             for layers, samples in self._runs()
         ]
 
-    samples = property(lambda self: self.layout.samples)
-    positions = property(lambda self: self.layout.positions)
-
-    def logits(self) -> Any:
-        return SimpleNamespace(values=self.first.logits(self.layout.score_index(None)).detach())
+    def _logits(self) -> Tensor:
+        return self.first.logits(self.layout.score_index()).detach()
 
     def _prepare(self, request: Request, reference: Reference | None) -> None:
         sites, layout = self.first.finder.neurons, self.layout
@@ -111,8 +108,8 @@ class RelevancePaths:
 
     def _answer(self, question: Question, keys: np.ndarray, memory: float) -> Answer:
         select, passes = self._select, self._passes
-        logits, explained = passes.explained_by(passes.first, question.request, question.position)
-        points = partial(passes.points, question.request, question.position, select.steps)
+        logits, explained = passes.explained_by(passes.first, question)
+        points = partial(passes.points, question, select.steps)
         effects = Effects(self._inputs, self._neurons, select.neurons, select.steps)
         for run, start, seeds in points():
             run.finder.backward(start, seeds, effects.receive, again=self._again)

@@ -196,7 +196,9 @@ class SampleLayout:
             (step.args[key].device for key in ("index", "target", "bag") if key in step.args), "cpu"
         )
         blank = torch.tensor(_NOBODY, dtype=torch.int32, device=device)
-        owners = _moved(step, [self.owners(v, device) if v in self else blank.repeat(v.size) for v in inputs])
+        owners = moved_owners(
+            step, [self.owners(v, device) if v in self else blank.repeat(v.size) for v in inputs]
+        )
         if owners is None:
             return None
         shape = step.output.shape
@@ -229,7 +231,7 @@ def _is_blank(value: Value) -> bool:
     return value.base.step.kind == "unsupported" and not value.base.step.inputs
 
 
-def _moved(step: Step, owners: list[Tensor]) -> Tensor | None:
+def moved_owners(step: Step, owners: list[Tensor]) -> Tensor | None:
     """The owners of a step's output from those of its operands, or ``None`` if a sum mixes them."""
     args, shape, size = step.args, step.output.shape, step.output.size
     if step.kind == "view":

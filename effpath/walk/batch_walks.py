@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from effpath.paths.batch import Origin, PathBatch, SampleFacts
 from effpath.walk.collect import Collector
 from effpath.walk.explained_score import explained_score
 from effpath.walk.layer_table import Piece
 from effpath.walk.plan import Plan
+from effpath.walk.question import Question, questions
 from effpath.walk.request import Request
 from effpath.walk.start import Start
-from effpath.walk.tasks import Question, questions
 
 
 class BatchWalks:
     """The paths of one batch in the making. ``extract`` finishes them at once, and backward hooks step by step.
 
-    The request's rows are this batch's (see ``Request.part``). ``attention_mask`` is the model's, if it got one.
+    The request's rows are this batch's (see ``Request.part``).
     """
 
-    def __init__(self, plan: Plan, request: Request, attention_mask: Any = None) -> None:
+    def __init__(self, plan: Plan, request: Request) -> None:
         self._plan, self._request = plan, request
-        mask = attention_mask if isinstance(attention_mask, Tensor) else None
         with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
             self._by_rank = [
-                [_OneWalk(plan, each) for each in questions(plan, replace(request, ranks=(rank,)), mask)]
+                [
+                    _OneWalk(plan, each)
+                    for each in questions(plan, replace(request, ranks=(rank,)), lambda: plan.logits().values)
+                ]
                 for rank in request.ranks
             ]
         single = plan.outputs == 1 and not plan.hidden and request.competing

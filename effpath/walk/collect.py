@@ -28,7 +28,7 @@ class Collector:
     def __init__(self, plan: Plan, start: Start) -> None:
         self._plan, self.walk = plan, Walk(plan, start)
         self._found: dict[str, LayerPaths] = {}
-        self._uneven = None if plan.table.plain else UnevenFindings(plan.table, plan.layout)
+        self._uneven = None if plan.table.plain else UnevenFindings(plan.table, plan.placements)
         self._on_device: list[Visit] = []
         """Visits whose tensors are fetched together at the end, so that a GPU need not wait at each layer."""
 
@@ -72,7 +72,7 @@ class Collector:
             spans, order = self._split(step.output, links.target)
             target = self._local(step, [step.output], spans, _array(links.target, order))
         operands = [each.base for each in step.inputs]
-        batch = self._plan.layout.strided
+        batch = self._plan.placements.strided
         if (
             links.source is links.target
             and links.operand is None
@@ -92,9 +92,9 @@ class Collector:
 
     def _split(self, value: Value, index: Tensor) -> tuple[Array, Array | None]:
         """Where each sample's share of rising indices begins, and the order that brings the shares together."""
-        if value not in self._plan.layout.strided:
-            raise samples_lost(value, self._plan.layout)
-        stride, samples = self._plan.layout.strided[value]
+        if value not in self._plan.placements.strided:
+            raise samples_lost(value, self._plan.placements)
+        stride, samples = self._plan.placements.strided[value]
         flat = index.numpy()
         if stride * samples == value.size:
             return flat.searchsorted(np.arange(samples + 1) * stride), None
@@ -105,14 +105,14 @@ class Collector:
     def _local(
         self, step: Step, values: list[Value], offsets: Array, index: Array, operand: Array = _NO_OPERAND
     ) -> Array:
-        batch, samples = self._plan.layout.strided, self._plan.samples
+        batch, samples = self._plan.placements.strided, self._plan.samples
         geometry = np.array([(batch[v].stride, v.size // samples) if v in batch else (0, 0) for v in values])
         local = np.empty(len(index), np.int32)
         if (stray := _localise(offsets, index, operand, geometry, local)) >= 0:
             raise (
                 mixes_samples(step)
                 if values[stray] in batch
-                else samples_lost(values[stray], self._plan.layout)
+                else samples_lost(values[stray], self._plan.placements)
             )
         return local
 

@@ -18,6 +18,7 @@ from effpath.trace.layout import channel_coordinates
 from effpath.walk.layer_table import LayerTable
 from effpath.walk.repeated_calls import tie_repeats
 from effpath.walk.samples import find_samples
+from effpath.walk.score_layout import ScoreLayout
 from effpath.walk.scores import before_closing, refuse_differences
 
 
@@ -36,26 +37,25 @@ class Logits(NamedTuple):
     """What a closing softmax or sigmoid made of them, if there is one."""
 
 
-class Plan:
+class Plan(ScoreLayout):
     """A trace, made ready for walks that start in ``scores``: a row for each sample or, ``per_token``, position."""
 
     def __init__(
         self, trace: Trace, scores: Value, select: Selection, hidden: bool, per_token: bool = False
     ) -> None:
-        self.trace, self.select, self.hidden, self._scores = trace, select, hidden, scores
-        self.layout = find_samples(trace, scores, hidden, per_token)
-        self.samples, self.batch_axis = self.layout.count, self.layout.axis
+        super().__init__(trace, scores, find_samples(trace, scores, hidden, per_token), per_token)
+        self.select, self.hidden = select, hidden
         if scores.holders() is None:
             raise DataReleasedError
         self.device = scores.device
-        self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
-        self.positions = scores.size // self.samples // self.outputs
-        first = self._score_index(None)
+        first = self.score_index().flatten().to(self.device)
         self.start, index = (scores, first) if hidden else before_closing(scores, first)
         refuse_differences(self.start)
 
-        channels = channel_coordinates(trace.steps, set(filter(self.layout.is_listed_image, trace.inputs)))
-        tie_repeats(trace.steps, self.layout, channels)
+        channels = channel_coordinates(
+            trace.steps, set(filter(self.placements.is_listed_image, trace.inputs))
+        )
+        tie_repeats(trace.steps, self.placements, channels)
         weighted = [step for step in trace.steps[: self.start.base.step.index + 1] if step.weighted]
         firsts = sorted({step.name: step.index for step in reversed(weighted)}.values())
         self.stop = firsts[-select.depth] if select.depth and select.depth <= len(firsts) else 0
@@ -68,7 +68,7 @@ class Plan:
 
         self._first_logits = self._read_logits(first, index)
         self._check_finite(trace, leading)
-        self.table = LayerTable(trace, self.steps, self.stop, self.layout, channels)
+        self.table = LayerTable(trace, self.steps, self.stop, self.placements, channels)
         self.layers = self.table.pieces[0].layers
         """The first sample's layers. Samples of unequal size differ from them in their shapes."""
         for pattern in patterns(select):
@@ -79,22 +79,14 @@ class Plan:
         """The logits of each sample: for a task on tokens, those at its entry of ``position``."""
         if position is None:
             return self._first_logits
-        index = self._score_index(position)
-        start, behind = before_closing(self._scores, index)
+        index = self.score_index(position).flatten().to(self.device)
+        start, behind = before_closing(self.scores, index)
         if start is not self.start:
             raise UnsupportedError("The scores of different positions come from different closing layers.")
         return self._read_logits(index, behind)
 
-    def _score_index(self, position: Tensor | None) -> Tensor:
-        stride = self.layout.strided[self._scores].stride
-        within = torch.arange(self.outputs, device=self.device)[None]
-        if position is not None:
-            within = within + position.to(self.device)[:, None] * self.outputs
-        sample = torch.arange(self.samples, device=self.device)[:, None]
-        return (within // stride * stride * self.samples + within % stride + sample * stride).flatten()
-
     def _read_logits(self, index: Tensor, behind: Tensor) -> Logits:
-        scores = None if self.start is self._scores else self._scores.at(index).view(self.samples, -1)
+        scores = None if self.start is self.scores else self.scores.at(index).view(self.samples, -1)
         return Logits(
             self.start, behind.view(self.samples, -1), self.start.at(behind).view(self.samples, -1), scores
         )

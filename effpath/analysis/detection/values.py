@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -37,7 +36,7 @@ class Values:
     def of(model: nn.Module, inputs: ModelInputs, request: Request) -> Values:
         """Use it inside ``evaluating``."""
         run = Pass(model, inputs, Keeper(parameter_names(model)), request)
-        layout, mask = run.layout, inputs.kwargs.get("attention_mask")
+        layout = run.layout
         logits = run.logits(layout.score_index(None)).cpu().double()
         if logits.shape[1] == 1:  # a single logit is the log odds of class 1
             logits = nn.functional.pad(logits, (1, 0))
@@ -45,14 +44,14 @@ class Values:
         if not best.isfinite().all():
             raise NonFiniteError(f"NaN or infinity appears first in {first_non_finite(run)}.")
         layers = {
-            site.name: _pooled(site.data.float(), layout.axes(site), mask).cpu().numpy()
+            site.name: _pooled(site.data.float(), layout.axes(site), layout.tokens(site).real).cpu().numpy()
             for site in run.sites
             if site.kind == "channel" and site.data is not None and layout.sample_of(site.value)
         }
         return Values(classes.numpy(), (best[:, 0] - best[:, 1]).numpy(), layers)
 
 
-def _pooled(data: Tensor, axes: Axes, mask: Any) -> Tensor:
+def _pooled(data: Tensor, axes: Axes, real: Tensor) -> Tensor:
     """Maps are averaged over a grid, which is coarser where they are many. Tokens are averaged without padding."""
     values = axes.total(data, SAMPLE, UNIT, POSITION)
     samples, channels, _ = values.shape
@@ -60,10 +59,8 @@ def _pooled(data: Tensor, axes: Axes, mask: Any) -> Tensor:
         side = min(_GRID, max(1, math.isqrt(_GRID_VALUES // channels)))
         maps = values.reshape(samples, channels, *axes.positions)
         return nn.functional.adaptive_avg_pool2d(maps, side).flatten(1)
-    if isinstance(mask, Tensor) and mask.shape == (samples, *axes.positions):
-        seen = (mask != 0).to(values)[:, None]
-        return (values * seen).sum(2) / seen.sum(2).clamp(min=1)
-    return values.mean(2)
+    seen = real.to(values)[:, None]
+    return values.mean(2) if real.all() else (values * seen).sum(2) / seen.sum(2).clamp(min=1)
 
 
 def small_parts(

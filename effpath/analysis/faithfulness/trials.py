@@ -15,11 +15,11 @@ from torch import Tensor
 from effpath.capture.running import ModelInputs
 from effpath.core.errors import NonFiniteError
 from effpath.effects.activation_sites import SiteFinder
-from effpath.effects.gradient_passes import fixed
 from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher
 from effpath.kernels.jit import Array
 from effpath.walk.explained_score import explained_score
+from effpath.walk.question import one_question
 
 Action = Literal["replaced", "kept", "deleted"]
 LOST, REGAINED = 0.5, 0.8
@@ -62,7 +62,9 @@ class ScoredBatch:
 
     def __init__(self, patcher: Patcher, baseline: ModelInputs | None, first: int) -> None:
         self.patcher, self.baseline, self.span = patcher, baseline, slice(first, first + patcher.samples)
-        request, position = patcher.question(patcher.request.part(first, patcher.samples))
+        request, _, position = question = one_question(
+            patcher.layout, patcher.request.part(first, patcher.samples)
+        )
         self._index = patcher.layout.score_index(position)
         self._logits = patcher.plain.logits(self._index).float()
         self.explained = explained = explained_score(patcher.plain.logits(self._index), request)
@@ -70,9 +72,7 @@ class ScoredBatch:
             raise NonFiniteError(
                 f"Sample {first + int(bad[0])} gives NaN or infinity with nothing replaced. Leave it out."
             )
-        self.request = replace(
-            fixed(request, explained), positions=None if position is None else position[:, None]
-        )
+        self.request = question.pinned(explained).request
         classes = torch.arange(self._logits.shape[1], device=self._logits.device)
         asked = (classes == explained.target[:, None]) | (classes == explained.against[:, None])
         self._others = ~asked & self._logits.isfinite() & request.competing

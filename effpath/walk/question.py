@@ -1,8 +1,8 @@
-"""The paths that a task asks of one batch. A sample may have several, and each walk finds one for each sample."""
+"""A request as it is settled for the samples of one batch: which score of each is explained, at which token."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,28 +10,59 @@ import torch
 from torch import Tensor
 
 from effpath.core.class_indices import IGNORED, by_position
-from effpath.walk.plan import Plan
+from effpath.walk.explained_score import ExplainedScore
 from effpath.walk.request import Request
+from effpath.walk.score_layout import ScoreLayout
 
 
 class Question(NamedTuple):
-    """What one walk explains: at most one class, at one position, for each sample."""
+    """What one walk or one backward pass explains: at most one class, at one position, for each sample."""
 
     request: Request
     wanted: Tensor
     """Which samples take part."""
     position: Tensor | None = None
 
+    def pinned(self, explained: ExplainedScore) -> Question:
+        """Pin the target, the rival and the position, so that later passes explain the same score."""
+        request, two = self.request, bool((explained.against >= 0).all())
+        against = explained.against if two else request.against
+        positions = None if self.position is None else self.position[:, None]
+        return self._replace(
+            request=replace(
+                request, ranks=(None,), target=explained.target, against=against, positions=positions
+            )
+        )
 
-def questions(plan: Plan, request: Request, attention_mask: Tensor | None) -> Iterator[Question]:
-    """At least one question, for a request of one rank whose rows are those of this batch."""
+    @property
+    def positions(self) -> list[int | None]:
+        return [None] * len(self.wanted) if self.position is None else self.position.tolist()
+
+
+def questions(layout: ScoreLayout, request: Request, logits: Callable[[], Tensor]) -> Iterator[Question]:
+    """All that a task asks of a batch, for a request of one rank. A sample may have several labels or tokens."""
+    layout.padding.warn_if_shifted()
     if request.per_token:
-        yield from _by_token(plan, request, attention_mask)
+        yield from _by_token(layout, request)
     elif request.task != "classification" and (request.target is None or request.target.ndim == 2):
-        for wanted, output in _in_turn(_chosen_outputs(plan, request)):
+        for wanted, output in _in_turn(_chosen_outputs(logits(), request)):
             yield Question(_narrowed(request, wanted, output, request.against), wanted)
     else:
-        yield Question(request, torch.ones(plan.samples, dtype=torch.bool))
+        yield Question(request, torch.ones(layout.samples, dtype=torch.bool))
+
+
+def one_question(layout: ScoreLayout, request: Request) -> Question:
+    """The question of work that explains one score of each sample, as a circuit does."""
+    request.check_samples(layout.samples)
+    layout.padding.warn_if_shifted()
+    if not request.per_token:
+        return Question(request, torch.ones(layout.samples, dtype=torch.bool))
+    first, *more = _by_token(layout, request)
+    if more or not first.wanted.all():
+        raise ValueError(
+            "A circuit explains one token of each sample. Name it with positions=, as in positions=-1."
+        )
+    return first
 
 
 def _in_turn(chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -51,8 +82,8 @@ def _narrowed(request: Request, wanted: Tensor, target: Tensor | None, against: 
     return replace(request, target=target, against=against)
 
 
-def _chosen_outputs(plan: Plan, request: Request) -> Tensor:
-    logits, rows = plan.logits().values, request.target
+def _chosen_outputs(logits: Tensor, request: Request) -> Tensor:
+    rows = request.target
     if rows is None:
         chosen = (
             logits.cpu() > 0 if request.task == "multi-label" else torch.ones(logits.shape, dtype=torch.bool)
@@ -69,12 +100,14 @@ def _chosen_outputs(plan: Plan, request: Request) -> Tensor:
     return rows != 0
 
 
-def _by_token(plan: Plan, request: Request, attention_mask: Tensor | None) -> Iterator[Question]:
-    shape = (plan.samples, plan.positions)
+def _by_token(layout: ScoreLayout, request: Request) -> Iterator[Question]:
+    shape, first = (layout.samples, layout.positions), layout.first_position
+    if first and request.positions is not None and request.positions.dtype != torch.bool:
+        request = replace(request, positions=request.positions.where(request.positions != first, -1))
     target = _token_classes(request.target, "target", shape, request.task)
     against = _token_classes(request.against, "against", shape, request.task)
     tables = [each for each in (target, against) if getattr(each, "ndim", 0) == 2]
-    chosen = _chosen_positions(request, _unpadded(attention_mask, shape), bool(tables))
+    chosen = _chosen_positions(request, layout.unpadded, bool(tables))
     for table in tables:
         chosen = chosen & (table != IGNORED)
     for wanted, position in _in_turn(chosen):
@@ -82,7 +115,7 @@ def _by_token(plan: Plan, request: Request, attention_mask: Tensor | None) -> It
             each.gather(1, position[:, None])[:, 0] if getattr(each, "ndim", 0) == 2 else each
             for each in (target, against)
         )
-        yield Question(_narrowed(request, wanted, *here), wanted, position)
+        yield Question(_narrowed(request, wanted, *here), wanted, position + first)
 
 
 def _token_classes(given: Tensor, name: str, shape: tuple[int, int], task: str) -> Tensor:
@@ -91,13 +124,6 @@ def _token_classes(given: Tensor, name: str, shape: tuple[int, int], task: str) 
     if given.shape != shape:
         raise ValueError(f"{name} has shape {tuple(given.shape)}, and the scores have {shape} positions.")
     return by_position(given, task)
-
-
-def _unpadded(attention_mask: Tensor | None, shape: tuple[int, int]) -> Tensor:
-    """A mask that also covers a cache of earlier tokens ends with these."""
-    if attention_mask is None or attention_mask.ndim != 2 or attention_mask.shape[1] < shape[1]:
-        return torch.ones(shape, dtype=torch.bool)
-    return attention_mask[:, -shape[1] :].cpu() != 0
 
 
 def _chosen_positions(request: Request, unpadded: Tensor, labelled: bool) -> Tensor:
