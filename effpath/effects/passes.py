@@ -97,7 +97,11 @@ def _heads(site: Site, sample: Coordinate) -> Coordinate:
     """Heads have the leading axes that the samples leave or, in ``nn.MultiheadAttention``, share one with them."""
     shape, lead = site.value.shape, list(site.lead)
     own = axis_holding(shape, sample) if sample.size > 1 else next(iter(lead), None)
-    if others := [axis for axis in lead if axis != own]:
+    # Local attention cuts its values into overlapping chunks of tokens, which are no heads.
+    chunked = (
+        own in lead and shape[own] > sample.size and "as_strided" in site.value.step.inputs[0].base.step.op
+    )
+    if not chunked and (others := [axis for axis in lead if axis != own]):
         return _spanning(shape, others)
     if own not in lead:
         return NO_AXIS

@@ -19,7 +19,6 @@ from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
-from effpath.effects.estimate import one_question
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
@@ -27,6 +26,7 @@ from effpath.effects.stand_ins import StandIns, check_one_kind, reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet, is_one_set
 from effpath.effects.units import Units
 from effpath.walk.batch_splitting import parts_of
+from effpath.walk.question import one_question
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
 
@@ -127,14 +127,14 @@ def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Te
     """The token whose scores each sample gets. Units that are tried on other prompts go by the last."""
     request, own = patcher.request, [each.position for each in sets]
     if not request.per_token or request.positions is not None or not own or None in own:
-        return patcher.question(request)[1]
+        return one_question(patcher.layout, request).position
     if (
         shared
         and request.task == "next-token"
         and not sets[0].at_positions
         and patcher.keys() != [sets[0].key]
     ):
-        last = patcher.question(request)[1]
+        last = one_question(patcher.layout, request).position
         if last is not None and (last != own[0]).any():
             warnings.warn(
                 f"The units were found for the scores after position {own[0]}, and these are the scores after "
@@ -143,7 +143,7 @@ def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Te
             )
         return last
     found = torch.tensor(own).expand(patcher.samples)[:, None]
-    return patcher.question(replace(request, positions=found))[1]
+    return one_question(patcher.layout, replace(request, positions=found)).position
 
 
 def pass_of_any_task(
@@ -303,9 +303,6 @@ class Patcher:
 
     def scores_of(self, run: Pass, position: Tensor | None = None) -> Tensor:
         return run.scores.reshape(-1)[self.layout.score_index(position).to(run.scores.device)]
-
-    def question(self, request: Request) -> tuple[Request, Tensor | None]:
-        return one_question(self.layout, request, self.inputs.kwargs.get("attention_mask"))
 
 
 def _checked(edit: Edit, site: Site, before: Edit | None) -> Edit:

@@ -101,9 +101,8 @@ class Padding:
         for name, value in inputs:
             likely = _has_tokens(name, value) or (sequences and len(value.shape) == 3)
             if likely and value not in self._inputs and (axis := self._axis(value)) is not None:
-                self._add(
-                    [(value, axis)], torch.ones(self._samples.count, value.shape[axis], dtype=torch.bool)
-                )
+                length = max(value.shape[axis], _decoded(inputs) if value.shape[axis] == 1 else 0)
+                self._add([(value, axis)], torch.ones(self._samples.count, length, dtype=torch.bool))
 
     def _axis(self, value: Value, length: int | None = None) -> int | None:
         """An input's first axis beside the samples', of this ``length`` if one is given."""
@@ -208,6 +207,12 @@ class Padding:
 def _varies(shift: Tensor, axis: TokenAxis | None) -> bool:
     """Whether a constant is one row for each token, and the same for all samples."""
     return axis is not None and shift.ndim > 1 and shift.numel() == shift.shape[-1] * len(axis.tokens) > 0
+
+
+def _decoded(inputs: list[tuple[str, Value]]) -> int:
+    """With a cache and no mask, only its position tells how many tokens the latest one makes."""
+    given = (value.data for name, value in inputs if name.endswith(("position_ids", "cache_position")))
+    return max((int(each.max()) + 1 for each in given if each is not None), default=0)
 
 
 def _prefix(mask: str) -> str:

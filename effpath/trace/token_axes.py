@@ -98,9 +98,9 @@ def _backward(step: Step, operand: int, axis: TokenAxis) -> TokenAxis | None:
     candidates = (TokenAxis(within * each, axis.tokens) for each in strides_of(step.inputs[operand].shape))
     size = step.inputs[operand].size
     for each in candidates:
-        if not size % (each.stride * len(each.tokens)) and (found := _carried(step, operand, each)):
-            if found.stride == axis.stride:
-                return each
+        found = None if size % (each.stride * len(each.tokens)) else _carried(step, operand, each)
+        if found and found.stride == axis.stride:
+            return each
     return None
 
 

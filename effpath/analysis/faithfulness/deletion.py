@@ -180,9 +180,7 @@ class _Tokens(_Cells):
         self, part: ScoredBatch, site: Site, stand_ins: StandIns, paths: Sequence[SamplePath]
     ) -> None:
         super().__init__(part, site, stand_ins, part.patcher.layout.axes(site).positions[0])
-        mask = part.patcher.inputs.kwargs.get("attention_mask")
-        if mask is not None and mask.shape == self.eligible.shape:
-            self.eligible &= (mask != 0).cpu().numpy()
+        self.eligible &= part.patcher.layout.tokens(site).real.numpy()
         for row, path in zip(self.eligible, paths):
             if path.tokens is not None and len(path.tokens) == len(row):
                 row &= [bool(word) and not is_special(word) for word in words(path.tokens)]
