@@ -98,9 +98,9 @@ def _heads(site: Site, sample: Coordinate) -> Coordinate:
     shape, lead = site.value.shape, list(site.lead)
     own = axis_holding(shape, sample) if sample.size > 1 else next(iter(lead), None)
     # Local attention cuts its values into overlapping chunks of tokens, which are no heads.
-    chunked = (
-        own in lead and shape[own] > sample.size and "as_strided" in site.value.step.inputs[0].base.step.op
-    )
+    values = site.value.step.inputs[0].base.step
+    overlapping = values.kind == "gather" and values.output.size > sum(each.size for each in values.inputs)
+    chunked = overlapping and own in lead and shape[own] > sample.size
     if not chunked and (others := [axis for axis in lead if axis != own]):
         return _spanning(shape, others)
     if own not in lead:

@@ -40,13 +40,17 @@ class TokenAxis(NamedTuple):
 
 def token_axes(steps: list[Step], inputs: Mapping[Value, TokenAxis]) -> dict[Value, TokenAxis]:
     """The token axis of each value that has one."""
-    axes = dict(inputs)
+    axes, single = dict(inputs), not all(map(_is_long, inputs.values()))
     for step in steps:
-        if found := _forward(step, axes):
+        found = _forward(step, axes)
+        grows = not step.weighted and all(each.size < step.output.size for each in step.inputs)
+        if found and (
+            _is_long(found) or single or not grows
+        ):  # one token, spread out, is no longer that token
             axes[step.output] = found
     for step in reversed(steps):
-        if _is_long(after := axes.get(step.output)) and step.kind not in _BY_INDEX:
-            for number, operand in enumerate(step.inputs):
+        if _is_long(after := axes.get(step.output)) and (step.kind not in _BY_INDEX or _overwrites(step)):
+            for number, operand in enumerate(step.inputs[: 1 if step.kind in _BY_INDEX else None]):
                 if not _is_long(axes.get(operand)) and (found := _backward(step, number, after)):  # type: ignore[arg-type]
                     axes[operand] = found
     latest: dict[Value, TokenAxis] = {}
@@ -63,10 +67,17 @@ def _is_long(axis: TokenAxis | None) -> bool:
     return axis is not None and len(axis.tokens) > 1
 
 
+def _overwrites(step: Step) -> bool:
+    """Whether it writes into its first operand, as ``x[rows] = y`` does."""
+    return len(step.inputs) > 1 and step.inputs[0].shape == step.output.shape
+
+
 def _forward(step: Step, axes: Mapping[Value, TokenAxis]) -> TokenAxis | None:
     given = [(number, axes[each]) for number, each in enumerate(step.inputs) if each in axes]
     if not given or not step.output.size or step.kind == "indexed_sum":
         return None
+    if step.kind == "gather" and _overwrites(step):
+        return axes.get(step.inputs[0])
     if not (long := [each for each in given if _is_long(each[1])]):
         return None if step.kind in _REMAKING[3:] else given[0][1]
     if step.kind in ("convolution", "max_pool", "resample") and (pooled := _windowed(step, long[0][1])):
@@ -149,7 +160,7 @@ def _by_elements(step: Step, axes: Mapping[Value, TokenAxis]) -> TokenAxis | Non
     for stride, size in (axis_coordinate(shape, axis) for axis in range(len(shape))):
         blocks = moved.view(-1, size, stride)
         rows = blocks.where(blocks != ADDED, FILLER - 1).amax((0, 2))
-        if size > 1 and ((blocks == rows[:, None]) | (blocks == ADDED)).all():
+        if size > 1 and rows.max() >= 0 and ((blocks == rows[:, None]) | (blocks == ADDED)).all():
             tokens = rows.where(rows >= FILLER, ADDED).cpu().numpy().astype(np.int64)
             if step.kind == "gather":
                 tokens[len(tokens) - (tokens >= 0)[::-1].argmax() :] = FILLER

@@ -21,7 +21,15 @@ class ScoreLayout:
         self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
         self.positions = scores.size // self.samples // self.outputs
         self._per_token = per_token
-        self.padding = Padding(trace, placements)
+
+    @cached_property
+    def padding(self) -> Padding:
+        return Padding(self.trace, self.placements)
+
+    def forget_inputs(self) -> None:
+        """Drop what depends on the inputs' content, for a trace that now holds other tensors."""
+        for name in ("padding", "unpadded", "first_position"):
+            vars(self).pop(name, None)
 
     def score_index(self, position: Tensor | None = None) -> Tensor:
         """[sample, class]: where each sample's scores, at its ``position``, lie in the tensor of scores."""
