@@ -97,6 +97,12 @@ def parting(pairs: Sequence[Pair], table: pd.DataFrame) -> Parting:
         f"The models part at layer {name}: {round(row['changed'] * row['shared']):,} of the {row['shared']:,} "
         f"neurons that are critical in both have other values there, by {100 * row['change']:.2g}% on average."
     )
+    if layers.by_relevance:
+        agreeing = [
+            each for each in layers.weighted if layers.index(each) < layers.index(name) and each not in unseen
+        ]
+        since = f"anywhere between {agreeing[-1]} and there" if agreeing else "anywhere before it"
+        verdict += f" Relevance paths hold only neurons, so the weights that changed may lie {since}."
     if unseen:
         verdict += f" They may have parted earlier, in {listed}, where the paths share no neuron."
     if layers.named(name).weighted and _synapses_agree(pairs, name):
@@ -117,7 +123,7 @@ def _unseen(layers: Layers, first: str | None, agreeing: set[str]) -> tuple[str,
         if layer.name in cleared or (mixed_later and layer.name not in layers.enterable):
             cleared.update(port.name for port in layer.sources)
             mixed_later |= not layer.weighted and layer.kind not in ("view", "affine")
-        elif layer.weighted:
+        elif layer.name in layers.weighted:
             unseen.append(layer.name)
     return tuple(reversed(unseen))
 

@@ -18,7 +18,7 @@ from effpath.paths import similarity
 from effpath.paths.class_path import check_kept
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Counts
-from effpath.paths.layers import UNITS, Layers, Unit, checked_unit, compared
+from effpath.paths.layers import UNITS, Layers, Unit, compared
 from effpath.paths.noise_floor import NoiseFloor, frequencies_of, halves, pair_floors
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity, SomeClasses
@@ -78,7 +78,7 @@ def compare(
     - Two checkpoints' paths of the same samples: ``first_layer`` is where the models part.
 
     Args:
-        unit: What is compared. By default, the finest that all the paths keep.
+        unit: What is compared. By default synapses or, for relevance paths, neurons or channels, if they are kept.
         layers: The layers to compare, by default all weighted ones.
         measure: How samples are scored against their class: ``"overlap"``, the default, or ``"likelihood"``.
     """
@@ -88,10 +88,7 @@ def compare(
         one, other = other, one
     if any(isinstance(each, SamplePaths) and not len(each) for each in (one, other)):
         raise ValueError("There are no paths to compare.")
-    kept = [each.units for each in (one, other) if isinstance(each, ClassPaths)]
-    unit = unit or max(UNITS, key=lambda each: sum(each in units for units in kept))
-    for units in kept:
-        check_kept(checked_unit(unit), units)
+    unit = _settled_unit(unit, one, other)
     named = None if layers is None else list(dict.fromkeys([layers] if isinstance(layers, str) else layers))
     if named == []:
         raise ValueError("Name at least one layer, or leave layers out for all weighted ones.")
@@ -110,6 +107,18 @@ def compare(
     assert not isinstance(other, SamplePaths)
     names = _compared(one.header.layers, (one if other is None else other).header.layers, unit, named)
     return _classes_alone(one, unit, names) if other is None else _namesakes(one, other, unit, names)
+
+
+def _settled_unit(unit: Unit | None, one: ClassPaths | SamplePaths, other: object) -> Unit:
+    kept = [each.units for each in (one, other) if isinstance(each, ClassPaths)]
+    layers = one.header.layers if isinstance(one, ClassPaths) else one[0].layer_table
+    # Paths of the same samples compare by position, whatever their lengths.
+    usual = layers.unit_or_default(None) if kept or not layers.by_relevance else "neuron"
+    unit = unit or max((usual, *UNITS), key=lambda each: sum(each in units for units in kept))
+    layers.countable((layers.unit_or_default(unit),))
+    for units in kept:
+        check_kept(unit, units)
+    return unit
 
 
 def _compared(first: Layers, second: Layers, unit: Unit, named: list[str] | None) -> list[str]:

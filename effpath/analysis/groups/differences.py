@@ -17,6 +17,7 @@ from effpath.analysis.groups.usage import (
     UnitsOf,
     check_same_units,
     class_mix,
+    dense,
     usage,
 )
 from effpath.core.errors import MismatchError
@@ -45,9 +46,9 @@ def differences(
     """A table of the units that two groups use, with the largest difference first.
 
     Its columns are ``layer``, ``kind``, ``unit``, ``first``, ``second``, ``difference`` and ``p``. For paths,
-    ``first`` and ``second`` are the share of each group's paths that have the unit. For circuits they are its
-    mean effect, a first-order estimate. ``p`` is corrected for the number of rows, after Benjamini and
-    Hochberg: of the rows with ``p < 0.05``, about one in twenty is there by chance.
+    ``first`` and ``second`` are the share of each group's paths that have the unit. For circuits and relevance
+    paths they are its mean effect, a first-order estimate. ``p`` is corrected for the number of rows, after
+    Benjamini and Hochberg: of the rows with ``p < 0.05``, about one in twenty is there by chance.
 
     It measures use, and not change: where one layer was retrained, frozen layers are used differently too.
     ``compare`` finds the layer at which two checkpoints part.
@@ -81,7 +82,7 @@ def differences(
         if any(isinstance(each, ClassPathUsage) for each in (one, other)):
             raise ValueError("A class path does not keep its samples apart, so it cannot be paired.")
         check_pairs(one.found, other.found)
-    test = _effects if isinstance(one, CircuitUsage) else _rates
+    test = _effects if one.has_effects and other.has_effects else _rates
     table = pd.concat([test(one, other, units, paired) for units in one.units], ignore_index=True)
     table.insert(5, "difference", table["first"] - table["second"])
     table["p"] = stats.false_discovery_control(table["p"].clip(0, 1))
@@ -106,7 +107,7 @@ def _check_same_means(mine: Reference | None, theirs: Reference | None) -> None:
 def _described(one: Any, other: Any, paired: bool) -> dict[str, Any]:
     """The table's ``attrs``. It warns of groups that are too small to test."""
     sizes, mixes, notes = (one.samples, other.samples), (class_mix(one.found), class_mix(other.found)), []
-    effects = isinstance(one, CircuitUsage)
+    effects = one.has_effects and other.has_effects
     least_p = 0 if effects else 2 * 0.5 ** sizes[0] if paired else _fisher(*np.array([sizes[0], 0]), *sizes)
     if min(sizes) == 1 or least_p >= 0.05:
         notes.append(
@@ -129,7 +130,7 @@ def _effects(one: Any, other: Any, units: UnitsOf, paired: bool) -> pd.DataFrame
     Welch's alone raises false alarms where a unit that seldom fires misses all of a small group, and
     Student's where it fires once in one.
     """
-    mine, theirs = one.values(units), other.values(units)
+    mine, theirs = dense(one.values(units)), dense(other.values(units))
     used = np.flatnonzero(mine.any(0) | theirs.any(0))
     mine, theirs = mine[:, used], theirs[:, used]
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for units that never vary

@@ -88,6 +88,6 @@ def _usage(group: Any, unit: Any, layers: Any) -> Any:
 
 
 def _need(group: Any, units: Any) -> Any:
-    if isinstance(group, CircuitUsage):
-        return np.abs(group.values(units)).mean(0)
+    if group.has_effects:
+        return abs(group.values(units)).mean(0)
     return group.counts(units) / group.samples

@@ -24,6 +24,8 @@ CORE = 0.7
 """The share of a class, its most typical samples, that each sample is compared with."""
 ROUNDS = 4
 COMPONENTS = 15
+MOST_CHANNELS = 2000
+"""Of relevance paths, the sizes of so many channels' effects are compared, the largest. Their angle takes all."""
 CLUSTERED = 50
 """From this many samples on, the search for a class's core begins at the larger of two clusters."""
 
@@ -39,7 +41,8 @@ def outliers(
     Args:
         found: The paths or the circuits of samples.
         groups: A whole number or a string for each sample, in place of its target.
-        unit: ``"channel"``, ``"head"`` or ``"weight"``. By default weights for paths, and all units for circuits.
+        unit: ``"channel"``, ``"head"`` or ``"weight"``. By default weights for the paths of the paper's walk, and
+            otherwise all units, by their effects.
         layers: The layers to look at, by default all.
     """
     found = of_samples(found)
@@ -49,10 +52,15 @@ def outliers(
             continue
         # Poisoned samples are so alike that they would seem the most typical of a core that began with them.
         start = _clustered(abs(values), 2 if len(rows) >= CLUSTERED else 1) == 0
-        if sparse.issparse(values):
+        if _by_walk(found):
             result[rows] = _against_core(_rarity, values, start)
             continue
-        measures = [_against_core(_angle, normalize(values.clip(min=0)), start)]
+        if not values.shape[1]:  # no neuron has an effect
+            result[rows] = 0
+            continue
+        measures = [_against_core(_angle, normalize((values + abs(values)) / 2), start)]
+        if sparse.issparse(values):
+            values = values[:, np.argsort(-abs(values).sum(0), kind="stable")[:MOST_CHANNELS]].toarray()
         if len(rows) >= 10 and np.ptp(np.abs(values), axis=0).any():
             measures.append(_against_core(_distance, _sizes(values), start))
         result[rows] = np.mean(measures, axis=0)
@@ -99,12 +107,16 @@ def _clustered(values: Any, count: int) -> Array:
 def _by_group(found: Any, groups: Any, unit: Kind | None, layers: Any) -> Iterator[tuple[Array, Any]]:
     """Each group's rows, and its values [sample, unit]. For paths they are sparse, and only the units in use."""
     paths = isinstance(found, SamplePaths)
-    used = usage(found, unit or ("weight" if paths else None), layers)
+    used = usage(found, unit or ("weight" if _by_walk(found) else None), layers)
     parts = [used.values(units) for units in used.units]
     values = sparse.hstack(parts, format="csr") if paths else np.hstack(parts)
     for rows in rows_by_group(group_keys(found.targets if groups is None else groups, len(found))).values():
         mine = values[rows]
-        yield rows, mine[:, np.flatnonzero(mine.sum(0))] if paths else mine
+        yield rows, mine[:, np.flatnonzero(abs(mine).sum(0))] if paths else mine
+
+
+def _by_walk(found: Any) -> bool:
+    return isinstance(found, SamplePaths) and not found.batches[0].layers.by_relevance
 
 
 def _against_core(measure: Callable[[Any, Array], Array], values: Any, core: Array) -> Array:
@@ -128,7 +140,7 @@ def _rarity(on_path: sparse.csr_array, core: Array) -> Array:
 
 def _angle(directions: Array, core: Array) -> Array:
     """Minus the mean cosine to the core's other samples."""
-    own = core * directions.any(1)
+    own = core * (directions.sum(1) > 0)
     return -(directions @ directions[core].sum(0) - own) / (core.sum() - core)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from effpath.paths.batch import PathBatch
 from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
 from effpath.paths.layers import Layers, compared
+from effpath.paths.relevance import as_counted
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.together import MODEL, check_together, mismatches
 from effpath.paths.unit_layers import unit_layers
@@ -46,7 +47,12 @@ def path_units(table: Layers, unit: Kind | None, layers: Sequence[str] | None) -
         found = [UnitsOf(layer.name, unit, layer.space(unit)) for layer in table if layer.weighted]
     else:
         found = [UnitsOf(name, each.kind, each.units) for name, each in unit_layers(table).items()]
-        if layers is None and found[1:] and found[-1].size == table[-1].output.channels:
+        if (
+            layers is None
+            and not table.by_relevance
+            and found[1:]
+            and found[-1].size == table[-1].output.channels
+        ):
             found.pop()
     return chosen(found, unit, layers)
 
@@ -66,21 +72,36 @@ def chosen(found: list[UnitsOf], unit: Kind | None, layers: Sequence[str] | None
 
 
 class PathUsage:
-    """For sample paths: 1 where a unit is on the path."""
+    """For sample paths: 1 where a unit is on the path. In a relevance path, its critical neurons' summed effect."""
 
     def __init__(self, paths: SamplePaths, unit: Kind | None, layers: Sequence[str] | None) -> None:
         self.found, self._batches, self.samples = paths, paths.batches, len(paths)
         for batch in self._batches:
             compared(self._batches[0].layers, batch.layers, "channel", None)
         self.units = path_units(self._batches[0].layers, unit, layers)
+        self.has_effects = self._batches[0].layers.by_relevance
 
     def values(self, units: UnitsOf) -> sparse.csr_array:
         """[sample, unit]."""
-        return sparse.vstack([_on_path(batch, units) for batch in self._batches], format="csr")
+        read = _effects if self.has_effects else _on_path
+        return sparse.vstack([read(batch, units) for batch in self._batches], format="csr")
 
     def counts(self, units: UnitsOf) -> Array:
-        """How many paths have each unit."""
-        return reduce(np.add, (_on_path(batch, units).sum(0).astype(np.int64) for batch in self._batches))
+        """How many paths have each unit, as a class path would count them."""
+        return reduce(np.add, (_on_path(batch, units).sum(0).astype(np.int64) for batch in self._counted))
+
+    @cached_property
+    def _counted(self) -> list[PathBatch]:
+        return list(map(as_counted, self._batches))
+
+
+def _effects(batch: PathBatch, units: UnitsOf) -> sparse.csr_array:
+    number = batch.layers.index(units.layer)
+    found, channel_of = batch.found[number], batch.layers[number].output.channel_of
+    entries = found.effect.astype(np.float64), channel_of(found.neuron), found.neuron_offsets.copy()
+    effects = sparse.csr_array(entries, (len(batch), units.size))
+    effects.sum_duplicates()
+    return effects
 
 
 def _on_path(batch: PathBatch, units: UnitsOf) -> sparse.csr_array:
@@ -95,6 +116,8 @@ def _on_path(batch: PathBatch, units: UnitsOf) -> sparse.csr_array:
 
 class ClassPathUsage:
     """For a class path, which has the counts but not the samples."""
+
+    has_effects = False
 
     def __init__(self, path: ClassPath, unit: Kind | None, layers: Sequence[str] | None) -> None:
         self.found, self.samples = path, path.samples
@@ -115,6 +138,8 @@ class ClassPathUsage:
 class CircuitUsage:
     """For circuits: each unit's effect."""
 
+    has_effects = True
+
     def __init__(self, circuits: Circuits, unit: Kind | None, layers: Sequence[str] | None) -> None:
         if unit == "weight":
             raise ValueError("Circuits have channels and heads, and no weights. Use paths for those.")
@@ -126,6 +151,10 @@ class CircuitUsage:
     def values(self, units: UnitsOf) -> Array:
         """[sample, unit]."""
         return self.found.effects(units.layer).astype(np.float64)
+
+
+def dense(values: Array | sparse.csr_array) -> Array:
+    return values.toarray() if isinstance(values, sparse.csr_array) else values
 
 
 def of_samples(found: Any) -> SamplePaths | Circuits:
