@@ -41,6 +41,8 @@ class PathUnitLayer(NamedTuple):
     """The layer that holds the units' values. A batch norm may flip a channel, so it is read after that."""
     reach: float
     """The standard deviation of a neuron's receptive field, as a share of the picture's side."""
+    windowed: bool = False
+    """Whether its grid is [window, token], as in Swin, and not the picture's rows and columns."""
 
     def unit_of(self, neuron: Array) -> Array:
         port = self.layer.output
@@ -79,7 +81,8 @@ class PathUnitLayer(NamedTuple):
         """How the places tile a picture: tokens to skip, rows and columns. None if they do not tile it."""
         if len(self.grid) == 2:
             rows, columns = self.grid
-            fits = self.layer.kind == "convolution" or math.isclose(columns / rows, aspect, rel_tol=0.1)
+            fits = math.isclose(columns / rows, aspect, rel_tol=0.1) and not self.windowed
+            fits = fits or self.layer.kind == "convolution"
             return (0, rows, columns) if fits and rows * columns > 1 else None
         for skipped in _LEADING_TOKENS if len(self.grid) == 1 else ():
             rows = round(math.sqrt(max(self.grid[0] - skipped, 0) / aspect))
@@ -109,14 +112,18 @@ def unit_layers(layers: Layers) -> dict[str, PathUnitLayer]:
             readers[port.name].append(number)
         before = max((variance.get(port.name, 0) for port in layer.sources), default=0)
         variance[layer.name] = before + _kernel_variance(layer)
-    found = {}
+    attended = (layer.output.shape for layer in layers if "head" in layer.axes or layer.kind == "attention")
+    found, windows = {}, {(shape[0], shape[-2]) for shape in attended if len(shape) == 4}
     for number, layer in enumerate(layers):
         port, reach = layer.output, math.sqrt(variance[layer.name])
         if layer.weighted or layer.kind == "neurons":
             after = [layers[each] for each in readers[layer.name]]
             scaled = len(after) == 1 and after[0].kind == "affine" and after[0].output.size == port.size
             valued_at = readers[layer.name][0] if scaled else number
-            found[layer.name] = PathUnitLayer(layer, "channel", port.channels, _grid(port), valued_at, reach)
+            grid = _grid(port)
+            found[layer.name] = PathUnitLayer(
+                layer, "channel", port.channels, grid, valued_at, reach, grid in windows
+            )
         elif _has_heads(layer):
             tokens = layer.sources[0].shape[-2]
             found[layer.name] = PathUnitLayer(layer, "head", port.shape[0], (tokens,), number, reach)

@@ -19,6 +19,7 @@ from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.loading import load
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath, SamplePaths
+from effpath.paths.together import METHOD, check_same_question, check_together
 from effpath.recording.run import Run
 from effpath.store.files import FilePath
 
@@ -217,6 +218,16 @@ def identity(found: SamplePath | Circuit) -> tuple[int, int | None, int | None]:
     """What is explained: the input's digest, the target and the position."""
     key = found.key if isinstance(found, Circuit) else int(found.batch.samples.key[found.row])
     return key, found.target, found.position
+
+
+def check_one_story(path: SamplePath, other: SamplePath | Circuit, refusal: str) -> None:
+    """A plain logit's path may have a circuit against the rest, as by default. The story names both."""
+    if isinstance(other, Circuit) and identity(path) == identity(other):
+        defaults = path.against is None and other.settings.against == "rest"
+        two_classes = other.settings.classes == 2 and None not in (path.against, other.settings.against)
+        if defaults or two_classes:
+            return check_together(path, other, refusal, (*METHOD, "against"))
+    check_same_question(path, other, refusal)
 
 
 def check_opposite(path: SamplePath, opposite: SamplePath) -> None:

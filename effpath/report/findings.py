@@ -21,7 +21,7 @@ from effpath.paths.layers import Unit, compared
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity, SomeClasses
 from effpath.report.class_measures import ClassMeasures, measure_classes
-from effpath.report.content import Content, check_opposite, identity
+from effpath.report.content import Content, check_one_story, check_opposite, identity
 from effpath.report.sample_measures import (
     MEASURES,
     Measure,
@@ -95,6 +95,9 @@ class Findings:
             for row, path in enumerate(each.paths)
             if identity(path) in known
         }
+        for (side, row), each in found.items():
+            refusal = f"Something in {name} does not belong to the path of its sample"
+            check_one_story(self.sets[side].paths[row], each, refusal)
         if known and not found:
             raise MismatchError(
                 f"Nothing in {name} is of a sample in paths, with the same target. Make both from the very same inputs."

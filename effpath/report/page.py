@@ -38,7 +38,7 @@ from effpath.report.wording import counted
 MOST_BYTES = 14_000_000
 """The page takes no more stories, or pictures of examples, when it would pass this size."""
 MOST_CLASS_CIRCUITS = 30
-MOST_DIFFERENCES = 20
+ILLUSTRATED_DIFFERENCES, MOST_DIFFERENCES = 20, 300
 _BROWSER_BYTES = 1_800_000  # the room kept for the unit browser's tables
 _TEXT_BYTES = 700_000  # and for the prose, the galleries and the class circuits
 _STORY_BYTES = 70_000
@@ -125,6 +125,7 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
         told=told,
         of_classes=of_classes,
         differences=differences,
+        illustrated=ILLUSTRATED_DIFFERENCES,
         units=units,
         unit_layers=list(browser["layers"]) if browsable else [],
         first_unit=next((each.decisive[0].name.id for each in stories.values() if each.decisive), None),
@@ -219,13 +220,18 @@ def _class_stories(findings: Findings, units: ShownUnits) -> list[tuple[str, Sto
 
 
 def _differences(findings: Findings, units: ShownUnits) -> list[dict[str, Any]]:
-    if findings.content.differences is None:
+    """Those that differ, the largest first. If they are few, the largest of the others follow."""
+    if (table := findings.content.differences) is None:
         return []
-    rows = findings.content.differences.head(MOST_DIFFERENCES).to_dict("records")
-    for row in rows:
-        unit, has_examples = UnitId(row["layer"], row["unit"]), row["kind"] != "weight"
-        row["name"] = units.name(unit) if has_examples else None
-        row["excerpts"] = units.excerpts(unit, EXCERPTS) if has_examples else []
+    differs = (table.p < 0.05).to_numpy()
+    count = min(max(differs.sum(), ILLUSTRATED_DIFFERENCES), MOST_DIFFERENCES)
+    rows = table.iloc[np.argsort(~differs, kind="stable")[:count]].to_dict("records")
+    for number, row in enumerate(rows):
+        unit, is_unit = UnitId(row["layer"], row["unit"]), row["kind"] != "weight"
+        row["name"] = units.name(unit) if is_unit else None
+        row["excerpts"] = (
+            units.excerpts(unit, EXCERPTS) if is_unit and number < ILLUSTRATED_DIFFERENCES else []
+        )
     return rows
 
 

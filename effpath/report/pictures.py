@@ -84,7 +84,9 @@ class Map:
     features: list[tuple[int, float, float]] | None = None
 
 
-def signed_map(values: Array, thumbnail: Array | None, tokens: Sequence[str] | None) -> Map | None:
+def signed_map(
+    values: Array, thumbnail: Array | None, tokens: Sequence[str] | None, hue: int = 1
+) -> Map | None:
     """Positive values in one colour and negative ones in another. None if all are zero."""
     if not values.any():
         return None
@@ -92,7 +94,7 @@ def signed_map(values: Array, thumbnail: Array | None, tokens: Sequence[str] | N
         return _listed(values, tokens)
     level, blocky = _smoothed(plane, thumbnail, 64)
     colours = np.array([tuple(bytes.fromhex(each[1:])) for each in (AGAINST, FOR)])
-    pixels = np.dstack([colours[(level >= 0).astype(int)], 235 * np.abs(level) ** 0.8])
+    pixels = np.dstack([colours[(hue * level >= 0).astype(int)], 235 * np.abs(level) ** 0.8])
     return Map(image=_png(pixels), blocky=blocky)
 
 
@@ -123,13 +125,24 @@ def _plane(values: Array, thumbnail: Array | None, tokens: Sequence[str] | None)
 def _listed(values: Array, tokens: Sequence[str] | None) -> Map:
     by_token = tokens is not None and len(values) == len(tokens)
     flat = values.reshape(len(values), -1).sum(1) if by_token else values.ravel()
-    columns = flat.round(4).tolist(), (flat / (np.abs(flat).max() or 1)).round(2).tolist()
     if tokens is not None and by_token:
-        rows = zip(words(tokens), *columns)
-        shown = [row for row in rows if row[0] and (not is_special(row[0]) or abs(row[2]) > 0.02)]
-        return Map(tokens=shown[:MOST_TOKENS])
+        return Map(tokens=shaded_words(flat, tokens))
+    columns = flat.round(4).tolist(), (flat / (np.abs(flat).max() or 1)).round(2).tolist()
     order = np.argsort(-np.abs(flat), kind="stable")[: min(MOST_FEATURES, np.count_nonzero(flat))]
     return Map(features=[(i, columns[0][i], columns[1][i]) for i in order.tolist()])
+
+
+def shaded_words(values: Array, tokens: Sequence[str]) -> list[tuple[str, float, float]]:
+    """Shades are scaled to the largest word, so that a special token never pales the others."""
+    rows, carried = [], 0.0
+    for word, value in zip(words(tokens), values.tolist()):
+        carried += value  # a token that holds part of a character is empty
+        if word:
+            rows.append((word, carried))
+            carried = 0
+    largest = max((abs(value) for word, value in rows if not is_special(word)), default=0) or 1
+    rows = [row for row in rows if not is_special(row[0]) or abs(row[1]) > 0.02 * largest][:MOST_TOKENS]
+    return [(word, round(value, 4), round(min(max(value / largest, -1), 1), 2)) for word, value in rows]
 
 
 def _smoothed(plane: Array, thumbnail: Array | None, side: int) -> tuple[Array, bool]:

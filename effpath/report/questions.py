@@ -26,6 +26,8 @@ class QuestionWording:
     """What a positive value means, as in "for bee"."""
     lowers: str
     caution: str | None = None
+    hue: int = 1
+    """-1 for class 0 of two. Its evidence is blue, so that each class has one colour throughout the page."""
 
     @staticmethod
     def of_circuit(circuit: Circuit) -> QuestionWording:
@@ -33,8 +35,15 @@ class QuestionWording:
         target = "the score" if circuit.target is None else circuit.settings.class_name(circuit.target)
         mean = "" if circuit.samples == 1 else f", as the mean of {circuit.samples:,} samples"
         title = f"What decides {circuit.explains}?"
+        hue = _hue(circuit.settings.task, circuit.settings.classes, circuit.target)
         return QuestionWording(
-            target, title, f"The score is {number(circuit.score)}{mean}.", f"for {target}", "against"
+            target,
+            title,
+            f"The score is {number(circuit.score)}{mean}.",
+            f"for {target}",
+            "against",
+            None,
+            hue,
         )
 
 
@@ -101,7 +110,13 @@ def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Qu
             caution += (
                 ' That is because the logit is negative. For the evidence in favour, use against="rest".'
             )
-    return QuestionWording(target, title, answer, *sides, caution or None)
+    return QuestionWording(
+        target, title, answer, *sides, caution or None, _hue(origin.task, origin.classes, path.target)
+    )
+
+
+def _hue(task: str, classes: int, target: int | None) -> int:
+    return -1 if task == "classification" and classes == 2 and target == 0 else 1
 
 
 def _place(path: SamplePath) -> str:

@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from effpath.paths.tokens import is_special
 from effpath.paths.unit_layers import UnitId
 from effpath.report import graph_layout
 from effpath.report.figures.style import AGAINST, FOR
@@ -36,6 +37,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"number": number, "percent": percent, "counted": counted, "signed": signed}
     environment.filters |= {"link": _link, "shade": _shade, "plural": plural}
     environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": graph_layout.NODE}
+    environment.tests["special"] = is_special
     return environment
 
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
 
 from effpath.kernels.jit import Array
-from effpath.paths.classes import ClassPaths
-from effpath.paths.sample import SamplePath
 from effpath.report import pictures
 from effpath.report.content import Content, opened
 from effpath.report.findings import Findings
@@ -21,6 +18,8 @@ GALLERY = 12
 TYPICAL = 10
 OF_OTHER_SET = 6
 MOST_STORIES = 40
+"""With no more samples than this, each has its story."""
+_HEADINGS = dict.fromkeys(("all", "right"), "Least like their class") | {"outliers": "Highest outlier scores"}
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,7 @@ def card(findings: Findings, picture_store: PictureStore, side: int, row: int) -
     paths, outliers = findings.sets[side].paths, findings.content.outliers
     path, typicality, usual = paths[row], np.nan, np.nan
     for unit in findings.sample_units[:1]:
-        peers = findings.typicality(0, unit)[own_classes(findings.sets[0].paths) == own_classes(paths)[row]]
-        typicality = findings.typicality(side, unit)[row]
-        usual = float(np.nanmedian(peers)) if np.isfinite(peers).any() else np.nan
+        typicality, usual = findings.typicality(side, unit)[row], _usual(findings, own_classes(paths)[row])
     competing = path.batch.origin.task not in ("regression", "multi-label")
     name = str(path.id) if isinstance(path.id, str) else f"sample {path.id}"
     return SampleCard(
@@ -77,11 +74,13 @@ def card(findings: Findings, picture_store: PictureStore, side: int, row: int) -
 
 
 def galleries(findings: Findings) -> dict[str, list[int]]:
-    """Rows of the first set: the least typical of all, and of those that the model gets right; and outliers."""
+    """Rows: the least typical, below their class's median; those of them predicted as labelled; outliers."""
     if not findings.sample_units:
         return {}
-    paths = findings.sets[0].paths
-    order = lowest_first(findings.typicality(0, findings.sample_units[0]))
+    paths, typicality = findings.sets[0].paths, findings.typicality(0, findings.sample_units[0])
+    order, groups = lowest_first(typicality), own_classes(paths)
+    medians = {group: _usual(findings, group) for group in np.unique(groups).tolist()}
+    order = order[typicality[order] < np.array([medians[group] for group in groups[order].tolist()])]
     chosen = {"all": order[:GALLERY]}
     right = order[(paths.labels == paths.predicted)[order]][:GALLERY]
     if len(right) and not np.array_equal(right, order[:GALLERY]):
@@ -91,30 +90,31 @@ def galleries(findings: Findings) -> dict[str, list[int]]:
     return {name: rows.tolist() for name, rows in chosen.items()}
 
 
+def _usual(findings: Findings, group: int) -> float:
+    peers = findings.typicality(0, findings.sample_units[0])[own_classes(findings.sets[0].paths) == group]
+    return float(np.nanmedian(peers)) if np.isfinite(peers).any() else np.nan
+
+
 def story_samples(findings: Findings) -> dict[tuple[int, int], str]:
-    """Samples as (side, row), with the heading to list each under. Any first few have every kind."""
+    """Samples as (side, row), with the heading to list each under. Every card of a gallery is among them.
+
+    Any first few have every kind, since the page stops taking stories when it is full.
+    """
     kinds = [[((0, row), "Typical of a class") for row in _typical(findings)]]
-    kinds += [[((0, row), "Least like their class") for row in rows] for rows in galleries(findings).values()]
+    odd = galleries(findings)
+    kinds += [[((0, row), _HEADINGS[name]) for row in rows] for name, rows in odd.items()]
     if len(findings.sets) > 1:
         rows = _spread(np.arange(len(findings.sets[1].paths)), OF_OTHER_SET).tolist()
         kinds.append([((1, row), f"From {findings.sets[1].name}") for row in rows])
-    entries = [each for turn in zip_longest(*kinds) for each in turn if each]
-    if len(findings.circuits) <= MOST_STORIES:  # whoever made so few circuits wants to see those samples
-        others = [(sample, "More samples") for sample in findings.circuits]
-        entries = sorted(entries + others, key=lambda entry: entry[0] not in findings.circuits)
-    if len(findings.sets[0].paths) <= MOST_STORIES or not findings.sample_units:
-        entries += [
-            ((0, row), "More samples" if findings.sample_units else "Samples")
-            for row in range(len(findings.sets[0].paths))
-        ]
-    distinct: dict[tuple[int, int], str] = {}
-    for sample, heading in entries:
-        distinct.setdefault(sample, heading)
-    return dict(list(distinct.items())[:MOST_STORIES])
-
-
-def story_rows(classes: ClassPaths | None, paths: Iterable[SamplePath]) -> list[int]:
-    return rows_with_stories(Content(classes, paths))[0]
+    headings = dict(each for kind in reversed(kinds) for each in kind)
+    headings |= {(0, row): _HEADINGS["all"] for row in odd.get("all", ())}
+    chosen = [each[0] for turn in zip_longest(*kinds) for each in turn if each]
+    for worked_out in (findings.circuits, findings.relevance):
+        if len(worked_out) <= MOST_STORIES:  # whoever made so few wants to see those samples
+            chosen = sorted([*chosen, *worked_out], key=lambda sample: sample not in worked_out)
+    if (total := len(findings.sets[0].paths)) <= MOST_STORIES or not odd:
+        chosen += [(0, row) for row in range(min(total, MOST_STORIES))]
+    return {sample: headings.get(sample, "More samples" if odd else "Samples") for sample in chosen}
 
 
 def rows_with_stories(content: Content) -> list[list[int]]:

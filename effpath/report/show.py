@@ -11,7 +11,7 @@ from effpath.effects.circuit import Circuit
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath
 from effpath.paths.unit_layers import unit_layers
-from effpath.report.content import check_opposite, identity
+from effpath.report.content import check_one_story, check_opposite
 from effpath.report.graphs import SIZES
 from effpath.report.pictures import PictureStore
 from effpath.report.rendering import template
@@ -90,10 +90,11 @@ def _check_together(found: SamplePath | Circuit, classes: object, circuit: objec
     ):
         if given is not None and not isinstance(given, kind):
             raise TypeError(f"{name} must be one {kind.__name__}, not {type(given).__name__}.")
-        if isinstance(given, Circuit | SamplePath) and (
-            isinstance(found, Circuit) or identity(given) != identity(found)
-        ):
-            raise MismatchError(f"{name} must go with a path of the same sample and the same target.")
+        if isinstance(given, Circuit | SamplePath):
+            refusal = f"{name} must go with a path of the same sample and the same question"
+            if isinstance(found, Circuit):
+                raise MismatchError(f"{refusal}.")
+            check_one_story(found, given, refusal)
     weights = found.settings.fingerprint if isinstance(found, Circuit) else found.batch.origin.fingerprint
     counted = classes.header.origin.fingerprint if isinstance(classes, ClassPaths) else weights
     if counted != weights and not counted.startswith("mixed"):

@@ -92,7 +92,7 @@ def path_story(
     chosen, picture = _deciding(values), units.picture_store.thumbnail(path.thumbnail)
     where = _where_they_look(chosen, path, flows)
     if circuit is not None and (off_path := [unit for unit in chosen if unit not in where]):
-        where |= {unit: _by_position(unit, circuit, path.thumbnail, path.tokens) for unit in off_path}
+        where |= {unit: _by_position(unit, circuit, path, flows.units) for unit in off_path}
         where |= {} if other_side is None else _where_they_look(off_path, path, other_side)
     decisive = _described(chosen, values, where, units, key, path.target)
     of_circuit = circuit is not None and circuit.edges is not None and bool(units.heads)
@@ -103,11 +103,11 @@ def path_story(
             name: each.clip(min=0) * (inner[name] > 0) for name, each in values.items() if name in inner
         }
         graphs = path_graphs(flows, ranked(on_path, max(sizes)), units, picture, question.target, key, sizes)
-    maps = [(question, _signed_map(path, opposite))]
+    maps = [(question, _signed_map(path, opposite, question.hue))]
     if (
         runner_up is not None and path.batch.origin.classes > 2
     ):  # of two, it is the same question turned around
-        second = _signed_map(runner_up, None)
+        second = _signed_map(runner_up, None, 1)
         maps.append((question_of(runner_up, units.class_name), second))
     return Story(
         question=question,
@@ -127,7 +127,7 @@ def circuit_story(circuit: Circuit, units: ShownUnits, sizes: Sequence[int]) -> 
     """For a circuit with no path beside it, such as that of a class."""
     values, question = _effects(circuit), QuestionWording.of_circuit(circuit)
     chosen = _deciding(values)
-    where = {unit: _by_position(unit, circuit, None, None) for unit in chosen}
+    where = {unit: _by_position(unit, circuit, None, {}) for unit in chosen}
     decisive = _described(chosen, values, where, units, circuit.key, circuit.target)
     graphs = {} if circuit.edges is None else circuit_graphs(circuit, units, question.target, sizes)
     return Story(
@@ -185,10 +185,10 @@ def _described(
     return found
 
 
-def _signed_map(path: SamplePath, opposite: SamplePath | None) -> Map | None:
+def _signed_map(path: SamplePath, opposite: SamplePath | None, hue: int) -> Map | None:
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
-    return pictures.signed_map(evidence_map(path, opposite), path.thumbnail, path.tokens)
+    return pictures.signed_map(evidence_map(path, opposite), path.thumbnail, path.tokens, hue)
 
 
 def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -> dict[UnitId, Map | None]:
@@ -219,14 +219,23 @@ def _placed(values: Array, layer: PathUnitLayer, path: SamplePath) -> Array | No
 
 
 def _by_position(
-    unit: UnitId, circuit: Circuit, picture: Array | None, tokens: list[str] | None
+    unit: UnitId, circuit: Circuit, path: SamplePath | None, layers: Mapping[str, PathUnitLayer]
 ) -> Map | None:
+    """Two axes are a picture's rows and columns, unless attention may have cut it into windows."""
     if unit.layer not in circuit.by_position:
         return None
     effects = circuit.by_position[unit.layer][unit.number]
-    if effects.ndim != 2 and effects.shape != (len(tokens or ()),):
-        return None
-    return pictures.spotlight((effects * np.sign(effects.sum())).clip(min=0), picture, tokens)
+    effects = (effects * np.sign(effects.sum())).clip(min=0)
+    picture, tokens = (None, None) if path is None else (path.thumbnail, path.tokens)
+    layer = layers.get(unit.layer)
+    if path is not None and layer is not None and layer.kind == "channel" and layer.grid == effects.shape:
+        placed = _placed(effects, layer, path)
+    elif effects.ndim == 2:
+        attends = any(each.kind == "head" for each in circuit.units) or circuit.settings.own_layers
+        placed = None if attends else effects
+    else:
+        placed = effects if effects.shape == (len(tokens or ()),) else None
+    return None if placed is None else pictures.spotlight(placed, picture, tokens)
 
 
 def _grid(columns: list[str], rows: list[Array]) -> Grid | None:

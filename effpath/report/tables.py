@@ -90,6 +90,11 @@ def _checkpoints(findings: Findings) -> Iterable[_Part]:
         yield _columns(findings.checkpoints.layers)
 
 
+def _differences(findings: Findings) -> Iterable[_Part]:
+    if findings.content.differences is not None:
+        yield _columns(findings.content.differences)
+
+
 def _columns(table: Any) -> _Part:
     return {name: column.to_numpy() for name, column in table.items()}
 
@@ -175,6 +180,7 @@ TABLES: dict[str, Callable[[Findings], Iterable[_Part]]] = {
     "class_pairs_by_layer": _class_pairs_by_layer,
     "noise_floors": _noise_floors,
     "checkpoints": _checkpoints,
+    "differences": _differences,
     "layers": layer_table,
     "saturation": _saturation,
     "samples": _samples,

@@ -181,5 +181,8 @@ def _examples(classes: ClassPaths | None, paths: SamplePaths | None) -> tuple[Ex
     stored = None if classes is None else classes.counts.examples()
     illustrated = paths and (paths[0].thumbnail is not None or paths[0].tokens)
     if stored and (not illustrated or any(each.nbytes for each in stored.sources.values())):
-        return stored, True
+        uncounted = (
+            paths[paths.labels != paths.predicted] if paths else []
+        )  # their units may be on no other path
+        return Examples.joined([stored, Examples.from_paths(uncounted, most=stored.most)]) or stored, True
     return Examples.from_paths(paths if paths and len(paths) > 1 else []), False

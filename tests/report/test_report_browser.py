@@ -142,7 +142,6 @@ def test_the_address_holds_every_choice_for_reload_back_and_a_link(visit, report
     page.select_option("#depth-unit", "weight")
     page.click("#values-density summary")
     page.wait_for_selector("#values-density td")
-    page.select_option("#gallery", "all")
     page.locator(".card").first.click()
     assert f"<i>{200 + MISLABELLED}" in page.inner_text(".question")
     assert 0 <= top_of(page, "#story") < 80
@@ -178,10 +177,11 @@ def test_the_address_holds_every_choice_for_reload_back_and_a_link(visit, report
 
 def test_every_figure_is_saved_with_its_title_and_legend(visit, report):
     page = visit(report)
-    saved = {}
+    saved, names = {}, {}
     for figure in page.locator("figure").all():
         with page.expect_download() as download:
             figure.locator(".save").click()
+        names[figure.get_attribute("data-name")] = download.value.suggested_filename
         root = ElementTree.parse(download.value.path()).getroot()
         text = saved[figure.get_attribute("data-name")] = " ".join(" ".join(root.itertext()).split())
         expected = figure.locator("figcaption b, .choices, .legend:not(g), .legendtext").all_text_contents()
@@ -190,6 +190,8 @@ def test_every_figure_is_saved_with_its_title_and_legend(visit, report):
         assert {use.get("href") for use in root.iter(f"{SVG}use")} <= pictures
     assert {"map", "units", "graph", "unit", "matrix", "roc", "replaced", "differences"} <= set(saved)
     assert "synapses, all weighted layers" in saved["matrix"]
+    sample = page.inner_text(".about .muted").split()[0]
+    assert sample in saved["map"] and names["map"].startswith(f"map-i-{sample[3:]}-What-raised")
 
 
 def test_the_keyboard_keeps_its_focus_and_reaches_the_values(visit, report):
@@ -217,6 +219,33 @@ def test_the_keyboard_keeps_its_focus_and_reaches_the_values(visit, report):
     row = page.locator("#values-similarity tr").nth(1).locator("td").all_inner_texts()
     values = digits().classes.similarity(digits().paths).values[:, 0]
     assert list(map(float, row[1:])) == pytest.approx(np.percentile(values, [5, 25, 50, 75, 95]), abs=1e-3)
+
+
+def test_back_restores_the_focus_and_down_moves_down(visit, report):
+    page = visit(report, plots=False)
+    cards = page.locator(".card")
+    cards.first.focus()
+    page.keyboard.press("ArrowDown")
+    first, below = cards.first.bounding_box(), page.locator(":focus").bounding_box()
+    assert below["x"] == first["x"] and below["y"] > first["y"]
+    left = page.locator(":focus").inner_text()
+    page.keyboard.press("Enter")
+    page.go_back()
+    assert page.locator(":focus").inner_text() == left
+
+
+def test_a_findings_link_lands_on_the_view_that_it_speaks_of(visit, report):
+    page = visit(report, "#findings?matrix-layer=1&matrix-unit=weight&depth-unit=weight", plots=False)
+    page.locator('.headlines a[href^="#matrix"]').click()
+    assert page.url.partition("#")[2] == "matrix?depth-unit=weight"
+
+
+def test_on_a_phone_links_are_large_and_differences_are_on_the_screen(visit, report):
+    page = visit(report, plots=False, viewport={"width": 390, "height": 760}, is_mobile=True, has_touch=True)
+    links = page.locator("nav a, .differences a, select, summary").locator("visible=true")
+    assert min(each.bounding_box()["height"] for each in links.all()) >= 43
+    box = page.locator(".differences th", has_text="noisy").first.bounding_box()
+    assert box["x"] + box["width"] < 390
 
 
 def test_on_a_phone_a_swipe_over_a_plot_scrolls_the_page(visit, report):

@@ -1,12 +1,14 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 
 import effpath
 from effpath.effects.circuits import circuits
-from effpath.report import findings, page
+from effpath.report import findings, page, samples
+from effpath.report.content import Content
 from tests.report.digits import SCRIPT, digits
 from tests.report.parsing import Parsed
 from tests.report.unusual import UNUSUAL, one_class_and_no_samples
@@ -53,6 +55,46 @@ def test_the_verdict_leads_the_page_and_says_what_was_not_tested(report, tmp_pat
             None, tmp_path / "r.html", paths=digits().paths[:3], faithfulness=given, if_exists="replace"
         )
         assert said in Parsed(tmp_path / "r.html").text.partition("Why this sample?")[0]
+
+
+def test_every_card_of_a_gallery_has_its_story_and_lies_below_its_median():
+    d = digits()
+    paths = d.counted.annotate(labels=d.counted.targets)
+    found = findings.Findings(
+        Content(d.classes, paths, other=d.other, outliers=np.random.default_rng(0).random(len(paths)))
+    )
+    galleries, stories = samples.galleries(found), samples.story_samples(found)
+    assert {(0, row) for rows in galleries.values() for row in rows} <= stories.keys()
+    few = findings.Findings(Content(d.classes, paths[:14]))
+    for each in (found, few):
+        typicality, labels = each.typicality(0, each.sample_units[0]), each.sets[0].paths.labels
+        least = [
+            row for (_, row), heading in samples.story_samples(each).items() if heading.startswith("Least")
+        ]
+        assert least and all(typicality[row] < np.median(typicality[labels == labels[row]]) for row in least)
+
+
+def test_a_box_plot_counts_the_samples_that_it_is_drawn_from():
+    classes = effpath.ClassPaths.from_paths(digits().counted[digits().counted.targets < 2])
+    (box, _) = effpath.report_figures(classes, paths=digits().paths)["similarity"].data
+    assert box.name == f"{(digits().paths.targets < 2).sum()} of 20 samples"
+
+
+def test_every_unit_that_differs_is_in_the_page_and_in_a_table(tmp_path):
+    counted = digits().counted
+    table = effpath.differences(counted[counted.targets == 0], counted[counted.targets == 1], unit="weight")
+    differing = table[table.p < 0.05]
+    assert 20 < len(differing) < 300
+    effpath.write_report(digits().classes, tmp_path / "r.html", differences=table)
+    text = " ".join(Parsed(tmp_path / "r.html").text.split())
+    assert all(f"weight {row.unit} {row.layer}" in text for row in differing.itertuples())
+    for words in (
+        f"The 20 largest of the {len(differing)} that differ",
+        "Fisher's",
+        "different mixes of classes",
+    ):
+        assert words in text
+    assert len((tmp_path / "r_numbers/differences.csv").read_text().splitlines()) == 1 + len(table)
 
 
 def test_a_recording_stands_for_its_paths(tmp_path):

@@ -122,7 +122,7 @@ def test_csv_has_the_numbers_of_the_json_and_no_formula(tables, report):
     def cell(value):
         return "" if value is None else f"'{value}" if value in ("=1+1", "@clean") else str(value)
 
-    assert len(tables) == 11
+    assert len(tables) == 12
     for name, rows in tables.items():
         with (report.parent / f"report_numbers/{name}.csv").open(newline="", encoding="utf-8") as file:
             assert list(csv.DictReader(file)) == [{k: cell(v) for k, v in row.items()} for row in rows]

@@ -15,8 +15,9 @@ import effpath
 from effpath.effects.circuits import circuits
 from effpath.paths.unit_layers import UnitId, unit_layers
 from effpath.report import pictures
+from effpath.report.content import Content
 from effpath.report.graph_layout import NODE
-from effpath.report.samples import story_rows
+from effpath.report.samples import rows_with_stories
 from effpath.report.show import show
 from effpath.report.stories import path_story, ranked
 from effpath.report.unit_flows import UnitFlows
@@ -92,7 +93,7 @@ def test_a_circuit_chooses_the_decisive_units_and_no_sample_is_its_own_example()
 
 def summed(x, **options):
     """The path to a logit that is the sum of the input."""
-    linear = nn.Linear(x[0].numel(), 2, bias=False)
+    linear = nn.Linear(x[0].numel(), 3, bias=False)
     nn.init.ones_(linear.weight)
     paths = effpath.extract(nn.Sequential(nn.Flatten(), linear), x, theta=1, target=0, **options)
     return paths.annotate(thumbnails=np.full((1, 10, 14), 90, np.uint8) if x.ndim == 4 else None)[0]
@@ -184,6 +185,51 @@ def test_a_recurrent_models_flow_is_followed_through_every_step():
     assert all(edge.source < edge.reader for edge, _, _ in story_of(path).graphs[10].edges)
 
 
+def test_of_two_classes_each_keeps_its_colour():
+    x = torch.zeros(1, 3, 5, 7)
+    x[0, 1, 1, 4] = 3
+    model = nn.Sequential(nn.Flatten(), nn.Linear(105, 2, bias=False))
+    model[1].weight.data = torch.tensor([[0.0], [1]]).repeat(1, 105)
+    for target, direction in ((1, 1), (0, -1)):  # the one pixel speaks for class 1 in both
+        (path,) = effpath.extract(model, x, target=target, against="rest", direction=direction)
+        red, _, blue, _ = pixels(story_of(path).maps[0][1])[1, 4]
+        assert red > blue
+
+
+def test_a_special_token_does_not_pale_the_words():
+    shaded = pictures.shaded_words(np.array([9.0, 1, 0.25, 0.25, 0]), ["<s>", " Z", "", "ü", "</s>"])
+    assert shaded == [("<s>", 9, 1), (" Z", 1, 1), ("ü", 0.5, 0.5)]
+
+
+@pytest.mark.parametrize("select", [effpath.LastLayers(1), effpath.Cumulative(0.9)])
+@pytest.mark.filterwarnings("ignore:On a transformer")
+def test_swins_windows_are_not_drawn_as_a_picture(select):
+    """Only the top right window differs from the baseline, and four windows of four tokens look like a square."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "image_size": 16,
+        "patch_size": 4,
+        "window_size": 2,
+        "embed_dim": 8,
+        "depths": [1],
+        "num_heads": [2],
+    }
+    model = transformers.SwinForImageClassification(transformers.SwinConfig(**sizes, initializer_range=0.3))
+    x = (baseline := torch.randn(1, 3, 16, 16)).clone()
+    x[..., :8, 8:] = torch.randn(3, 8, 8)
+    paths = effpath.extract(model, x, target=1, against=0, select=select)
+    (path,) = paths.annotate(thumbnails=torch.zeros(1, 16, 16, 3, dtype=torch.uint8))
+    (circuit,) = circuits(model, x, target=1, against=0, baseline=baseline, by_position=True, edges=False)
+    for name, layer in unit_layers(path.layer_table).items():
+        assert layer.over_picture(1) is None or ".attention." not in name
+    shown = [each for each in story_of(path, circuit).decisive if each.where]
+    for each in shown:
+        layer, number = each.name.id
+        if layer not in path.weighted_layers or number not in path.channels(layer):
+            veil = pixels(each.where)[..., 1]
+            assert veil[:, : veil.shape[1] // 2].min() > 190
+
+
 def tagger():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -221,7 +267,7 @@ def test_other_tasks_are_told_in_their_own_terms(task, options, said, tmp_path):
 def test_a_report_tells_the_stories_of_the_rows_that_it_names_and_of_those_with_circuits(tmp_path):
     d = digits()
     paths = d.counted[:90].annotate(labels=d.counted[:90].targets)
-    rows = story_rows(d.classes, paths)
+    (rows,) = rows_with_stories(Content(d.classes, paths))
     extra = next(row for row in range(90) if row not in rows)
     circuit = circuits(d.model, d.x[paths[extra].id][None], edges=False)
     effpath.write_report(d.classes, tmp_path / "r.html", paths=paths, circuits=circuit)
@@ -260,6 +306,14 @@ def test_show_draws_a_circuits_heads_and_edges(tmp_path):
         (lambda d: show(d.paths), TypeError, r"as in paths\[0\]"),
         (lambda d: show(d.paths[0], circuit=d.circuits), TypeError, "one Circuit"),
         (lambda d: show(d.paths[0], circuit=d.circuits[1]), effpath.MismatchError, "same sample"),
+        (
+            lambda d: show(
+                effpath.extract(d.model, d.x[:1], target=0, against=1)[0],
+                circuit=circuits(d.model, d.x[:1], target=0, against=2)[0],
+            ),
+            effpath.MismatchError,
+            r"contrast \(1 against 2\)",
+        ),
         (lambda d: show(d.paths[0], opposite=d.paths[0]), effpath.MismatchError, "direction=-1"),
         (
             lambda d: show(summed(torch.ones(1, 3)), classes=d.classes),

@@ -16,18 +16,19 @@ from effpath.report.wording import counted
 
 _MOST_POINTS = 1000
 _QUANTILES = (
-    "<br>median %{y:.3f}<br>quartiles %{customdata[1]:.3f} to %{customdata[3]:.3f}"
+    "%{customdata[5]:,} samples<br>median %{y:.3f}<br>quartiles %{customdata[1]:.3f} to %{customdata[3]:.3f}"
     "<br>5th to 95th percentile %{customdata[0]:.3f} to %{customdata[4]:.3f}<extra></extra>"
 )
 
 
-def _set_labels(findings: Findings) -> list[str]:
-    sizes = [counted(len(each.paths), "sample") for each in findings.sets]
-    return (
-        sizes
-        if len(sizes) == 1
-        else [f"{plain(each.name)} ({size})" for each, size in zip(findings.sets, sizes)]
-    )
+def _set_label(findings: Findings, side: int, values: Array) -> str:
+    """With how many samples have a value [sample, layer]: one has none in an empty layer, or without a class path."""
+    sizes = np.isfinite(values).sum(0)
+    fewest, most = int(sizes[sizes > 0].min(initial=sizes.max())), int(sizes.max())
+    size = counted(len(values), "sample")
+    if fewest < len(values):
+        size = f"{f'{fewest:,} to ' * (fewest < most)}{most:,} of {size}"
+    return f"{plain(findings.sets[side].name)} ({size})" if len(findings.sets) > 1 else size
 
 
 def _layer_axis(ticks: list[str]) -> dict[str, Any]:
@@ -37,18 +38,20 @@ def _layer_axis(ticks: list[str]) -> dict[str, Any]:
 def similarity(findings: Findings, rank: int, unit: Unit, measure: Measure) -> Figure:
     """Boxes from the quartiles, with whiskers to the 5th and 95th percentiles."""
     ticks, boxes, hovers = style.layer_labels(findings.layers), [], []
-    for side, (each, name, colour) in enumerate(zip(findings.sets, _set_labels(findings), SET_COLOURS)):
+    for side, (each, colour) in enumerate(zip(findings.sets, SET_COLOURS)):
         if rank not in each.ranks:
             continue
         values = findings.of_samples(side, rank, unit, measure).values
         filled = np.isfinite(values).any(0)
+        sizes, name = np.isfinite(values[:, filled]).sum(0), _set_label(findings, side, values)
         quantiles = np.nanpercentile(values[:, filled], [5, 25, 50, 75, 95], axis=0).reshape(5, -1).round(5)
         x = [tick for tick, keep in zip(ticks, filled) if keep]
         box = dict(zip(("lowerfence", "q1", "median", "q3", "upperfence"), quantiles.tolist()))
         box |= {"type": "box", "x": x, "name": name, "hoverinfo": "skip"}
         boxes.append(box | {"line": {"color": colour, "width": 1.4}, "fillcolor": faint(colour, 0.3)})
         # A box's own hover would call the ends of its whiskers "min" and "max".
-        hover = {"x": x, "y": box["median"], "customdata": quantiles.T, "hovertemplate": name + _QUANTILES}
+        hover = {"x": x, "y": box["median"], "customdata": np.vstack([quantiles, sizes]).T}
+        hover["hovertemplate"] = f"{plain(each.name)}: " * (len(findings.sets) > 1) + _QUANTILES
         hovers.append(
             hover | {"mode": "markers", "marker": {"opacity": 0, "color": colour}, "showlegend": False}
         )
@@ -70,7 +73,12 @@ def similarity(findings: Findings, rank: int, unit: Unit, measure: Measure) -> F
 def layer_aucs(findings: Findings, rank: int, unit: Unit, measure: Measure) -> Figure:
     """How well a low value in each single layer picks out the second set."""
     ticks, areas = style.layer_labels(findings.layers), findings.layer_aucs(rank, unit, measure)
-    trace = {"x": ticks, "y": compact(areas), "name": " against ".join(reversed(_set_labels(findings)))}
+    names = [
+        _set_label(findings, side, findings.of_samples(side, rank, unit, measure).values)
+        for side in (1, 0)
+        if rank in findings.sets[side].ranks
+    ]
+    trace = {"x": ticks, "y": compact(areas), "name": " against ".join(names)}
     trace |= {"mode": "lines+markers", "line": {"color": INK, "width": 2}}
     trace["hovertemplate"] = "%{x}<br>AUC %{y:.3f}<extra></extra>"
     chance = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.5, "y1": 0.5}

@@ -71,11 +71,13 @@ for (const control of controls) {
 }
 
 // A link names only what it changes. Just before it is used or copied, it takes on the other choices too.
+// A finding's link resets those of its section, so that the view is the one that it speaks of.
 function completed(event) {
   const link = event.target.closest?.('a[href^="#"]');
   if (!link) return null;
   const { section, choices } = parsed((link.dataset.to ??= link.getAttribute("href")));
   if (!section) return void event.preventDefault(); // a unit, in a page with no unit browser
+  for (const { id } of link.closest("#findings") ? all("select[id]", section) : []) if (!choices.has(id)) choices.set(id, "");
   link.setAttribute("href", address(section, choices));
   return { link, section, choices };
 }
@@ -95,11 +97,21 @@ document.addEventListener("click", (event) => {
 
 // Back, Forward and reload return to where the reader was. An address that is new lands on its section.
 function arrive() {
-  const left = history.state?.scrolled;
-  follow(location.hash, { scroll: left === undefined });
-  if (left !== undefined) scrollTo(0, left);
+  const { scrolled, focus } = history.state ?? {};
+  follow(location.hash, { scroll: scrolled === undefined });
+  if (scrolled === undefined) return;
+  const left = focus && focusable(byId(focus[0]))[focus[1]];
+  const target = left ?? parsed(location.hash).section?.querySelector("h1, h2") ?? document.querySelector("h1");
+  if (target.closest("[data-roving]")) rove(target.closest("[data-roving]"), target);
+  target.focus({ preventScroll: true });
+  scrollTo(0, scrolled);
 }
-const notePosition = () => window === top && history.replaceState({ scrolled: scrollY }, "");
+const focusable = (section) => all("h1, h2, a, select, button, summary", section);
+function notePosition() {
+  const section = document.activeElement.closest("section");
+  const focus = section && [section.id, focusable(section).indexOf(document.activeElement)];
+  if (window === top) history.replaceState({ scrolled: scrollY, focus }, "");
+}
 history.scrollRestoration = "manual";
 addEventListener("popstate", arrive);
 addEventListener("scrollend", notePosition);
@@ -108,12 +120,21 @@ addEventListener("scrollend", notePosition);
 function rove(group, current = group.querySelector("[aria-current]") ?? group.querySelector("a[href]")) {
   for (const link of all("a", group)) link.setAttribute("tabindex", link === current ? 0 : -1);
 }
+function nearest(from, links, key, step) {
+  const centre = (link) => {
+    const { left, top, width, height } = link.getBoundingClientRect();
+    return /Up|Down/.test(key) ? [top + height / 2, left + width / 2, height] : [left + width / 2, top + height / 2, width];
+  };
+  const [along, across, size] = centre(from);
+  const ahead = links.map((link) => [link, step * (centre(link)[0] - along), Math.abs(centre(link)[1] - across)]).filter(([, gap]) => gap > size / 2);
+  return ahead.sort(([, a, b], [, c, d]) => a + b - c - d)[0]?.[0];
+}
 document.addEventListener("keydown", (event) => {
   const group = event.target.closest("[data-roving]");
   const step = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 }[event.key];
   if (!group || !step || event.altKey) return;
-  const links = all("a[href]", group), vertical = /Up|Down/.test(event.key);
-  const next = links[links.indexOf(event.target) + step * (vertical ? Number(group.dataset.roving || 1) : 1)];
+  const links = all("a[href]", group), bySight = /Up|Down/.test(event.key) || group.dataset.roving === "plane";
+  const next = bySight ? nearest(event.target, links, event.key, step) : links[links.indexOf(event.target) + step];
   event.preventDefault();
   if (next) rove(group, next), next.focus();
 });
@@ -134,6 +155,7 @@ function fill(slot, key) {
   const templates = all(`template[data-for="${slot.dataset.slot}"]`), first = (text) => text.split("|")[0];
   const template = templates.find((each) => each.dataset.key === key) ?? templates.findLast((each) => first(each.dataset.key) === first(key));
   slot.replaceChildren(template?.content.cloneNode(true) ?? "");
+  slot.dataset.about = template?.dataset.about ?? "";
   all("[data-roving]", slot).forEach((group) => rove(group));
 }
 for (const slot of all("[data-slot]")) watch(slot.dataset.by.split(" "), (key) => fill(slot, key));

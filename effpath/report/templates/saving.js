@@ -10,23 +10,24 @@ function svgElement(tag, attributes, ...children) {
 
 const placed = ({ left, top, width, height }) => ({ x: left, y: top, width, height });
 
-function* wordsOf(node) {
+// Each line keeps its place and its width, whatever font the viewer has.
+function* linesOf(node) {
   const style = getComputedStyle(node.parentElement), range = document.createRange();
   const font = { fill: style.color, "font-size": style.fontSize, "font-weight": style.fontWeight };
   const lines = [];
-  for (const { 0: word, index } of node.data.matchAll(/\S+/g)) {
-    range.setStart(node, index);
-    range.setEnd(node, index + word.length);
-    const { left, top, height } = range.getBoundingClientRect(), y = top + 0.8 * height;
-    if (lines.at(-1)?.y === y) lines.at(-1).words.push(word);
-    else lines.push({ x: left, y, words: [word] });
+  for (const { 0: letter, 1: space, index } of node.data.matchAll(/(\s*)\S/gu)) {
+    range.setStart(node, index + space.length);
+    range.setEnd(node, index + letter.length);
+    const { left, right, top, height } = range.getBoundingClientRect(), y = top + 0.8 * height, last = lines.at(-1);
+    if (last?.y === y) Object.assign(last, { x: Math.min(last.x, left), end: Math.max(last.end, right), text: last.text + letter.replace(/^\s+/, " ") });
+    else if (height) lines.push({ x: left, end: right, y, text: letter.trim() });
   }
-  for (const { x, y, words } of lines) yield svgElement("text", { x, y, ...font }, words.join(" "));
+  for (const { x, end, y, text } of lines) yield svgElement("text", { x, y, textLength: end - x, lengthAdjust: "spacingAndGlyphs", ...font }, text);
 }
 
 async function copied(node) {
-  if (node.nodeType === Node.TEXT_NODE) return [...wordsOf(node)];
-  if (node.matches("button, details") || !node.getClientRects().length) return [];
+  if (node.nodeType === Node.TEXT_NODE) return [...linesOf(node)];
+  if (node.nodeType !== Node.ELEMENT_NODE || node.matches("button, details") || !node.getClientRects().length) return [];
   const box = placed(node.getBoundingClientRect());
   if (node.matches(".plot")) {
     if (stale.has(node)) await draw(node);
@@ -40,25 +41,32 @@ async function copied(node) {
     for (const link of all("a", copy)) link.replaceWith(svgElement("g", {}, ...link.childNodes));
     return [copy];
   }
-  const fill = getComputedStyle(node).backgroundColor;
+  const { backgroundColor: fill, overflowY } = getComputedStyle(node);
   const grounds = fill === "rgba(0, 0, 0, 0)" ? [] : [...node.getClientRects()];
-  const parts = await Promise.all([...node.childNodes].map(copied));
-  return [...grounds.map((each) => svgElement("rect", { ...placed(each), rx: 2, fill })), ...parts.flat()];
+  let parts = (await Promise.all([...node.childNodes].map(copied))).flat();
+  // What the page cuts off is cut off here too. Only a wide table is saved whole.
+  if (overflowY !== "visible" && !node.matches(".wide")) parts = [svgElement("svg", { ...box, viewBox: Object.values(box).join(" ") }, ...parts)];
+  return [...grounds.map((each) => svgElement("rect", { ...placed(each), rx: 2, fill })), ...parts];
 }
 
 async function save(figure) {
   all(".wide", figure).forEach((each) => (each.scrollLeft = 0));
+  const about = figure.closest("[data-about]")?.dataset.about, heading = document.createElement("p");
+  Object.assign(heading, { className: "legend", textContent: about ?? "" });
+  if (about) figure.prepend(heading);
   const { left, top, width, height } = figure.getBoundingClientRect();
   const size = [Math.max(width, ...all(".wide", figure).map((each) => each.scrollWidth)), height];
   const [x, y, w, h] = [left - MARGIN, top - MARGIN, ...size.map((each) => each + 2 * MARGIN)];
   const parts = await copied(figure), pictures = new Set(all("use", figure).map((use) => use.getAttribute("href")));
+  heading.remove();
   const defs = svgElement("defs", {}, ...[...pictures].map((href) => byId(href.slice(1)).cloneNode()));
   const frame = { viewBox: [x, y, w, h].join(" "), width: w, height: h, "font-family": getComputedStyle(figure).fontFamily };
   const svg = svgElement("svg", frame, defs, svgElement("rect", { x, y, width: w, height: h, fill: "white" }), ...parts);
   const text = new XMLSerializer().serializeToString(svg).replace(/[\0-\x08\x0b\x0c\x0e-\x1f]/g, "\ufffd");
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([text], { type: "image/svg+xml" }));
-  link.download = `${figure.dataset.name}.svg`;
+  const words = `${figure.dataset.name} ${about || figure.querySelector(".choices, #unit-title").textContent}`.match(/[\p{L}\p{N}]+/gu);
+  link.download = `${words.join("-").slice(0, 120)}.svg`;
   link.click();
 }
 
