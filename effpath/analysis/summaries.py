@@ -29,6 +29,7 @@ def origin_figures(origin: Origin) -> dict[str, Any]:
         "task": origin.task,
         "selection": origin.select,
         "against": against,
+        "stand_in": origin.stand_in,
     }
 
 
@@ -67,7 +68,7 @@ def _sample_paths(paths: SamplePaths) -> dict[str, Any]:
         "weighted_layers": len(paths[0].weighted_layers),
         "samples": sample_count(first),
         "accuracy": Accuracy.of(first).share,
-        "mean_synapses": np.mean([path.size() for path in paths]),
+        "mean_synapses": np.mean([path.size(unit="synapse") for path in paths]),
         "paths": path_rows(paths),
     }
 
@@ -80,7 +81,8 @@ def path_rows(paths: SamplePaths) -> list[dict[str, Any]]:
             "question": path.explains,
             "logit": path.logit,
             "score": path.score,
-            "synapses": path.size(),
+            "neurons": path.size(unit="neuron"),
+            "synapses": path.size(unit="synapse"),
         }
         for path in paths
     ]
@@ -121,6 +123,7 @@ def circuit_figures(found: Circuit | Circuits | ClassCircuits) -> dict[str, Any]
         "task": settings.task,
         "stand_in": settings.stand_in,
         "steps": settings.steps,
+        "rule": settings.rule,
         "effects": "first-order estimates",
         "units": len(found.units),
         "mean_edges": np.mean([len(each.edges.effects) if each.edges else 0 for each in found.members]),

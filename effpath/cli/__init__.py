@@ -27,7 +27,9 @@ _AS_OPTIONS: dict[str, Any] = {
         f"--{found[1]} {found[2] or ''}".strip()
     ),
     r", or direction=\+1 to ask what raised the logit": "",
-    r"\btheta= and select=": "--theta and --last-layers",
+    r"\btheta= and select=": "--theta, --select and their like",
+    r"\bselect=(effpath\.)?Relevance\(\)": "--select relevance",
+    r"direction=-1 for the other side, or theta=1": "--theta 1",
     r"\bExtract with rank=1\b": "Extract with --rank 1",
     r"\brank=\(1, 2\)\.": "--rank 1 --rank 2.",
     r"\bpositions=": "--position",

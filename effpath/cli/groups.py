@@ -27,12 +27,10 @@ def explained(job: Job, paths: list[Path], circuits: bool, reference: Path | Non
         raise InputError("One file holds paths and the other circuits. Give two of a kind.")
     if circuits and isinstance(first, SamplePaths):
         raise InputError("--circuits needs the samples and a model, or circuits. These files hold paths.")
-    if reference and (found or not circuits):
-        raise InputError(
-            "--reference gives the stand-ins of new circuits. It needs --circuits, and no stored ones."
-        )
+    if reference and (isinstance(first, Circuits) or found.keys() == set(paths)):
+        raise InputError("Stored paths and circuits have their stand-ins already. Leave out --reference.")
     if job.asked["select"] and (circuits or isinstance(first, Circuits)):
-        raise InputError("Circuits select no path. Leave out --theta, --last-layers and --select.")
+        raise InputError("Circuits select no path. Leave out --select and its options.")
     if found.keys() == set(paths) and any(job.given[name] is not None for name in ("target", "against")):
         raise InputError(
             "Stored paths and circuits explain their classes already. Leave out --target and --against."
@@ -42,16 +40,15 @@ def explained(job: Job, paths: list[Path], circuits: bool, reference: Path | Non
         job.explainer(first)  # refuses options that say otherwise
     sets = {path: with_any_labels(job.open, path) for path in paths if path not in found}
     # A unit that only the suspect group drives has no effect against that group's own means.
-    means = job.stand_ins(reference) or sets.get(paths[-1])
+    means = (job.stand_ins(reference) or sets.get(paths[-1])) if circuits else None
     for path, samples in sets.items():
-        explainer = job.explainer(samples, usual="rest", reference=means if circuits else None)
         if isinstance(first, Circuits):
-            found[path] = explainer.circuits_like(first, samples)
+            found[path] = job.explainer(samples).circuits_like(first, samples)
         elif circuits:
-            found[path] = explainer.circuits(samples, edges=False)
+            found[path] = job.explainer(samples, usual="rest", reference=means).circuits(samples, edges=False)
             means = found[path].reference
         else:
-            (found[path],) = explainer.paths(samples)
+            (found[path],) = job.path_finder(samples, reference, usual="rest").paths(samples)
     return [found[path] for path in paths]
 
 

@@ -8,14 +8,17 @@ from typing import Any
 import click
 
 from effpath.core.messages import InputError
-from effpath.core.selection import LastLayers, chosen
+from effpath.core.selection import LastLayers, Relevance, Selection, chosen
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.samples import Samples, is_stored, origin_of, read
+from effpath.extraction.live import check_stand_ins
 from effpath.paths.batch import Origin
 from effpath.sources.data import Data, load_data
 from effpath.sources.models import LoadedModel, load_model
+from effpath.walk.request import Request
 
 _OF_DATA = ("inputs", "labels", "label_map", "limit", "batch_size", "workers")
+_OF_SELECTION = ("select", "theta", "last_layers", "neurons", "rule", "synapses")
 
 
 def opened(file: Path, *kinds: str) -> Any:
@@ -25,18 +28,29 @@ def opened(file: Path, *kinds: str) -> Any:
     return content
 
 
+def _selection(select: str | None, theta: Any, last_layers: Any, **of_relevance: Any) -> Selection | None:
+    """An option of one method chooses that method."""
+    given = {name: value for name, value in of_relevance.items() if value is not None}
+    by_walk, by_relevance = select == "walk" or theta or last_layers, select == "relevance" or given
+    if by_walk and by_relevance:
+        raise InputError(
+            "--theta and --last-layers are for --select walk, and --neurons, --rule and --synapses for relevance."
+        )
+    if not by_walk:
+        return Relevance(**given) if by_relevance else None
+    return LastLayers(last_layers, chosen(theta, None)) if last_layers else chosen(theta, None)
+
+
 class Job:
     """Its keywords are the options in ``options.model_and_data``, and any of those that say what is asked."""
 
     def __init__(self, **options: Any) -> None:
         self.given = dict(options)
         self._data_options = {name: options.pop(name) for name in _OF_DATA if name in options}
-        theta, last_layers = options.pop("theta", None), options.pop("last_layers", None)
-        select = None if theta is None else chosen(theta, None)
         against = options.pop("against", None)
         #: Keywords of ``explain`` and of ``Explainer.of``.
         self.asked: dict[str, Any] = {
-            "select": LastLayers(last_layers, chosen(theta, None)) if last_layers else select,
+            "select": _selection(**{name: options.pop(name, None) for name in _OF_SELECTION}),
             "against": {None: USUAL, "none": None}.get(against, against),
             "target": options.pop("target", None),
             "positions": options.pop("positions", None),
@@ -94,6 +108,16 @@ class Job:
     def explainer(self, samples: Samples, **more: Any) -> Explainer:
         model = self.model if isinstance(samples, Data) else None
         return Explainer.of(model, samples, self._like, **self.asked | more)
+
+    def path_finder(
+        self, samples: Samples, reference: Any = None, baseline: Any = None, **more: Any
+    ) -> Explainer:
+        """For a command that finds only paths, where stand-ins are of use to relevance alone."""
+        found = self.explainer(
+            samples, reference=self.stand_ins(reference), baseline=self.stand_ins(baseline), **more
+        )
+        check_stand_ins(Request.of(select=found.select), found.baseline, found.reference)
+        return found
 
     def _whole(self, stored: Path) -> Path:
         if self._data_options.get("limit"):

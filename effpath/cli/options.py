@@ -45,6 +45,12 @@ def _numbers(_: click.Context, option: click.Parameter, text: str | None) -> tup
     return numbers
 
 
+def all_none_or_count(_: click.Context, __: click.Parameter, text: str | None) -> bool | int | None:
+    if text is None:
+        return None
+    return text == "all" if text in ("all", "none") else COUNT(text)
+
+
 def _pairs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     if not all("=" in text for text in texts):
         raise click.BadParameter("write LABEL=CLASS, as in ants=310.")
@@ -69,7 +75,7 @@ def reference(what: str) -> Decorator:
 
 
 stand_ins = _together(
-    reference("Samples whose means stand in for units.  [default: --data]"),
+    reference("Samples whose means stand in for units.  [default: for circuit and report, --data]"),
     click.option("--baseline", type=FILE_OR_FOLDER, help="A pair for each sample, whose values stand in."),
 )
 device = click.option("--device", default="cpu", show_default=True, help="Such as cuda or cuda:1.")
@@ -125,14 +131,38 @@ against = click.option(
     help="Ask why the class and not this one, the rest or the runner-up. With none, explain its logit alone.",
 )
 
-#: More keywords of ``Job``.
-method = _together(
+rule = click.option(
+    "--rule",
+    type=click.Choice(["relp", "attnlrp", "gradient"]),
+    help="The backward rule.  [default: for circuits, gradient; for relevance, by the kind of model]",
+)
+
+walk = _together(
     click.option(
         "--theta",
         type=click.FloatRange(0, 1, min_open=True),
         help="The share of each sum that its critical terms reach.  [default: 0.5]",
     ),
     click.option("--last-layers", type=COUNT, metavar="N", help="Stop after the last N weighted layers."),
+)
+
+#: More keywords of ``Job``.
+method = _together(
+    click.option(
+        "--select",
+        type=click.Choice(["walk", "relevance"]),
+        help="The paper's walk, or the neurons of largest effect, which suit transformers.  "
+        "[default: walk; explain and report choose]",
+    ),
+    walk,
+    click.option("--neurons", type=COUNT, metavar="N", help="Of a relevance path.  [default: 200]"),
+    rule,
+    click.option(
+        "--synapses",
+        metavar="N|all|none",
+        callback=all_none_or_count,
+        help="Of a relevance path: those into its N strongest neurons.  [default: none]",
+    ),
     against,
 )
 positions = click.option(
@@ -159,7 +189,7 @@ target = click.option(
 #: For the commands that compare samples' paths or circuits.
 comparing = _together(
     click.option("--circuits", is_flag=True, help="Compare effects, in place of paths."),
-    reference("With --circuits: samples whose means stand in for units.  [default: the last set]"),
+    reference("Samples whose means stand in for units.  [default: for --circuits, the last set]"),
     target,
     click.option(
         "--class",

@@ -5,71 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from effpath.analysis.faithfulness.verdict import judged
 from effpath.core.messages import InputError
 from effpath.core.selection import Selection, chosen
 from effpath.effects.circuit_data import Reference
 from effpath.explaining.explainer import USUAL, Explainer
+from effpath.explaining.explanation import Explanation
 from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels
-from effpath.explaining.scoring import class_paths_of, described, in_checkpoint, scored
-from effpath.explaining.stories import with_groups, with_stories
+from effpath.explaining.stages import Plan, Side, explained
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
 from effpath.report.content import Content
-from effpath.report.page import Page, render
-from effpath.report.write import save
 from effpath.sources.data import Data, load_data
 from effpath.sources.models import LoadedModel, load_model
-from effpath.store.files import FilePath, IfExists
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
-    """What ``explain`` gives. As a notebook cell's last line, it shows its page."""
-
-    content: Content
-    """Every result that the page shows."""
-    classes: ClassPaths | None = None
-    """The class paths. One sample has none."""
-    labelled: bool = True
-    """Without labels, each sample counted for its predicted class."""
-    progress: bool = False
-
-    @property
-    def paths(self) -> SamplePaths:
-        """Those of the samples that were scored one by one."""
-        return SamplePaths() if self.content.paths is None else self.content.paths
-
-    @property
-    def method(self) -> str | None:
-        """How the paths were chosen, and what stood in for the units."""
-        return self.content.method
-
-    @property
-    def verdict(self) -> str:
-        """Whether the explanation beat its controls when the model was really changed."""
-        return str(judged(self.content.faithfulness, self.content.deletion))
-
-    @cached_property
-    def _page(self) -> Page:
-        return render(self.content, progress=self.progress)
-
-    def save(self, file: FilePath, *, if_exists: IfExists = "error") -> None:
-        """Write the page: one HTML file that works offline. A page on many samples has its tables beside it."""
-        save(self._page, file, if_exists)
-
-    def _repr_html_(self) -> str:
-        return self._page._repr_html_()
-
-    def __repr__(self) -> str:
-        what = self.paths[0].explains if len(self.paths) == 1 else f"{len(self.paths):,} paths"
-        return f"<Explanation: {what}. {self.verdict}>"
+from effpath.store.files import FilePath
 
 
 def explain(
@@ -136,6 +89,7 @@ def explain(
             "A report scores paths alone, and this detector has a reference. Leave it out, and score the "
             "samples with it directly, or with effpath detect."
         )
+    select = select if theta is None else chosen(theta, select)
     names = [_name(data, "data"), _name(other, "other")]
     with ExitStack() as files:
         sets = [
@@ -169,33 +123,18 @@ def explain(
             target=target,
             against=against,
             usual="rest",
-            select=select if theta is None else chosen(theta, select),
+            select=select,
             task=task,
             positions=positions,
             baseline=load_more(baseline, labelled=False),
             reference=load_more(reference, labelled=False),
             progress=progress,
         )
-        explainer = asked(first)
-        found = scored(explainer, first, samples)
-        counting = classes is None and (found.samples > 1 or classes_out is not None)
-        if counting:
-            classes = class_paths_of(explainer, found, classes_out, examples=not brief)
-        content = replace(
-            content,
-            classes=None if counting and found.samples == 1 else classes,
-            paths=found.paths,
-            runner_up=found.runner_up,
-            data=described(names[0], found, counted=counting and found.samples > 1),
-        )
-        if checkpoint is not None:
-            content = replace(content, checkpoint=in_checkpoint(explainer, found, checkpoint))
-        if second is not None:
-            more = scored(asked(second), second, samples)
-            content = replace(content, other=more.paths, other_runner_up=more.runner_up)
-        if not brief:
-            content = with_stories(with_groups(content), explainer, [first, second])
-    return Explanation(content, classes, found.labelled, progress)
+        sides = [
+            Side(asked(each), each, name) for each, name in zip((first, second), names) if each is not None
+        ]
+        plan = Plan(select, samples, brief, classes_out, checkpoint)
+        return explained(content, sides, plan)
 
 
 def _as_data(model: LoadedModel | None, given: Any, **options: Any) -> Any:

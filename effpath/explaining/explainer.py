@@ -17,7 +17,7 @@ from effpath.analysis.faithfulness.measure import faithfulness
 from effpath.capture.running import evaluating
 from effpath.core.class_indices import IGNORED, whole_numbers
 from effpath.core.messages import InputError, warn
-from effpath.core.selection import Selection
+from effpath.core.selection import Relevance, Selection
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.circuits import circuits
 from effpath.effects.stand_ins import reference_of
@@ -109,7 +109,10 @@ class Explainer:
         return replace(asked, against=usual) if against is USUAL else asked
 
     def _like(self, stored: Origin, finding: bool) -> Explainer:
-        if self.select not in (None, stored.select):
+        select = self.select
+        if isinstance(select, Relevance) and select.rule is None:
+            select = replace(select, rule=getattr(stored.select, "rule", None))
+        if select not in (None, stored.select):
             raise InputError(
                 f"The stored paths have been selected already, by {stored.select}. Leave out theta= and select=."
             )
@@ -120,6 +123,12 @@ class Explainer:
         if stored.against == "chosen" and finding:
             raise InputError(
                 "The stored paths are each against a class of their own, so no others can be found like them."
+            )
+        given = "baseline" if self.baseline else "zero" if self.reference is None else "mean"
+        if finding and isinstance(stored.select, Relevance) and stored.stand_in != given:
+            wanted = {"zero": "no stand-ins", "mean": "their reference=", "baseline": "a baseline="}
+            raise InputError(
+                f"To find relevance paths like the stored ones, give {wanted[str(stored.stand_in)]}."
             )
         against = None if stored.against == "chosen" else stored.against
         return replace(
@@ -134,6 +143,11 @@ class Explainer:
     def loaded(self) -> LoadedModel:
         assert self.model is not None, "data comes with its model"
         return self.model
+
+    @property
+    def by_relevance(self) -> bool:
+        """Only then do paths have stand-ins."""
+        return isinstance(self.select, Relevance)
 
     @property
     def question(self) -> dict[str, Any]:
@@ -177,9 +191,11 @@ class Explainer:
             for found in self.bar(from_recording(samples, request), "extract", len(samples.batches)):
                 yield [SamplePaths([each]) for each in found]
             return
+        reference = self.with_means().reference if self.by_relevance else None
         with evaluating(self.loaded) as module:
-            loader = self.bar(self.answered(samples), "extract")
-            parts = Extractor(module, request, None, DEFAULT_MEMORY).over(iter(loader))
+            pairs = self._loader(self.baseline) if self.baseline and self.by_relevance else None
+            loader = iter(self.bar(self.answered(samples), "extract"))
+            parts = Extractor(module, request, None, DEFAULT_MEMORY, reference).over(loader, baseline=pairs)
         while True:
             with evaluating(self.loaded):  # the model is not held between batches
                 found = next(parts, [])
@@ -198,6 +214,8 @@ class Explainer:
         options["units"] = units or comparable_units(samples)
         if isinstance(samples, SamplePaths):
             return counted([samples], **options)
+        if self.by_relevance and self.baseline:
+            return counted((ranks[0] for ranks in self.stream(samples)), **options)
         options |= {
             "select": self.select,
             "against": self.against,
@@ -206,7 +224,8 @@ class Explainer:
         }
         if not isinstance(samples, Data):
             return _with_accuracy_checked(profile(samples, **options))
-        classes = profile(self.loaded, samples, **options)
+        reference = self.with_means().reference if self.by_relevance else None
+        classes = profile(self.loaded, samples, reference=reference, **options)
         skipped = len(samples.samples) - int(classes.seen.sum())
         if skipped and self.task == "classification":
             warn(f"{skipped:,} of {len(samples.samples):,} samples could not be read, and were left out.")
@@ -261,7 +280,7 @@ class Explainer:
             )
         alike = replace(self, against=settings.against, reference=stored.reference)
         layers = stored.layers if settings.own_layers else None
-        return alike.circuits(samples, steps=settings.steps, layers=layers, edges=False)
+        return alike.circuits(samples, steps=settings.steps, rule=settings.rule, layers=layers, edges=False)
 
     def faithfulness(self, data: Data, count: int, **options: Any) -> Faithfulness:
         """Of the circuits of so many drawn samples."""

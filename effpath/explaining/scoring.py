@@ -42,14 +42,14 @@ class Scored:
         return self.paths.batches[0].origin.task == "regression" or has_labels(self.whole)
 
 
-def scored(explainer: Explainer, samples: Samples, most: int | None) -> Scored:
+def scored(explainer: Explainer, samples: Samples, most: int | None, runner_up: bool = True) -> Scored:
     """With the runner-up's paths, where classes compete for a sample and its prediction is explained."""
-    ranks = (1, 2) if explainer.task == "classification" and explainer.target is None else None
+    ranks = (1, 2) if runner_up and explainer.task == "classification" and explainer.target is None else None
     some, rest = samples, None
     if isinstance(samples, Data):
         total = len(samples.samples)
         if (most := most or _fitting(explainer, samples, ranks)) < total:
-            note(f"Scoring {most:,} of {total:,} samples one by one. samples= sets how many.")
+            note(f"Scoring {most:,} of {total:,} samples one by one.")
             explainer, some = explainer.drawn(samples, most)
             rest = samples.without(some)
     first, *second = explainer.paths(some, ranks)
@@ -78,6 +78,7 @@ def class_paths_of(explainer: Explainer, found: Scored, out: FilePath | None, ex
     """Where the scored paths are most of what is needed, their samples do not go through the model again."""
     paths, rest, kept = found.paths, found.rest, DEFAULT_EXAMPLES if examples else 0
     own = explainer.target is not None or explainer.positions is not None or np.ndim(explainer.against) > 0
+    own |= bool(rest and explainer.by_relevance and explainer.baseline)
     explainer = replace(explainer, target=None, positions=None)
     if np.ndim(explainer.against):
         explainer = replace(explainer, against="rest")

@@ -1,12 +1,13 @@
-"""Compute a report's opposite paths, circuits, faithfulness curves, outliers and differences."""
+"""Compute a report's relevance and opposite paths, circuits, tests, outliers and differences."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.deletion import deletion_test
@@ -17,10 +18,11 @@ from effpath.analysis.groups.outliers import outliers
 from effpath.core.errors import EffpathError
 from effpath.core.messages import warn
 from effpath.core.models import Model
+from effpath.core.selection import Relevance, Selection
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.circuits import circuits
 from effpath.explaining.explainer import LABEL, Explainer
-from effpath.explaining.samples import Samples
+from effpath.explaining.samples import origin_of
 from effpath.extraction.extract import extract
 from effpath.paths.batch import STANDING_ALONE
 from effpath.paths.sample import SamplePaths
@@ -29,12 +31,11 @@ from effpath.report.content import Content
 from effpath.report.samples import rows_with_stories
 from effpath.sources.data import Data
 
-#: How many samples give the class circuits and the units' means, and how many are tested.
-_FOR_CLASSES, _FOR_MEANS, _FOR_TESTS = 64, 32, 8
+#: How many samples give the class circuits, and how many are tested.
+_FOR_CLASSES, _FOR_TESTS = 64, 8
 _SHARES = (0.001, 0.005, 0.02, 0.1)
 _MOST_POSITIONS = 2**21
 _NODES_DRAWN = 40
-#: A confident transformer is saturated, so that one gradient says little.
 _STEPS_WITH_ATTENTION = 5
 
 
@@ -57,22 +58,29 @@ class Told(NamedTuple):
 
     def opposite(self, model: Model) -> SamplePaths:
         """What spoke against each score."""
-        return extract(
-            model, self.x, select=self.paths.batches[0].origin.select, direction=-1, **self.question
-        )
+        return extract(model, self.x, select=origin_of(self.paths).select, direction=-1, **self.question)
 
-    def circuits(self, model: Model, reference: Any, steps: int = 1) -> Circuits:
-        """The circuit of each score. A report draws only a transformer's edges."""
+    def relevance(self, model: Model, select: Relevance, reference: Any) -> SamplePaths:
+        """The relevance path of each score, with what is known of its sample."""
+        found = extract(
+            model, self.x, select=select, reference=reference, baseline=self.baseline, **self.question
+        )
+        about = {name: self.paths.column(name) for name in ("label", "id", "thumbnail", "tokens")}
+        return SamplePaths(
+            replace(
+                batch, samples=batch.samples._replace(**{name: each[span] for name, each in about.items()})
+            )
+            for batch, span in found.spans()
+        ).annotate(class_names=self.paths.class_names)
+
+    def circuits(self, model: Model, reference: Any, **options: Any) -> Circuits:
+        """The circuit of each score. By default it has no edges, and shows where its units look."""
+        if "by_position" not in options:
+            options["by_position"] = _mapped(self.paths, reference)
+        options = {"edges": False} | options | self.question
+        names = self.paths.class_names
         return circuits(
-            model,
-            self.x,
-            reference=reference,
-            baseline=self.baseline,
-            steps=steps,
-            edges=_NODES_DRAWN if _has_attention(self.paths) else False,
-            by_position=_mapped(self.paths, reference),
-            class_names=self.paths.class_names,
-            **self.question,
+            model, self.x, reference=reference, baseline=self.baseline, class_names=names, **options
         )
 
 
@@ -84,62 +92,124 @@ def with_groups(content: Content) -> Content:
     return content
 
 
-def with_stories(content: Content, explainer: Explainer, sets: Sequence[Samples | None]) -> Content:
-    """Add what takes more passes of the model: for the samples whose story the page tells, and for its tests."""
-    data = sets[0]
-    if not isinstance(data, Data):
-        return content
-    model, bar = explainer.loaded, explainer.bar
-    told = [
-        batch
-        for samples, shown, rows in zip(sets, content.sets, rows_with_stories(content))
-        if isinstance(samples, Data)
-        for batch in batches_of(explainer, samples, shown.paths[rows])
-    ]
-    if explainer.reference is None and explainer.baseline is None and len(data.samples) > 1:
-        explainer = replace(explainer, reference=data.drawn(_FOR_MEANS))
-    steps = _STEPS_WITH_ATTENTION if _has_attention(content.paths) else 1
-    two_sided = explainer.against is not None or explainer.task in STANDING_ALONE
+class Stories:
+    """What takes more passes of the model: for the samples whose story the page tells, and for its tests."""
 
-    def opposite() -> SamplePaths:
-        return sum((each.opposite(model) for each in bar(told, "maps")), SamplePaths())
+    def __init__(
+        self, content: Content, explainer: Explainer, sets: Sequence[Any], relevance: Relevance | None
+    ) -> None:
+        self.explainer, self._content, self._data, self._relevance = explainer, content, sets[0], relevance
+        self._model = explainer.loaded
+        self._told = [
+            batch
+            for samples, shown, rows in zip(sets, content.sets, rows_with_stories(content))
+            if isinstance(samples, Data)
+            for batch in batches_of(explainer, samples, shown.paths[rows])
+        ]
 
-    def of_samples() -> Circuits:
-        nonlocal explainer
-        explainer = explainer.with_means()
-        return sum(
-            (each.circuits(model, explainer.reference, steps) for each in bar(told, "circuits")), Circuits([])
+    def told(self, brief: bool) -> Content:
+        content, explainer = self._content, self.explainer
+        if self._relevance and not _alike(origin_of(content.paths).select, self._relevance):
+            content = _with(content, "relevance", self._by_relevance)
+            self._relevance = content.relevance and self._relevance
+        if self._relevance:  # with the rule that was chosen
+            self._relevance = cast(Relevance, origin_of(content.relevance or content.paths).select)
+        if brief:
+            return content
+        self._two_sided = not self._relevance and (
+            explainer.against is not None or explainer.task in STANDING_ALONE
         )
-
-    def of_classes() -> ClassCircuits:
-        against = explainer.against if isinstance(explainer.against, str | None) else "rest"
-        mine = replace(explainer, target=LABEL if data.labelled else None, against=against)
-        mine, some = mine.drawn(data, _FOR_CLASSES)
-        return mine.class_circuits(some, steps=steps)
-
-    if two_sided:
-        content = _with(content, "opposite", opposite)
-    content = _with(content, "circuits", of_samples)
-    if content.circuits is None:
+        if self._two_sided:
+            content = _with(content, "opposite", self._opposite)
+        content = _with(content, "circuits", self._circuits)
+        if (
+            content.circuits is not None
+            and content.classes is not None
+            and explainer.task == "classification"
+        ):
+            content = _with(content, "class_circuits", self._class_circuits)
+        if content.circuits is not None or self._relevance:
+            tests = {"faithfulness": self._faithfulness, "deletion": self._deletion}
+            for field, test in explainer.bar(tests.items(), "tests"):
+                content = _with(content, field, test)
         return content
-    if content.classes is not None and explainer.task == "classification":
-        content = _with(content, "class_circuits", of_classes)
-    tested = _to_test(explainer, data, content.paths)
-    stand_ins: dict[str, Any] = {"baseline": tested.baseline, "reference": explainer.reference}
 
-    def of_units() -> Faithfulness:
-        found = circuits(model, tested.x, steps=steps, edges=False, **stand_ins, **tested.question)
-        return faithfulness(model, tested.x, found, shares=_SHARES, batch_size=data.batch_size, **stand_ins)
+    @property
+    def _means(self) -> Any:
+        self.explainer = self.explainer.with_means()
+        return self.explainer.reference
 
-    def of_maps() -> Trial:
-        sides = tested.opposite(model) if content.opposite is not None else None
-        return deletion_test(
-            model, tested.x, tested.paths, opposite=sides, batch_size=data.batch_size, **stand_ins
+    @property
+    def _gradients(self) -> dict[str, Any]:
+        """A confident transformer is saturated, so that one plain gradient says little."""
+        if self._relevance:
+            return {"rule": self._relevance.rule}
+        return {"steps": _STEPS_WITH_ATTENTION if _has_attention(self._content.paths) else 1}
+
+    def _each(self, title: str) -> Iterable[Told]:
+        return self.explainer.bar(self._told, title)
+
+    def _by_relevance(self) -> SamplePaths:
+        assert self._relevance
+        found = (
+            each.relevance(self._model, self._relevance, self._means) for each in self._each("relevance")
         )
+        return sum(found, SamplePaths())
 
-    for field, test in bar([("faithfulness", of_units), ("deletion", of_maps)], "tests"):
-        content = _with(content, field, test)
-    return content
+    def _opposite(self) -> SamplePaths:
+        return sum((each.opposite(self._model) for each in self._each("maps")), SamplePaths())
+
+    def _circuits(self) -> Circuits:
+        """Beside a relevance path they give only a table of heads. Else a transformer's graph is drawn from them."""
+        options = self._gradients
+        if self._relevance:
+            options["by_position"] = False
+        elif _has_attention(self._content.paths):
+            options["edges"] = _NODES_DRAWN
+        found = (each.circuits(self._model, self._means, **options) for each in self._each("circuits"))
+        return sum(found, Circuits([]))
+
+    def _class_circuits(self) -> ClassCircuits:
+        against = self.explainer.against if isinstance(self.explainer.against, str | None) else "rest"
+        explainer = replace(self.explainer, target=LABEL if self._data.labelled else None, against=against)
+        explainer, some = explainer.drawn(self._data, _FOR_CLASSES)
+        return explainer.class_circuits(some, **self._gradients)
+
+    @cached_property
+    def _tested(self) -> Told:
+        told = _to_test(self.explainer, self._data, self._content.paths)
+        if self._relevance and not _alike(
+            origin_of(told.paths).select, replace(self._relevance, synapses=False)
+        ):
+            select = replace(self._relevance, synapses=False)
+            return told._replace(paths=told.relevance(self._model, select, self._means))
+        return told
+
+    @property
+    def _test_options(self) -> dict[str, Any]:
+        return {
+            "baseline": self._tested.baseline,
+            "reference": self._means,
+            "batch_size": self._data.batch_size,
+        }
+
+    def _faithfulness(self) -> Faithfulness:
+        """Of what ranks a story's units."""
+        told = self._tested
+        if self._relevance:
+            return faithfulness(self._model, told.x, told.paths, **self._test_options)
+        found = told.circuits(self._model, self._means, by_position=False, **self._gradients)
+        return faithfulness(self._model, told.x, found, shares=_SHARES, **self._test_options)
+
+    def _deletion(self) -> Trial:
+        told = self._tested
+        opposite = told.opposite(self._model) if self._two_sided else None
+        return deletion_test(self._model, told.x, told.paths, opposite=opposite, **self._test_options)
+
+
+def _alike(found: Selection, wanted: Relevance) -> bool:
+    """Whether paths that were found serve for those that are wanted."""
+    return isinstance(found, Relevance) and bool(found.synapses or not wanted.synapses)
 
 
 def _to_test(explainer: Explainer, data: Data, known: SamplePaths) -> Told:
@@ -161,8 +231,16 @@ def _with(content: Content, field: str, compute: Callable[[], Any]) -> Content:
     try:
         return replace(content, **{field: compute()})
     except (EffpathError, ValueError) as error:
-        warn(message := f"the report has no {field.replace('_', ' ')}. {error}")
-        return replace(content, notes=[*content.notes, f"T{message[1:]}"])
+        return without(content, field, error)
+
+
+def without(content: Content, field: str, error: Exception) -> Content:
+    part = {"relevance": "relevance paths", "deletion": "deletion test", "opposite": "two-sided maps"}.get(
+        field
+    )
+    message = f"report has no {part or field.replace('_', ' ')}. {error}"
+    warn(f"the {message}")
+    return replace(content, notes=[*content.notes, f"The {message}"])
 
 
 def _has_attention(paths: SamplePaths) -> bool:

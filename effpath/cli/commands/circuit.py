@@ -8,12 +8,6 @@ from effpath.cli.command import command
 from effpath.core.messages import InputError
 
 
-def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | int | None:
-    if text is None:
-        return None
-    return text == "all" if text in ("all", "none") else options.COUNT(text)
-
-
 @command()
 @options.data("The samples: {}; or a recording with gradients.")
 @options.out("The HDF5 file to write.")
@@ -26,6 +20,7 @@ def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | in
 @click.option(
     "--steps", type=options.COUNT, metavar="N", default=1, help="Average the gradient over N points."
 )
+@options.rule
 @click.option(
     "--layer",
     "layers",
@@ -36,7 +31,7 @@ def _edges(_: click.Context, __: click.Parameter, text: str | None) -> bool | in
 @click.option(
     "--edges",
     metavar="N|all|none",
-    callback=_edges,
+    callback=options.all_none_or_count,
     help="Keep the edges among the N strongest nodes.  [default: 40; none with --layer or a recording]",
 )
 @click.option(
@@ -56,6 +51,7 @@ def circuit(
     baseline: Path | None,
     zero: bool,
     steps: int,
+    rule: str | None,
     layers: tuple[str, ...],
     edges: bool | int | None,
     checked: int | None,
@@ -79,7 +75,10 @@ def circuit(
 
     if sum(map(bool, (reference, baseline, zero))) > 1:
         raise InputError("--reference, --baseline and --zero each say what stands in for a unit. Give one.")
-    job, settings = Job(**given), dict[str, Any](steps=steps, layers=list(layers) or None)
+    job, settings = (
+        Job(**given),
+        dict[str, Any](steps=steps, rule=rule or "gradient", layers=list(layers) or None),
+    )
     samples: Any = job.data(data) if checked or baseline else job.open(data)
     means = None if zero or baseline else job.open(reference, labelled=False) if reference else samples
     explainer = job.explainer(samples, usual="rest", reference=means, baseline=job.stand_ins(baseline))

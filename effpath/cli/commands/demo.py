@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ def demo(out: Path, if_exists: Any, against: str, device: str) -> dict[str, Any]
     graphs[0].parent.mkdir(parents=True, exist_ok=True)
     checked_destinations(report, if_exists)
     with held_back([*files.values(), *graphs], if_exists) as (weights, recording, class_paths, *drafts):
+        warnings.filterwarnings("ignore", ".*near tie")  # attacks are meant to be near ties
         steps = Demonstration(place, None if against == "none" else against)
         with steps.write_files(weights, recording, class_paths, drafts) as classes:
             figures = steps.write_report(classes, report, if_exists)

@@ -20,7 +20,7 @@ from effpath.core.messages import InputError, some
 @click.option(
     "--level",
     type=click.Choice(["neuron", "channel", "layer"]),
-    help="What a path's node is.  [default: channel]",
+    help="What a path's node is.  [default: channel; for relevance paths of samples, neuron]",
 )
 @click.option(
     "--top", type=options.COUNT, metavar="N", help="Of a circuit: its N strongest nodes.  [default: 40]"
@@ -79,6 +79,7 @@ def export(
     if is_circuit:
         graph = path.top(top or options.USUAL_NODES).to_networkx(**graph_options)
     else:
-        graph = path.to_networkx(level=level or "channel", **graph_options)
+        by_neuron = isinstance(path, effpath.SamplePath) and path.layer_table.by_relevance
+        graph = path.to_networkx(level=level or ("neuron" if by_neuron else "channel"), **graph_options)
     write_graph(graph, out, if_exists, name=name)
     return {"path": name, "nodes": len(graph), "edges": graph.number_of_edges(), "file": out}

@@ -22,15 +22,20 @@ from effpath.core.messages import InputError
 )
 @options.target
 @options.positions
+@options.stand_ins
 @options.method
 @options.model_and_data
-def extract(data: Path, out: Path, if_exists: str, ranks: tuple[int, ...], **given: Any) -> dict[str, Any]:
+def extract(
+    data: Path, out: Path, if_exists: str, ranks: tuple[int, ...], reference: Any, baseline: Any, **given: Any
+) -> dict[str, Any]:
     """Write each sample's effective path to HDF5.
 
     \b
     Examples:
       effpath extract --model timm:resnet18 --data photos \\
         --against rest --out paths.h5
+      effpath extract --model hf:gpt2 --data prompts.csv --select relevance \\
+        --reference texts.csv --against rest --synapses all --out paths.h5
       effpath extract --data run.h5 --theta 0.9 --out paths.h5
     """
     from effpath.analysis.accuracy import Accuracy
@@ -49,10 +54,12 @@ def extract(data: Path, out: Path, if_exists: str, ranks: tuple[int, ...], **giv
     explained: set[int] = set()
 
     def batches() -> Iterator[Any]:
-        for found in job.explainer(samples).stream(samples, sorted(set(ranks)) or None):
+        for found in job.path_finder(samples, reference, baseline).stream(
+            samples, sorted(set(ranks)) or None
+        ):
             accuracy.add_paths(found[0])
             explained.update(found[0].column("number").tolist())
-            sizes.extend(path.size() for paths in found for path in paths)
+            sizes.extend(path.size(unit="synapse") for paths in found for path in paths)
             for batch in (batch for paths in found for batch in paths.batches):
                 doubts.note(batch)
                 yield batch

@@ -18,9 +18,19 @@ from effpath.cli.command import command
     help="What to count. Repeatable.  [default: all; for text, weight and channel]",
 )
 @options.examples
+@options.stand_ins
 @options.method
 @options.model_and_data
-def profile(data: Path, out: Path, if_exists: Any, units: Any, examples: int, **given: Any) -> dict[str, Any]:
+def profile(
+    data: Path,
+    out: Path,
+    if_exists: Any,
+    units: Any,
+    examples: int,
+    reference: Any,
+    baseline: Any,
+    **given: Any,
+) -> dict[str, Any]:
     """Count the paths of each class's correctly predicted samples.
 
     After a kill, the same command resumes. Under torchrun, the processes share the data.
@@ -35,6 +45,6 @@ def profile(data: Path, out: Path, if_exists: Any, units: Any, examples: int, **
     from effpath.cli.job import Job
 
     job = Job(**given)
-    explainer = job.explainer(samples := job.open(data))
+    explainer = job.path_finder(samples := job.open(data), reference, baseline)
     with explainer.class_paths(samples, units, examples=examples, out=out, if_exists=if_exists) as classes:
         return class_figures(classes) | {"file": out}

@@ -18,7 +18,8 @@ from effpath.core.messages import InputError
 @click.option("--paths", is_flag=True, help="Also keep each sample's path.")
 @click.option("--compress", is_flag=True, help="Compress with gzip.")
 @options.positions
-@options.method
+@options.walk
+@options.against
 @options.model_and_data
 def record(
     data: Path,

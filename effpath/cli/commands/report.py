@@ -103,5 +103,9 @@ def report(
         with found.classes:
             found.save(out, if_exists=if_exists)
             figures = class_figures(found.classes) | ({} if counted or found.labelled else {"accuracy": None})
-    scored = {"samples_scored": sample_count(found.paths), "method": found.method, "verdict": found.verdict}
+    scored = {
+        "samples_scored": sample_count(found.content.paths) if data else 0,
+        "method": found.method,
+        "verdict": found.verdict,
+    }
     return figures | scored | {"class_paths": kept, "report": out}
