@@ -122,7 +122,8 @@ def _settled_unit(unit: Unit | None, one: ClassPaths | SamplePaths, other: objec
 
 
 def _compared(first: Layers, second: Layers, unit: Unit, named: list[str] | None) -> list[str]:
-    return [name for each in named or [None] for name in compared(first, second, unit, each)]
+    asked: Sequence[str | None] = named or (None,)
+    return [name for each in asked for name in compared(first, second, unit, each)]
 
 
 def _classes_alone(classes: ClassPaths, unit: Unit, layers: list[str]) -> Comparison:

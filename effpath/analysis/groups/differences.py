@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special, stats
 
 from effpath.analysis.groups.usage import (
     CircuitUsage,
@@ -76,7 +76,7 @@ def differences(
     if not (one.samples and other.samples):
         raise ValueError("There are no samples in this group.")
     check_together(one.found, other.found, _REFUSAL, ignore=MODEL)
-    if isinstance(one, CircuitUsage):
+    if isinstance(one, CircuitUsage) and isinstance(other, CircuitUsage):
         _check_same_means(one.found.reference, other.found.reference)
     if paired:
         if any(isinstance(each, ClassPathUsage) for each in (one, other)):
@@ -108,7 +108,7 @@ def _described(one: Any, other: Any, paired: bool) -> dict[str, Any]:
     """The table's ``attrs``. It warns of groups that are too small to test."""
     sizes, mixes, notes = (one.samples, other.samples), (class_mix(one.found), class_mix(other.found)), []
     effects = one.has_effects and other.has_effects
-    least_p = 0 if effects else 2 * 0.5 ** sizes[0] if paired else _fisher(*np.array([sizes[0], 0]), *sizes)
+    least_p = 0 if effects else 2 * 0.5 ** sizes[0] if paired else 2 / special.comb(sum(sizes), sizes[0])
     if min(sizes) == 1 or least_p >= 0.05:
         notes.append(
             f"Groups of {sizes[0]:,} and {sizes[1]:,} samples are too small for a test, so a large p does not "

@@ -46,7 +46,7 @@ def compare(
     from effpath.paths.ranks import of_rank
 
     one = opened(first, "class_paths", "sample_paths")
-    two = other and opened(other, "class_paths", "sample_paths", "recording")
+    two: Any = other and opened(other, "class_paths", "sample_paths", "recording")
     if isinstance(two, effpath.Run):
         (two,) = Explainer.of(None, two, origin_of(one)).paths(two)
     one, two = (of_rank(each) if isinstance(each, effpath.SamplePaths) else each for each in (one, two))

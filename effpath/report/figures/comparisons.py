@@ -36,9 +36,14 @@ def _floor(table: Any, axis: str, **place: Any) -> dict[str, Any]:
     }
 
 
+def _short(name: str) -> str:
+    """Long names may be alike at either end."""
+    return name if len(name) <= 16 else f"{name[:8]}…{name[-7:]}"
+
+
 def pairs(found: Comparison) -> Figure:
     table = found.tables["pairs"].head(MOST_PAIRS)
-    y = style.labels([f"{a[:18]} and {b[:18]}" for a, b in zip(table["class"], table["other"])], 42)
+    y = style.labels([f"{_short(a)} and {_short(b)}" for a, b in zip(table["class"], table["other"])], 42)
     traces = [_floor(table, "x", y=y)]
     for name, differ, symbol in (("differ", True, "circle"), ("cannot be told apart", False, "circle-open")):
         rows = np.flatnonzero(table["differ"] == differ)
@@ -55,7 +60,10 @@ def pairs(found: Comparison) -> Figure:
         )
     xaxis = titled(f"Jaccard index of {found.unit}s", rangemode="tozero")
     return figure(
-        traces, xaxis=xaxis, yaxis={"type": "category", "autorange": "reversed"}, height=120 + 24 * len(y)
+        traces,
+        xaxis=xaxis,
+        yaxis={"type": "category", "autorange": "reversed", "tickfont": {"size": 11}},
+        height=120 + 24 * len(y),
     )
 
 
