@@ -162,7 +162,9 @@ def pass_of_any_task(
     raise errors[0]
 
 
-class _Patcher(SiteFinder):
+class EditingFinder(SiteFinder):
+    """Passes the output of each call that ``edits`` names through its edit."""
+
     def __init__(self, edits: Mapping[Key, Edit]) -> None:
         super().__init__({}, dict.fromkeys(edits, ""))
         self._edits = edits
@@ -280,7 +282,7 @@ class Patcher:
         by_key: dict[Key, Edit] = {}
         for site, edit in edits.items():
             by_key[site.key] = _checked(edit, site, by_key.get(site.key))
-        run = Pass(self.model, self.inputs, _Patcher(by_key), self.request)
+        run = Pass(self.model, self.inputs, EditingFinder(by_key), self.request)
         now = {site.key: site for site in run.sites}
         for site in edits:
             owners = self.layout.axes(site).owners

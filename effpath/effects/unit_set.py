@@ -160,6 +160,16 @@ def unit_table(units: Any, model: nn.Module) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["layer", "unit"])
 
 
+def unit_rows(units: Any, model: nn.Module) -> list[dict[str, Any]]:
+    """The rows of ``unit_table``, each with its ``layer`` as text and its ``unit`` under that name."""
+    table = unit_table(units, model)
+    column = next(name for name in _UNIT_COLUMNS if name in table)
+    names = {each: _layer_name(each, model) for each in set(table["layer"].tolist())}
+    return [
+        row | {"layer": names[row["layer"]], "unit": int(row[column])} for row in table.to_dict("records")
+    ]
+
+
 def _described(layers: dict[str, LayerUnits], attrs: Mapping[str, Any]) -> UnitSet:
     facts = ("task", "position", "stand_in", "reference", "fingerprint", "key", "padding")
     none = dict.fromkeys(attrs.get("layers", ()), _rows(()))

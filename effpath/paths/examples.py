@@ -24,7 +24,7 @@ MOST_BYTES = 1 << 27
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """A sample in whose path a channel or head fired strongly."""
+    """A sample on which a neuron, channel or head fired strongly."""
 
     strength: float
     """A channel's largest absolute value on the path, or the most that a head's path took from one token."""
@@ -142,10 +142,11 @@ class Examples:
         samples = batch.samples
         shape = next((each.shape for each in samples.thumbnail if each is not None and each.size), (1, 1))
         for name, layer in unit_layers(batch.layers).items():
-            self.units[name] = layer.units
-            self._keep(name, _peaks(batch, layer, self._floors(name), shape[1] / shape[0]))
+            self.offer(
+                name, layer.units, _peaks(batch, layer, self._floors(name, layer.units), shape[1] / shape[0])
+            )
         row_of = {key: row for row, key in reversed(list(enumerate(samples.key.tolist())))}
-        self._settle(lambda key: _source(batch, row_of[key]))
+        self.settle(lambda key: _source(batch, row_of[key]))
 
     @staticmethod
     def joined(parts: Iterable[Examples | None]) -> Examples | None:
@@ -155,20 +156,22 @@ class Examples:
             if part is not None and part.most:
                 whole = whole or Examples(part.most)
                 whole.most = min(whole.most, part.most)
-                whole.units |= part.units
                 for name, rows in part.rows.items():
-                    whole._keep(name, rows)
-                whole._settle(part.sources.__getitem__)
+                    whole.offer(name, part.units[name], rows)
+                whole.settle(part.sources.__getitem__)
         return whole
 
-    def _floors(self, layer: str) -> Array:
+    def _floors(self, layer: str, units: int) -> Array:
         """For each unit, the strength below which a further sample cannot be among its examples."""
-        rows, floors = self.rows.get(layer, _NO_ROWS), np.zeros(self.units[layer], np.float32)
+        rows, floors = self.rows.get(layer, _NO_ROWS), np.zeros(units, np.float32)
         last = rows.rank == self.most - 1
         floors[rows.unit[last]] = rows.strength[last]
         return floors
 
-    def _keep(self, layer: str, new: Rows) -> None:
+    def offer(self, layer: str, units: int, new: Rows) -> None:
+        """Keep those of some rows that are among their unit's strongest. Call ``settle`` afterwards."""
+        self.units[layer] = units
+        new = Rows(*(column.astype(dtype, copy=False) for column, dtype in zip(new, _DTYPES)))
         rows = Rows(*map(np.concatenate, zip(self.rows.get(layer, _NO_ROWS), new)))
         rows = rows.where(np.lexsort((rows.place, rows.key, -rows.strength, rows.unit)))
         _, sample = np.unique(rows.key, return_inverse=True)
@@ -176,7 +179,7 @@ class Examples:
         rows = rows.where(np.sort(first))  # a sample counts once, however many paths it has
         self.rows[layer] = rows.where(rows.rank < self.most)
 
-    def _settle(self, fetch: Callable[[int], ExampleSample]) -> None:
+    def settle(self, fetch: Callable[[int], ExampleSample]) -> None:
         """Hold a source for each example and no other, within ``MOST_BYTES``."""
         every = [_NO_ROWS, *self.rows.values()]
         keys, sample = np.unique(np.concatenate([rows.key for rows in every]), return_inverse=True)
@@ -230,14 +233,13 @@ def _peaks(batch: PathBatch, layer: PathUnitLayer, floors: Array, aspect: float)
     placed = np.array(
         [layer.grid == (len(each),) if each else bool(layer.grid) for each in batch.samples.tokens], bool
     )
-    columns = (
+    return Rows(
         unit[peaks],
         strength[peaks],
         batch.samples.key[row],
         np.where(placed[row], place, -1),
         layer.boxes(place, aspect),
     )
-    return Rows(*(column.astype(dtype, copy=False) for column, dtype in zip(columns, _DTYPES)))
 
 
 def _source(batch: PathBatch, row: int) -> ExampleSample:

@@ -1,0 +1,1 @@
+"""What units respond to, and which tokens they promote."""

@@ -1,0 +1,109 @@
+"""Describing units from tensors: their strongest examples and, for a model of tokens, their logit lens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from effpath.analysis.describing.descriptions import Description, Descriptions, Token
+from effpath.analysis.describing.logit_lens import Driven, LogitLens
+from effpath.analysis.describing.strongest import Strongest, Vocabulary, Wanted
+from effpath.capture.batches import InputBatch
+from effpath.effects.activation_sites import Site, SiteFinder
+from effpath.effects.passes import Pass
+from effpath.effects.patching import Patcher, pass_of_any_task
+from effpath.effects.stand_ins import Keeper
+from effpath.effects.unit_set import EVERY, UnitSet, unit_rows
+from effpath.walk.batch_splitting import check_part
+from effpath.walk.request import Request
+
+
+def described(
+    model: nn.Module,
+    units: Any,
+    batches: Iterator[InputBatch],
+    request: Request,
+    vocabulary: Vocabulary,
+    counts: tuple[int, int],
+) -> Descriptions:
+    """``counts`` are the numbers of examples and of tokens for each unit. Use it inside ``evaluating``."""
+    first = next(batches)
+    if not request.per_token:
+        request = pass_of_any_task(model, first.inputs, lambda: SiteFinder({}), request.scores)[1]
+    patcher = Patcher(model, first.inputs, request)
+    wanted = _wanted(units, patcher)
+    if not wanted:
+        raise ValueError("There is no unit to describe. A node that is a whole layer, as an MLP is, is none.")
+    names = dict.fromkeys(each.layer for each in wanted)
+    read_at = {_read_at(site, patcher).key: name for name in names for site in patcher.sites(name)}
+    strongest = Strongest(wanted, counts[0], vocabulary)
+    for batch in chain([first], batches):
+        run = Pass(model, batch.inputs, Keeper({}, read_at), request)
+        check_part(batch, run.layout.placements)
+        strongest.add(run, batch)
+        run.layout.trace.release()
+    found = [strongest.result(each) for each in wanted]
+    lenses: list[Tensor | None] = [None] * len(wanted)
+    if request.per_token and counts[1]:
+        driven = [Driven(patcher.site(each.layer), each.unit, side[2]) for each, side in zip(wanted, found)]
+        lenses = LogitLens(patcher)(driven)
+    members = (
+        Description(*each[:3], sign, examples, *(_top(lens, side, counts[1], vocabulary) for side in (1, -1)))
+        for each, (sign, examples, _), lens in zip(wanted, found, lenses)
+    )
+    return Descriptions(members, strongest.samples)
+
+
+def _wanted(units: Any, patcher: Patcher) -> list[Wanted]:
+    """Each unit once, in the order given. Its first row tells on which side and where it was found."""
+    usual, found = {site.key for site in patcher.plain.sites}, {}
+    for name, rows in UnitSet.of(units, patcher.model).layers.items():
+        if np.size(rows.unit):
+            rows.mask(patcher.axes(name).unit.size, name, patcher.site(name).kind)
+    for row in unit_rows(units, patcher.model):
+        name, unit = row["layer"], row["unit"]
+        if unit == EVERY or (name, unit) in found:
+            continue
+        site = patcher.site(name)
+        weighted = site.key in usual or site.value.step.kind not in ("activation", "product")
+        kind = "neuron" if row.get("kind") == "neuron" or not weighted else site.kind
+        sign = (
+            int(np.sign(max(row.get("value", 0), row.get("stand_in", 0), key=abs))) if "value" in row else 0
+        )
+        rectified = site.key in usual and _is_rectified(site, patcher)
+        at_start = not patcher.request.per_token and row.get("position") == 0
+        found[name, unit] = Wanted(name, kind, unit, 1 if rectified or kind == "head" else sign, at_start)
+    return list(found.values())
+
+
+def _sole_reader(site: Site, patcher: Patcher) -> Any:
+    steps = patcher.layout.trace.steps[site.value.base.step.index :]
+    readers = [s for s in steps if s.kind != "reshape" and any(v.base is site.value.base for v in s.inputs)]
+    return readers[0] if len(readers) == 1 else None
+
+
+def _read_at(site: Site, patcher: Patcher) -> Site:
+    """A batch norm may flip a weighted layer's channel, so that is read after it."""
+    after = _sole_reader(site, patcher) if site.value.base.step.weighted else None
+    if after is None or "batch_norm" not in after.op or after.output not in patcher.plain.finder.made_by:
+        return site
+    return replace(site, key=patcher.plain.finder.made_by[after.output], value=after.output)
+
+
+def _is_rectified(site: Site, patcher: Patcher) -> bool:
+    """Whether a channel's positive side is the one that counts: a batch norm or an activation reads it."""
+    after = _sole_reader(site, patcher)
+    return after is not None and (after.kind == "activation" or "batch_norm" in after.op)
+
+
+def _top(lens: Tensor | None, side: int, count: int, vocabulary: Vocabulary) -> tuple[Token, ...]:
+    if lens is None:
+        return ()
+    ids = (side * lens).topk(min(count, len(lens) // 2)).indices.tolist()
+    names = vocabulary.names if vocabulary.names and len(vocabulary.names) == len(lens) else None
+    return tuple(Token(names[each] if names else str(each), each, float(lens[each])) for each in ids)
