@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs, evaluating
-from effpath.core.errors import MismatchError, unknown_layer
+from effpath.core.errors import EffpathError, MismatchError, unknown_layer
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.circuit import Circuit
@@ -29,7 +29,9 @@ from effpath.walk.batch_splitting import parts_of
 from effpath.walk.question import one_question
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
+from effpath.walk.scores import SAY_WHICH
 
+T = TypeVar("T")
 Edit = Callable[[Tensor], Tensor]
 
 
@@ -63,7 +65,9 @@ def patch(
     own_stand_ins = baseline is None and reference is None
     if own_stand_ins:
         reference = own_means(sets, keep)
-    request = Request.of(scores=scores, task=task or _own_task(sets, positions), positions=positions)
+    request = Request.about(
+        model, x, scores=scores, task=task or _own_task(sets, positions), positions=positions
+    )
     with evaluating(model) as inner:
         names, found = [name for each in sets for name in each.layers], []
         for patcher, mine in patchers(inner, x, request, sets, shared, baseline):
@@ -114,13 +118,13 @@ def own_means(
     return sets[0].reference if sets else None
 
 
-def _own_task(sets: list[UnitSet], positions: Any) -> str:
+def _own_task(sets: list[UnitSet], positions: Any) -> str | None:
     """A mean over several tokens of a tagger has no position, and gets the scores of all."""
-    tasks = {each.task for each in sets if each.task} or {"classification"}
+    tasks = {each.task for each in sets if each.task}
     if len(tasks) > 1:
         raise MismatchError(f"The units were found for the tasks {sorted(tasks)}. Pass task=.")
     unplaced = positions is None and any(each.position is None for each in sets)
-    return "classification" if tasks == {"tokens"} and unplaced else tasks.pop()
+    return "classification" if tasks == {"tokens"} and unplaced else next(iter(tasks), None)
 
 
 def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Tensor | None:
@@ -146,20 +150,17 @@ def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Te
     return one_question(patcher.layout, replace(request, positions=found)).position
 
 
-def pass_of_any_task(
-    model: nn.Module, inputs: ModelInputs, finder: Callable[[], SiteFinder], scores: Any = None
-) -> tuple[Pass, Request]:
-    """A pass for work that explains no score, so that a model with scores for each token needs no ``task=``."""
-    errors = []
-    for task in ("classification", "tokens"):
-        request = Request.of(scores=scores, task=task)
-        run = Pass(model, inputs, finder(), request)
+def for_any_task(work: Callable[[Request], T], request: Request) -> T:
+    """For work that explains no score, so that a model with scores for each token needs no ``task=``."""
+    try:
+        return work(request)
+    except ValueError as error:
+        if request.per_token or SAY_WHICH not in str(error):
+            raise
         try:
-            if run.layout:
-                return run, request
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
+            return work(replace(request, task="tokens"))
+        except ValueError as second:
+            raise second if isinstance(second, EffpathError) else error from None
 
 
 class EditingFinder(SiteFinder):

@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -28,7 +29,7 @@ from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.circuit_data import Reference
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.passes import site_axes
-from effpath.effects.patching import own_means
+from effpath.effects.patching import for_any_task, own_means
 from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.effects.unit_set import EVERY, LayerUnits, UnitSet, is_one_set
 from effpath.trace import Step
@@ -75,7 +76,9 @@ def steer(
     if means is not None:
         with evaluating(model) as inner:
             names = list(dict.fromkeys(name for each in sets for name in each.layers))
-            means = reference_of(inner, means, names, Request.of(task=sets[0].task or "classification"))
+            request = Request.about(model, means, task=sets[0].task)
+            means = list(means) if isinstance(means, Iterator) else means
+            means = for_any_task(partial(reference_of, inner, means, names), request)
     sets = list(map(_at_all_positions, sets)) if positions == "all" else sets
     steering = _Steering(unwrap(model), sets, float(scale), means)
     with observing(steering.model, steering, parts=True):

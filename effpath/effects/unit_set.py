@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from effpath.capture.names import module_names, unwrap
 from effpath.core.errors import MismatchError
+from effpath.core.models import Model
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
 from effpath.effects.circuit_sets import ClassCircuits
@@ -91,7 +92,7 @@ class UnitSet:
     """How many pad tokens came before that input's first."""
 
     @staticmethod
-    def of(units: Any, model: nn.Module) -> UnitSet:
+    def of(units: Any, model: Model) -> UnitSet:
         """From a mapping of layer names to indices or masks, a table or its columns, a circuit or a path."""
         if isinstance(units, UnitSet):
             return units
@@ -140,7 +141,7 @@ def is_one_set(units: Any) -> bool:
     return single or not isinstance(units, Iterable)
 
 
-def unit_table(units: Any, model: nn.Module) -> pd.DataFrame:
+def unit_table(units: Any, model: Model) -> pd.DataFrame:
     """Any set of units as a data frame with a row for each. A table keeps its columns, and a circuit its order."""
     import pandas as pd
 
@@ -160,7 +161,7 @@ def unit_table(units: Any, model: nn.Module) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["layer", "unit"])
 
 
-def unit_rows(units: Any, model: nn.Module) -> list[dict[str, Any]]:
+def unit_rows(units: Any, model: Model) -> list[dict[str, Any]]:
     """The rows of ``unit_table``, each with its ``layer`` as text and its ``unit`` under that name."""
     table = unit_table(units, model)
     column = next(name for name in _UNIT_COLUMNS if name in table)
@@ -181,22 +182,22 @@ def _rows(units: Any) -> LayerUnits:
 
 
 def _has_neuron_table(path: Any) -> bool:
-    return isinstance(path, SamplePath) and hasattr(path.select, "neurons")
+    return isinstance(path, SamplePath) and path.layer_table.by_relevance
 
 
-def _of_path(path: Any, model: nn.Module) -> UnitSet:
+def _of_path(path: Any, model: Model) -> UnitSet:
     """A relevance path's neurons. Of any other path, the channels on it, but for the scores themselves."""
     if _has_neuron_table(path):
         return _of_table(path.table(), model)
     table = path.layer_table
-    names = [name for name in table.weighted if name in table.enterable][:-1]
+    names = table.weighted if table.by_relevance else [n for n in table.weighted if n in table.enterable][:-1]
     attrs = {}
     if isinstance(path, SamplePath):
         attrs = {"task": path.task, "position": path.position, "key": path.key}
     return _described({name: _rows(path.channels(name)) for name in names}, attrs)
 
 
-def _of_table(table: Any, model: nn.Module) -> UnitSet:
+def _of_table(table: Any, model: Model) -> UnitSet:
     column = next((name for name in _UNIT_COLUMNS if name in table), None)
     if column is None or "layer" not in table:
         lacking = "unit" if "layer" in table else "layer"
@@ -234,7 +235,7 @@ def _whole_numbers(column: Any, name: str, rows: int) -> Array:
     return numbers.astype(np.int64)
 
 
-def _layer_name(given: Any, model: nn.Module) -> str:
+def _layer_name(given: Any, model: Model) -> str:
     """Readers of CSV turn the names of ``nn.Sequential`` into numbers, and "0.10" is then "0.1" too."""
     if not isinstance(given, Real):
         return str(given)

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from effpath.analysis.describing.describe import described
+from effpath.analysis.describing.describe import Asked, described
 from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.describing.strongest import Vocabulary
 from effpath.capture.batches import shown
@@ -20,7 +20,6 @@ from effpath.sources.data import Data, load_data
 from effpath.sources.models import load_model
 from effpath.sources.models.loaded import LoadedModel
 from effpath.sources.models.text import is_chat
-from effpath.walk.batch_splitting import parts_of
 from effpath.walk.request import Request
 
 
@@ -59,9 +58,8 @@ def describe(
     tokenizer = tokenizer or (model.tokenizer if isinstance(model, LoadedModel) else None)
     known = (tokenizer.special_ids, tokenizer.readable) if tokenizer else ()
     with evaluating(model) as inner:
-        batches = parts_of(inner, shown(data, "describe", progress), request, batch_size)
-        vocabulary = Vocabulary(request.class_names, *known)
-        return described(inner, units, batches, request, vocabulary, (int(examples), int(tokens)))
+        vocabulary, asked = Vocabulary(request.class_names, *known), Asked(examples, tokens, batch_size)
+        return described(inner, units, shown(data, "describe", progress), request, vocabulary, asked)
 
 
 def _is_raw(data: Any) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,47 +12,59 @@ from torch import Tensor, nn
 from effpath.analysis.describing.descriptions import Description, Descriptions, Token
 from effpath.analysis.describing.logit_lens import Driven, LogitLens
 from effpath.analysis.describing.strongest import Strongest, Vocabulary, Wanted
-from effpath.capture.batches import InputBatch
-from effpath.effects.activation_sites import Site, SiteFinder
+from effpath.capture.names import module_names
+from effpath.effects.activation_sites import Site
 from effpath.effects.passes import Pass
-from effpath.effects.patching import Patcher, pass_of_any_task
+from effpath.effects.patching import Patcher, for_any_task
 from effpath.effects.stand_ins import Keeper
 from effpath.effects.unit_set import EVERY, UnitSet, unit_rows
-from effpath.walk.batch_splitting import check_part
+from effpath.walk.batch_splitting import check_batch_size, check_part, parts_of, split
 from effpath.walk.request import Request
 
 
+class Asked(NamedTuple):
+    """How much to keep for each unit, and how many samples to run at once."""
+
+    examples: int
+    tokens: int
+    batch_size: int | None
+
+
 def described(
-    model: nn.Module,
-    units: Any,
-    batches: Iterator[InputBatch],
-    request: Request,
-    vocabulary: Vocabulary,
-    counts: tuple[int, int],
+    model: nn.Module, units: Any, data: Any, request: Request, vocabulary: Vocabulary, asked: Asked
 ) -> Descriptions:
-    """``counts`` are the numbers of examples and of tokens for each unit. Use it inside ``evaluating``."""
+    """Use it inside ``evaluating``."""
+    check_batch_size(asked.batch_size)
+    batches = parts_of(model, data, request)
     first = next(batches)
-    if not request.per_token:
-        request = pass_of_any_task(model, first.inputs, lambda: SiteFinder({}), request.scores)[1]
-    patcher = Patcher(model, first.inputs, request)
+
+    def patcher_for(request: Request) -> Patcher:
+        return Patcher(model, next(split(model, first, request, asked.batch_size)).inputs, request)
+
+    patcher = for_any_task(patcher_for, request)
+    request = patcher.request
     wanted = _wanted(units, patcher)
     if not wanted:
         raise ValueError("There is no unit to describe. A node that is a whole layer, as an MLP is, is none.")
     names = dict.fromkeys(each.layer for each in wanted)
     read_at = {_read_at(site, patcher).key: name for name in names for site in patcher.sites(name)}
-    strongest = Strongest(wanted, counts[0], vocabulary)
-    for batch in chain([first], batches):
+    strongest = Strongest(wanted, asked.examples, vocabulary)
+    for batch in (
+        part for each in chain([first], batches) for part in split(model, each, request, asked.batch_size)
+    ):
         run = Pass(model, batch.inputs, Keeper({}, read_at), request)
         check_part(batch, run.layout.placements)
         strongest.add(run, batch)
         run.layout.trace.release()
     found = [strongest.result(each) for each in wanted]
     lenses: list[Tensor | None] = [None] * len(wanted)
-    if request.per_token and counts[1]:
+    if request.per_token and asked.tokens:
         driven = [Driven(patcher.site(each.layer), each.unit, side[2]) for each, side in zip(wanted, found)]
         lenses = LogitLens(patcher)(driven)
     members = (
-        Description(*each[:3], sign, examples, *(_top(lens, side, counts[1], vocabulary) for side in (1, -1)))
+        Description(
+            *each[:3], sign, examples, *(_top(lens, side, asked.tokens, vocabulary) for side in (1, -1))
+        )
         for each, (sign, examples, _), lens in zip(wanted, found, lenses)
     )
     return Descriptions(members, strongest.samples)
@@ -65,6 +76,7 @@ def _wanted(units: Any, patcher: Patcher) -> list[Wanted]:
     for name, rows in UnitSet.of(units, patcher.model).layers.items():
         if np.size(rows.unit):
             rows.mask(patcher.axes(name).unit.size, name, patcher.site(name).kind)
+    modules = set(module_names(patcher.model).values())
     for row in unit_rows(units, patcher.model):
         name, unit = row["layer"], row["unit"]
         if unit == EVERY or (name, unit) in found:
@@ -77,7 +89,9 @@ def _wanted(units: Any, patcher: Patcher) -> list[Wanted]:
         )
         rectified = site.key in usual and _is_rectified(site, patcher)
         at_start = not patcher.request.per_token and row.get("position") == 0
-        found[name, unit] = Wanted(name, kind, unit, 1 if rectified or kind == "head" else sign, at_start)
+        activation = site.value.step.kind == "activation" or name in modules
+        side = 1 if rectified or kind == "head" else sign
+        found[name, unit] = Wanted(name, kind, unit, side, at_start, activation and kind == "neuron")
     return list(found.values())
 
 

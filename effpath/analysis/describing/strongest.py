@@ -52,6 +52,8 @@ class Wanted(NamedTuple):
     """The side on which it was seen to fire, or 0."""
     at_start: bool = False
     """Whether it was found at a classifier's first token, from which the class is read."""
+    activation: bool = False
+    """Whether it is an activation's output, and not a gate's."""
 
 
 class Strongest:
@@ -156,9 +158,9 @@ class Strongest:
             for sign, side in self._sides.items()
         }
         peak = {sign: each[0].strength if each else 0 for sign, each in found.items()}
-        sign = unit.sign
-        if not sign or (sign < 0 and peak[-1] <= _DIP < peak[1]):
-            sign = 1 if peak[1] >= peak[-1] else -1
+        sign = unit.sign or (1 if peak[1] >= peak[-1] else -1)
+        if unit.activation and peak[-1] <= _DIP:
+            sign = 1
         return sign, found[sign], self._outputs.get((unit.layer, unit.unit), torch.tensor([float(sign)]))
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,22 +17,24 @@ from effpath.capture.batches import first_batch
 from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.lowering.sums import stored_order
 from effpath.capture.names import op_name
-from effpath.capture.running import evaluating
+from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import UnsupportedError, unknown_layer
+from effpath.core.models import Model, module_of
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, SiteFinder
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Reference
 from effpath.effects.passes import Pass, parameter_names
-from effpath.effects.patching import pass_of_any_task
+from effpath.effects.patching import for_any_task
 from effpath.effects.stand_ins import reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet
 from effpath.trace import Step, Value
 from effpath.trace.indexing import restride, strides_of
+from effpath.walk.request import Request
 
 
 def switch_off(
-    model: nn.Module,
+    model: Model,
     x: Any,
     units: Any,
     *,
@@ -53,12 +56,17 @@ def switch_off(
     """
     wanted = chosen_units(units, model)
     reference = held_at(wanted, reference)
+
+    def editor_for(inner: nn.Module, inputs: ModelInputs, request: Request) -> tuple[_WeightEditor, Request]:
+        finder = _Finder(parameter_names(inner))
+        return _WeightEditor(
+            Pass(inner, inputs, finder, request), finder, WeightEdits(module_of(model))
+        ), request
+
     with evaluating(model) as inner:
-        run, request = pass_of_any_task(
-            inner, first_batch(x, inner), lambda: _Finder(parameter_names(inner)), scores
+        editor, request = for_any_task(
+            partial(editor_for, inner, first_batch(x, inner)), Request.of(scores=scores)
         )
-        finder = cast(_Finder, run.finder)
-        editor = _WeightEditor(run, finder, WeightEdits(model))
         chosen = [(editor.site(name), each) for name, each in wanted.layers.items() if np.size(each.unit)]
         unusual = any(site.given_name for site, _ in chosen)
         means = reference_of(
@@ -70,10 +78,12 @@ def switch_off(
         for site, each in chosen:
             editor.switch_off(site, each, means)
     with torch.inference_mode(False):
-        return editor.edits.copy((_name(call), each) for call, read in finder.reads.items() for each in read)
+        return editor.edits.copy(
+            (_name(call), each) for call, read in editor.finder.reads.items() for each in read
+        )
 
 
-def chosen_units(units: Any, model: nn.Module) -> UnitSet:
+def chosen_units(units: Any, model: Model) -> UnitSet:
     if isinstance(units, Circuit) and units.chosen is None:
         raise ValueError("A whole circuit holds every unit. Choose some, as in circuit.top(5).")
     return UnitSet.of(units, model)
@@ -113,7 +123,7 @@ class _WeightEditor:
     """Turns units into edits of the weights that make or read them."""
 
     def __init__(self, run: Pass, finder: _Finder, edits: WeightEdits) -> None:
-        self._layout, self._finder, self._calls, self.edits = run.layout, finder, finder.calls, edits
+        self._layout, self.finder, self._calls, self.edits = run.layout, finder, finder.calls, edits
         self._trace = finder.own_tracer.trace
         self._sites = {site.value.base: site for site in run.sites if site.kind in ("channel", "head")}
         self._readers: dict[Value, list[Step]] = {step.output: [] for step in self._trace.steps}
@@ -135,8 +145,8 @@ class _WeightEditor:
         if before and before.kind == "channel" and self._later_bias(before):
             return before
         readers = [step for step, _ in self._readers_after_views(value)]
-        if value in self._finder.made_by and readers and all(map(self._is_plain_product, readers)):
-            return Site(self._finder.made_by[value], "channel", value, value.step, given_name=name)
+        if value in self.finder.made_by and readers and all(map(self._is_plain_product, readers)):
+            return Site(self.finder.made_by[value], "channel", value, value.step, given_name=name)
         writers = ", ".join(repr(site.name) for site in self._writers(values[name])) or "no weighted layer"
         raise UnsupportedError(
             f"Layer {name!r} is no weighted layer and no attention step, and not only weighted layers read it, "
@@ -258,7 +268,7 @@ class _WeightEditor:
         call = self._calls.get(readers[0]) if len(readers) == 1 and site.bias is None else None
         if call is None or op_name(call.function) != "add" or "alpha" in call.kwargs or unit.stride != 1:
             return None
-        constants = self._finder.reads[call]
+        constants = self.finder.reads[call]
         return (readers[0], constants[0]) if [each.shape for each in constants] == [(unit.size,)] else None
 
     def _bias(self, site: Site, channels: int) -> Tensor | None:
