@@ -30,7 +30,6 @@ from .effects.circuits import circuits as circuits
 from .effects.patching import patch as patch
 from .effects.steering import steer as steer
 from .explaining.describe import describe as describe
-from .explaining.explain import Explanation as Explanation
 from .explaining.explain import explain as explain
 from .explaining.explanation import Explanation as Explanation
 from .extraction.extract import extract as extract
