@@ -91,6 +91,11 @@ class OpTrace(TorchDispatchMode):
                 if self.numpy_shared.tensors:
                     self.numpy_shared.forget(tensor)
         result = function(*args, **kwargs)
+        if stand_ins:
+            tracer.log = None
+        elif tracer.log and not self.paused:
+            with hidden():
+                tracer.log.op(function, result)
         if op is None:
             return result
         with hidden():

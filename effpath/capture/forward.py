@@ -29,7 +29,7 @@ from effpath.core.structure import tensors
 from effpath.trace import Step, Value
 from effpath.trace.graph import MOVES
 
-_METADATA = frozenset(
+METADATA = frozenset(
     "shape size dim ndim dtype device numel stride is_contiguous requires_grad is_nested is_cuda len "  # noqa: SIM905
     "is_floating_point grad_fn layout".split()
 )
@@ -93,14 +93,16 @@ class Observer:
         """The model has returned."""
 
 
-_name_of = cache(op_name)
+name_of = cache(op_name)
 
 
-@cache
 def _opened(function: Any) -> Any:
     """A copy of one of torch's Python functions that does not hand itself to the mode, so its parts are seen."""
     scope = function.__globals__ | {"has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+OPENED = {each: _opened(each) for each in [F.multi_head_attention_forward]}
 
 
 class ForwardPass(TorchFunctionMode):
@@ -164,6 +166,8 @@ class ForwardPass(TorchFunctionMode):
         owner = self.open_calls[-1] if self.open_calls else None
         call = Call(self.names.take(self._paths[module]), module, owner, args, kwargs, self._named)
         self.open_calls.append(call)
+        if self.tracer.log:
+            self.tracer.log.module(module)
         self._notify("enter", call)
         if isinstance(module, nn.modules.conv._ConvNd):
             self.tracer.convolution_start = self._named
@@ -176,6 +180,8 @@ class ForwardPass(TorchFunctionMode):
         call = self.open_calls[-1]
         assert call.module is not None
         call.output, self.tracer.convolution_start = output, None
+        if self.tracer.log:
+            self.tracer.log.module(call.module, output)
         self._name_strays()
         if call.user_rule:
             with quiet():
@@ -190,12 +196,12 @@ class ForwardPass(TorchFunctionMode):
         return call.output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name_of(func)
-        if name in _METADATA:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name in METADATA:
             return func(*args, **kwargs)
-        if func is F.multi_head_attention_forward:
+        if func in OPENED:
             with self:
-                return _opened(func)(*args, **kwargs)
+                return OPENED[func](*args, **kwargs)
         with quiet():
             operands = self._operands(name, tensors(args) + tensors(kwargs) if kwargs else tensors(args))
         if not operands:
@@ -231,6 +237,7 @@ class ForwardPass(TorchFunctionMode):
         if name in _EXPORTS:
             if name != "tolist":
                 shared.share(given[0])
+                tracer.log = None
             if self._has_signal(operands):
                 tracer.exported = operands[0]
         return operands
@@ -253,6 +260,18 @@ class ForwardPass(TorchFunctionMode):
         return bool(outputs)
 
     def _run(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], neurons: bool) -> Any:
+        tracer = self.tracer
+        if not (log := tracer.log):
+            return self._lowered(function, name, args, kwargs, neurons)
+        with quiet():
+            log.begin(function, args, kwargs, tracer.value)
+        tracer.log = log if log.repeatable else None
+        result = self._lowered(function, name, args, kwargs, neurons)
+        with quiet():
+            log.end(result)
+        return result
+
+    def _lowered(self, function: Any, name: str, args: Any, kwargs: dict[str, Any], neurons: bool) -> Any:
         tracer = self.tracer
         tracer.function, tracer.function_start = name, len(tracer.trace.steps)
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
@@ -26,7 +26,7 @@ from effpath.core.interrupts import Interrupts, guarded, stack
 _TRACING = ("effpath.capture.", "torch.overrides")
 _hooked: dict[nn.Module, ModelHooks] = {}
 _hooking = threading.RLock()
-_uncompiled = ExitStack()
+_uncompiled, _uncompiling = ExitStack(), list[None]()
 
 
 @guarded
@@ -50,8 +50,22 @@ def _detach(hooks: ModelHooks, watcher: _Watcher) -> None:
         hooks.watchers.remove(watcher)
         if not hooks.watchers:
             _hooked.pop(hooks.model).remove()
-        if not _hooked:
-            _uncompiled.close()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Turn ``torch.compile`` off, whose code would skip hooks, until the last thread leaves such a block."""
+    with _hooking:
+        _uncompiling.append(None)
+        if "torch._dynamo" in sys.modules:
+            _uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
+    try:
+        yield
+    finally:
+        with _hooking:
+            _uncompiling.pop()
+            if not _uncompiling:
+                _uncompiled.close()
 
 
 @dataclass(eq=False)
@@ -83,8 +97,7 @@ class ModelHooks:
         self.watchers: list[_Watcher] = []
         self._open: _OpenPass | None = None
         self._handles = ExitStack()
-        if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
-            _uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
+        self._handles.enter_context(uncompiled())
         for module in self.paths:
             self._handles.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
             self._handles.enter_context(module.register_forward_hook(self._after, always_call=True))
@@ -152,7 +165,7 @@ class ModelHooks:
 
     def _begin(self, call: Call, observers: list[Observer], caller: FrameType) -> _OpenPass:
         with ExitStack() as undo:
-            interrupts = undo.enter_context(Interrupts(partial(_in_tracing, caller)))
+            interrupts = undo.enter_context(Interrupts(partial(in_tracing, caller)))
             undo.enter_context(calling(self.paths))
             for observer in observers:
                 observer.prepare(call)
@@ -201,7 +214,7 @@ class ModelHooks:
         return {"paths": {}, "_open": None}
 
 
-def _in_tracing(caller: FrameType) -> bool:
+def in_tracing(caller: FrameType) -> bool:
     """Whether effpath's code is running inside ``caller``, and not only the model's.
 
     Tracing switches torch's modes on and off for every op. Ctrl-C between the two halves of such a switch would

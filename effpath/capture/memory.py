@@ -6,6 +6,7 @@ Bookkeeping is by storage, since a write through one view changes every other vi
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ def place_of(tensor: Tensor) -> Place:
     return Place(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     """One storage."""
 
@@ -77,6 +78,8 @@ class Memory:
         self._blocks: dict[int, Block] = {}
         self.bytes_held = 0
         """The size of the storages of neurons that are held."""
+        self.on_hold: Callable[[Tensor, Block, Place], None] | None = None
+        self.on_write: Callable[[Block], None] | None = None
 
     def find(self, tensor: Tensor) -> Block | None:
         owner = _owner(tensor)
@@ -101,6 +104,8 @@ class Memory:
                 with torch.inference_mode(tensor.is_inference()):
                     alias = tensor.data
             block.held[place] = weakref.ref(alias)
+            if self.on_hold:
+                self.on_hold(alias, block, place)
             if block.writes and not block.counted and is_strided(tensor):
                 block.counted = True
                 self.bytes_held += tensor.untyped_storage().nbytes()
@@ -109,6 +114,8 @@ class Memory:
     def protect(self, tensor: Tensor) -> None:
         """Move whatever is held in ``tensor``'s storage to a copy."""
         if block := self.find(tensor):
+            if self.on_write:
+                self.on_write(block)
             block.copy_held()
 
     def protect_all(self) -> None:

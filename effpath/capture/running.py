@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from effpath.capture.call_log import CallLog
 from effpath.capture.forward import Observer
 from effpath.capture.hooks import observing
 from effpath.capture.inputs import ModelInputs, Shared
@@ -18,6 +19,7 @@ from effpath.capture.tracer import Tracer
 from effpath.core.inputs import all_tensors
 from effpath.core.interrupts import guarded
 from effpath.core.models import Model
+from effpath.core.structure import tensors
 
 __all__ = ["ModelInputs", "evaluating", "traced"]
 
@@ -59,14 +61,17 @@ def traced(
     window: int | None = None,
     budget: float = math.inf,
     shared: Shared = None,
+    logged: bool = False,
 ) -> tuple[Tracer, Any]:
     """Run one forward pass inside ``evaluating``. Give its tracer and the model's output.
 
-    The ``shared`` arguments count as constants.
+    The ``shared`` arguments count as constants. Of a pass that is ``logged``, a ``Tape`` can be made.
     """
     tracer = Tracer(window=window, budget=budget)
     args, kwargs = fresh = inputs.fresh_for(model)
     if shared:
         tracer.shared = all_tensors([fresh.named()[key] for key in shared])
+    if logged:
+        tracer.log = CallLog(tracer.memory, tensors(fresh))
     with observing(model, _OwnPass(tracer)):
         return tracer, model(*args, **kwargs)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from effpath.capture.call_log import CallLog
 from effpath.capture.memory import Block, Memory, place_of
 from effpath.capture.patterns import Patterns
 from effpath.trace import Step, Trace, Value
@@ -43,6 +44,8 @@ class Tracer:
         self.trace = trace or Trace()
         self.memory = Memory()
         self.patterns = Patterns()
+        self.log: CallLog | None = None
+        """What a tape needs to know of the pass, as long as one can be made."""
         self.function = ""
         """The torch function that is running, if any."""
         self.function_start = 0

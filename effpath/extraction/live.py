@@ -22,13 +22,14 @@ from effpath.core.inputs import input_tensors
 from effpath.core.selection import Relevance
 from effpath.core.structure import tensors
 from effpath.effects.stand_ins import check_one_kind, reference_of
+from effpath.extraction.known_passes import KnownPass
 from effpath.paths.batch import Origin, PathBatch, checked_annotations
 from effpath.relevance.paths import RelevancePaths
 from effpath.trace import Trace, Value
 from effpath.trace.samples import SampleLayout
 from effpath.walk.batch_splitting import ADVICE, check_batch_size, check_part, mixes, parts_of, split
 from effpath.walk.batch_walks import BatchWalks
-from effpath.walk.plan import DataReleasedError
+from effpath.walk.plan import DataReleasedError, Plan
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
 from effpath.walk.samples import find_samples
@@ -134,23 +135,30 @@ class Extractor:
 
     def _by_walk(self, part: InputBatch, first: int, budget: float) -> list[list[PathBatch]] | None:
         """The paths, or ``None`` if the part has to be cut or traced again."""
-        request, inputs = self.request, part.inputs
-        tracer, output = traced(self.model, inputs, self._window, budget, request.shared)
+        known_pass = KnownPass(self.model, part.inputs, self.request, (self._window, budget))
+        try:
+            plan = known_pass.repeat() or self._traced_plan(part.inputs, budget, known_pass)
+        except DataReleasedError:
+            self._window, plan = None, None
+        if plan is None:
+            return None
+        rows, keys = self._about(part, first, plan.placements)
+        pieces = BatchWalks(plan, rows).finish(type(self.model).__name__, self.fingerprint, keys)
+        known_pass.release(plan)
+        return pieces
+
+    def _traced_plan(self, inputs: ModelInputs, budget: float, known_pass: KnownPass) -> Plan | None:
+        """The plan of a traced pass, or ``None`` if the batch is to be cut into smaller parts."""
+        request, logged = self.request, known_pass.worth_logging
+        tracer, output = traced(self.model, inputs, self._window, budget, request.shared, logged)
         if tracer.overflowed:
             scores = scores_value(tracer, output, request.scores, request.start)
             if self._learn_limit(inputs, tracer.trace, scores, tracer.memory.bytes_held):
                 return None
             tracer, output = traced(self.model, inputs, self._window, shared=request.shared)
-        try:
-            plan = request.plan(tracer, output)
-        except DataReleasedError:
-            self._window = None
-            return None
-        rows, keys = self._about(part, first, plan.placements)
-        answers = BatchWalks(plan, rows)
-        pieces = answers.finish(type(self.model).__name__, self.fingerprint, keys)
-        tracer.trace.release()
-        return pieces
+        plan = request.plan(tracer, output)
+        known_pass.learn(tracer, plan)
+        return plan
 
     def _by_relevance(self, part: InputBatch, first: int, budget: float) -> list[list[PathBatch]] | None:
         request = self.request

@@ -84,6 +84,9 @@ class Value:
             result = operands[0] * scale + shift
         return result.to(self.dtype).to(working(self.dtype))
 
+    def forget_read(self) -> None:
+        self._read_ahead = None
+
     def dense(self) -> Tensor:
         """The whole tensor."""
         if self.data is not None:
@@ -148,7 +151,8 @@ class Trace:
     def release(self) -> None:
         """Free the tensors now. Steps and values refer to each other, and would wait for the collector."""
         for step in self.steps:
-            step.output.data, step.output._read_ahead, step.args = None, None, {}
+            step.output.data, step.args = None, {}
+            step.output.forget_read()
 
 
 def ancestors(steps: list[Step], values: Iterable[Value], followed_only: bool = True) -> list[Step]:

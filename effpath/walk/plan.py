@@ -62,18 +62,25 @@ class Plan(ScoreLayout):
         if self.stop < trace.complete_from:
             raise DataReleasedError
         leading = ancestors(trace.steps, (self.start, *(step.output for step in weighted)))
+        self.ends = [scores, *(step.output for step in trace.steps if step.weighted)]
+        """Nothing is read of a step that leads to none of these."""
         active = [step for step in leading if step.index >= self.stop]
         edge = {each.base.step for step in active for each in step.followed}
         self.steps = [s for s in leading if s.kind != "reshape" and (s.index >= self.stop or s in edge)]
 
-        self._first_logits = self._read_logits(first, index)
-        self._check_finite(trace, leading)
+        self._leading, self._first_places = leading, (first, index)
+        self.read_data()
         self.table = LayerTable(trace, self.steps, self.stop, self.placements, channels)
         self.layers = self.table.pieces[0].layers
         """The first sample's layers. Samples of unequal size differ from them in their shapes."""
         for pattern in patterns(select):
             if not any(step.name == pattern or fnmatchcase(step.name, pattern) for step in leading):
                 raise unknown_layer(pattern, (step.name for step in leading if step.name))
+
+    def read_data(self) -> None:
+        """All else in a plan follows from the steps, so it serves any pass whose tensors a tape puts in the trace."""
+        self._first_logits = self._read_logits(*self._first_places)
+        self._check_finite(self.trace, self._leading)
 
     def logits(self, position: Tensor | None = None) -> Logits:
         """The logits of each sample: for a task on tokens, those at its entry of ``position``."""

@@ -35,12 +35,13 @@ def scores_value(
         tensor = default_scores(output)
     else:
         forward = ForwardPass(tracer, {})
-        forward.start()
-        try:
-            with torch.no_grad(), forward.aside(_ASIDE):
-                tensor = scores(output)
-        finally:
-            forward.stop()
+        with torch.no_grad():
+            forward.start()
+            try:
+                with forward.aside(_ASIDE):
+                    tensor = scores(output)
+            finally:
+                forward.stop()
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         found = (
             f"a {tensor.dtype} tensor" if isinstance(tensor, Tensor) else f"of type {type(tensor).__name__}"
@@ -52,6 +53,8 @@ def scores_value(
                 "The scores do not depend on the input through torch ops in this thread, and have no path."
             )
         tracer.use(value, tensor)
+    if tracer.log:
+        tracer.log.scores = tracer.log.slots.get(id(tensor))
     return value
 
 

@@ -129,7 +129,11 @@ def concatenate(op: Op, parts: Sequence[Tensor], dim: int = 0) -> None:
 def where(op: Op, condition: Tensor, x: Any, y: Any) -> None:
     inputs = [each for each in (x, y) if op.value(each)]
     if inputs:
-        op.emit("where", inputs, condition=op.constant(condition) if op.value(x) else ~condition)
+        op.emit(
+            "where",
+            inputs,
+            condition=op.constant(condition) if op.value(x) else op.computed(Tensor.logical_not, condition),
+        )
     else:  # two constants: a step function of the condition
         rise = torch.as_tensor(x).to(op.output) - torch.as_tensor(y).to(op.output)
         op.emit("affine", [condition], scale=rise.nan_to_num(), shift=0.0, exact=False)
@@ -163,7 +167,8 @@ def any_move(op: Op, *args: Any, **kwargs: Any) -> None:
             stand_ins[i], total = numbers.to(exact).view(args[i].shape), total + args[i].numel()
         elif isinstance(args[i], Tensor):
             stand_ins[i] = torch.zeros_like(args[i], dtype=exact)
-    index = _from_numbers(op.function(*stand_ins, **kwargs))
+    steering = [each for i, each in enumerate(args) if i not in (*moved, fill)]
+    index = op.fixed(_from_numbers(op.function(*stand_ins, **kwargs)), read=(steering, kwargs))
     zero_padding = op.name == "constant_pad_nd" and not any(args[2:])
     noted: dict[str, Any] = {"pad": list(args[1]), "mode": "constant"} if zero_padding else {}
     op.emit("gather", inputs, index=index, **noted)
@@ -181,7 +186,7 @@ def pad(
     exact = torch.float32 if input.numel() < 1 << 24 else torch.float64
     numbers = torch.arange(1, input.numel() + 1, device=input.device).to(exact).view(input.shape)
     noted: dict[str, Any] = {} if value else {"pad": [int(each) for each in pad], "mode": mode}
-    op.emit("gather", [input], dense=True, index=_from_numbers(F.pad(numbers, pad, mode)), **noted)
+    op.emit("gather", [input], dense=True, index=op.fixed(_from_numbers(F.pad(numbers, pad, mode))), **noted)
 
 
 @lowers_function(torch._pack_padded_sequence, torch._pad_packed_sequence)

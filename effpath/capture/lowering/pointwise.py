@@ -1,6 +1,7 @@
 """Lowering of arithmetic, activations and norms."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ def _number(op: Op, operand: Any) -> Tensor | float:
     if not isinstance(operand, Tensor) or (operand.ndim == 0 and operand.is_cpu and not op.value(operand)):
         return float(operand)
     held = op.constant(operand)
-    return held if held.is_floating_point() else held.to(working(op.output.dtype))
+    return held if held.is_floating_point() else op.computed(Tensor.to, held, working(op.output.dtype))
 
 
 def _affine(op: Op, x: Tensor, scale: Tensor | float = 1.0, shift: Tensor | float = 0.0, **args: Any) -> None:
@@ -43,7 +44,7 @@ def add(op: Op, x: Any, y: Any, alpha: float = 1) -> None:
         return
     if right:
         x, y, a, b = y, x, b, a
-    _affine(op, x, float(a), _number(op, y) if b == 1 else _number(op, y) * b)
+    _affine(op, x, float(a), _number(op, y) if b == 1 else op.computed(operator.mul, _number(op, y), b))
 
 
 @lowers("neg")
@@ -63,8 +64,7 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
             patterns.complete_norm(right, left)
         scale = _number(op, y)
         if divide:
-            scale = torch.as_tensor(scale, dtype=working(op.output.dtype)).reciprocal()
-            scale = scale.item() if scale.ndim == 0 and scale.is_cpu else scale
+            scale = op.computed(_reciprocal, scale, working(op.output.dtype))
         _affine(op, x, scale, **({"norm": True} if right and patterns.is_spread(right) else {}))
     elif divide and not left:
         _affine(op, y, -_number(op, x) / op.constant(y) ** 2, exact=False)
@@ -74,6 +74,11 @@ def multiply(op: Op, x: Any, y: Any, rounding_mode: str | None = None) -> None:
         _affine(op, y, _number(op, x), **({"norm": True} if left and patterns.is_spread(left) else {}))
     else:
         op.emit("product", [x, y], divide=divide)
+
+
+def _reciprocal(number: Tensor | float, dtype: torch.dtype) -> Tensor | float:
+    result = torch.as_tensor(number, dtype=dtype).reciprocal()
+    return result.item() if result.ndim == 0 and result.is_cpu else result
 
 
 @lowers(
@@ -118,6 +123,7 @@ def threshold(op: Op, x: Tensor, _: float, value: float) -> None:
 def clamp(op: Op, x: Tensor, *bounds: Any) -> None:
     """A clamp at 0 switches off, as a ReLU does. Any other bound passes the path on."""
     op.only(x)
+    op.fixed((), read=bounds)
     at_zero = any(bound is not None and bool(torch.as_tensor(bound).eq(0).all()) for bound in bounds)
     relu6 = not any(isinstance(bound, Tensor) for bound in bounds) and bounds == (0, 6)
     _activation(op, x, "relu6" if relu6 else "", off=0.0 if at_zero else None)
@@ -177,12 +183,19 @@ def batch_norm(
     op: Op, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _: float, eps: float
 ) -> None:
     op.only(x)
-    dtype = working(x.dtype)
-    mean, scale = op.outputs[1:3] if training else (mean, (variance.to(dtype) + eps).rsqrt_())
+    statistics = (*op.outputs[1:3], None) if training else (mean, variance, eps)
+    _affine(op, x, *op.computed(_scale_and_shift, weight, bias, *statistics, x.ndim, working(x.dtype)))
+
+
+def _scale_and_shift(
+    weight: Any, bias: Any, mean: Tensor, spread: Tensor, eps: float | None, ndim: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """``spread`` is the variance or, with no ``eps``, one over the standard deviation."""
+    scale = spread if eps is None else (spread.to(dtype) + eps).rsqrt_()
     scale = scale.data.clone() if weight is None else scale.data * weight.data
     shift = -mean.data * scale if bias is None else torch.addcmul(bias.data, mean.data, scale, value=-1)
-    per_channel = (-1, *[1] * (x.ndim - 2))
-    _affine(op, x, scale.to(dtype).view(per_channel), shift.to(dtype).view(per_channel))
+    per_channel = (-1, *[1] * (ndim - 2))
+    return scale.to(dtype).view(per_channel), shift.to(dtype).view(per_channel)
 
 
 def _norm(op: Op, x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> None:

@@ -97,6 +97,19 @@ class Op:
         """An argument as it was before the call, for use now."""
         return self.constant(tensor) if any(tensor is each for each in self.written) else tensor
 
+    def computed(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Tensors for a step to keep, made by a function of nothing but ``args``. A tape can make them again."""
+        result = function(*args)
+        if self.tracer.log:
+            self.tracer.log.computed(function, args, result)
+        return result
+
+    def fixed(self, made: Any, read: Any = ()) -> Any:
+        """Say that the step and the tensors ``made`` for it depend on the content of those in ``read`` alone."""
+        if self.tracer.log:
+            self.tracer.log.fixed(made, read)
+        return made
+
     def only(self, tensor: Tensor) -> None:
         """Refuse the call unless ``tensor`` is its one argument with neurons."""
         if self.operands.keys() != {id(tensor)}:

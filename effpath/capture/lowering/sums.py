@@ -192,7 +192,7 @@ def running_sum(op: Op, x: Tensor, dim: int, **_: Any) -> None:
     axes = [None if axis == dim else axis for axis in range(x.ndim)]
     ones = torch.ones(size, size, dtype=torch.bool, device=x.device).tril_()
     labels = [[*range(x.ndim)], [x.ndim, dim], of_output]
-    op.emit("mix", [x], dense=True, axes=[axes], weight=ones, labels=labels, factor=1)
+    op.emit("mix", [x], dense=True, axes=[axes], weight=op.fixed(ones), labels=labels, factor=1)
 
 
 @decomposes("col2im")
@@ -270,7 +270,11 @@ def resample(op: Op, x: Tensor, *args: Any) -> None:
     settings = tuple(tuple(each) if isinstance(each, list) else each for each in args)
     axes: list[int | None] = [*range(x.ndim - dims), *[None] * dims]
     op.emit(
-        "resample", [x], dense=True, axes=[axes], matrices=_matrices(op.function, x.shape[-dims:], settings)
+        "resample",
+        [x],
+        dense=True,
+        axes=[axes],
+        matrices=op.fixed(_matrices(op.function, x.shape[-dims:], settings)),
     )
 
 
