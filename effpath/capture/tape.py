@@ -62,7 +62,8 @@ class ModelState:
         seen = {id(model)}
         for module in self.modules:
             own = vars(module)
-            parts = own["_modules"]
+            if not isinstance(parts := own.get("_modules"), dict):  # TorchScript, which the trace refuses
+                continue
             self.hooked |= bool(own["_forward_hooks"] or own["_forward_pre_hooks"])
             held = *own.values(), *parts.values(), *own["_parameters"].values(), *own["_buffers"].values()
             self.identities.append((id(type(module)), *parts, *map(id, held)))
