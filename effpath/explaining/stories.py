@@ -86,9 +86,9 @@ class Told(NamedTuple):
 
 def with_groups(content: Content) -> Content:
     if content.classes is not None:
-        content = _with(content, "outliers", lambda: outliers(content.paths))
+        content = added(content, "outliers", lambda: outliers(content.paths))
     if content.other is not None:
-        content = _with(content, "differences", lambda: differences(content.paths, content.other))
+        content = added(content, "differences", lambda: differences(content.paths, content.other))
     return content
 
 
@@ -110,7 +110,7 @@ class Stories:
     def told(self, brief: bool) -> Content:
         content, explainer = self._content, self.explainer
         if self._relevance and not _alike(origin_of(content.paths).select, self._relevance):
-            content = _with(content, "relevance", self._by_relevance)
+            content = added(content, "relevance", self._by_relevance)
             self._relevance = content.relevance and self._relevance
         if self._relevance:  # with the rule that was chosen
             self._relevance = cast(Relevance, origin_of(content.relevance or content.paths).select)
@@ -120,18 +120,18 @@ class Stories:
             explainer.against is not None or explainer.task in STANDING_ALONE
         )
         if self._two_sided:
-            content = _with(content, "opposite", self._opposite)
-        content = _with(content, "circuits", self._circuits)
+            content = added(content, "opposite", self._opposite)
+        content = added(content, "circuits", self._circuits)
         if (
             content.circuits is not None
             and content.classes is not None
             and explainer.task == "classification"
         ):
-            content = _with(content, "class_circuits", self._class_circuits)
+            content = added(content, "class_circuits", self._class_circuits)
         if content.circuits is not None or self._relevance:
             tests = {"faithfulness": self._faithfulness, "deletion": self._deletion}
             for field, test in explainer.bar(tests.items(), "tests"):
-                content = _with(content, field, test)
+                content = added(content, field, test)
         return content
 
     @property
@@ -226,7 +226,7 @@ def _to_test(explainer: Explainer, data: Data, known: SamplePaths) -> Told:
     return found[0]
 
 
-def _with(content: Content, field: str, compute: Callable[[], Any]) -> Content:
+def added(content: Content, field: str, compute: Callable[[], Any]) -> Content:
     """A model or a selection that rules out one part of the report still gets the others."""
     try:
         return replace(content, **{field: compute()})

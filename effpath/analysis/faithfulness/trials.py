@@ -121,6 +121,26 @@ class Trial:
     redraws: Sequence[Outcome] = ()
     """More random choices at ``step``, where the samples are few."""
 
+    @staticmethod
+    def joined(parts: Sequence[Trial]) -> Trial:
+        """Of the samples of several trials with the same counts. Redraws serve only at the step they were made for."""
+        first = parts[0]
+        arrays = (
+            name
+            for name in ("target", "direction", "emptied", "wrong_target")
+            if vars(first)[name] is not None
+        )
+        whole = replace(
+            first,
+            **{name: np.concatenate([getattr(each, name) for each in parts]) for name in arrays},
+            before=Outcome.joined([each.before for each in parts]),
+            rankings={
+                name: Outcome.joined([each.rankings[name] for each in parts]) for name in first.rankings
+            },
+        )
+        redraws = zip(*(each.redraws if each.step == whole.step else () for each in parts))
+        return replace(whole, redraws=list(map(Outcome.joined, redraws)))
+
     def amount(self, step: int) -> str:
         """As "10 neurons"."""
         count = self.counts[step]

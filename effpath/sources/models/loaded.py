@@ -13,6 +13,7 @@ from effpath.core.messages import InputError, cause
 from effpath.core.models import Loaded
 from effpath.paths.batch import STANDING_ALONE
 from effpath.sources.models.alignment import aligned
+from effpath.sources.models.generation import likeliest
 from effpath.sources.models.preprocessing import Preprocessed, Preprocessing
 from effpath.sources.models.text import Prompt, Tokenizer
 from effpath.walk.scores import default_scores
@@ -81,6 +82,13 @@ class LoadedModel(Loaded):
             return found[:, -1] if self.per_token else found
 
         return aligned(tokenizer.encode(prompt), tokenizer.encode(baseline), tokenizer, scores)
+
+    def generate(self, prompt: Prompt, tokens: int = 20) -> str:
+        """A language model's likeliest continuation of a text, or its answer to messages, up to so many tokens."""
+        if self.task != "next-token" or (tokenizer := self.tokenizer) is None:
+            raise InputError(f"{self.name} is no language model with a tokenizer, so it writes no text.")
+        x = tokenizer.stack([tokenizer(prompt)])
+        return tokenizer.text(likeliest(self, x, tokens)[0])
 
     def scores(self, x: Preprocessed) -> torch.Tensor:
         """[sample, class] or [sample, token, class]. A single logit stands for two rival classes."""

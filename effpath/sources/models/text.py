@@ -129,6 +129,10 @@ class Tokenizer:
         """Each token's text. A character that spans several goes to the last, and leaves the others empty."""
         return self._token_text.of_sequence(ids)
 
+    def text(self, ids: Sequence[int]) -> str:
+        """What some tokens say, with any space before them, and without special tokens."""
+        return "".join(self.readable([each for each in ids if each not in self.special_ids]))
+
     def vocabulary(self, size: int) -> tuple[str, ...]:
         """The text of each of the model's tokens, with its leading space."""
         return self._token_text.of_vocabulary(size)
