@@ -28,6 +28,7 @@ from .effects.circuit_sets import Circuits as Circuits
 from .effects.circuit_sets import ClassCircuits as ClassCircuits
 from .effects.circuits import circuits as circuits
 from .effects.patching import patch as patch
+from .effects.stand_ins import means as means
 from .effects.steering import steer as steer
 from .explaining.describe import describe as describe
 from .explaining.explain import explain as explain

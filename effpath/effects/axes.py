@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from effpath.trace.indexing import strides_of
 from effpath.trace.layout import Coordinate, sample_shape
+from effpath.trace.padding import Tokens
 
 NO_AXIS = Coordinate(1, 1)
 SAMPLE, UNIT, POSITION, FEATURE = range(4)
@@ -29,6 +31,8 @@ class Axes:
     """Where samples have unequal shares, as graphs do, ``sample`` counts rows, and this is each row's sample."""
     samples: int = 0
     """How many samples the rows belong to."""
+    tokens: Callable[[], Tokens] | None = None
+    """Finds the token at each [row, position]."""
 
     @cached_property
     def _split(self) -> tuple[list[int], list[int]]:

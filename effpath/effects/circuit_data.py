@@ -6,23 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from effpath.effects.reference import Reference
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
 
 PORTS = ("input", "query", "key", "value")
-
-
-@dataclass(frozen=True, eq=False)
-class Reference:
-    """Each unit's mean over some inputs and all positions. Pass it as ``reference=`` to spare that work."""
-
-    means: Mapping[str, Array]
-    """For each layer, [unit, feature]. A channel has one feature."""
-    samples: int
-    fingerprint: str
-
-    def __repr__(self) -> str:
-        return f"<Reference: the means of {len(self.means)} layers over {self.samples:,} samples>"
 
 
 @dataclass(frozen=True)

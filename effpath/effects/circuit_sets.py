@@ -12,8 +12,9 @@ import numpy as np
 
 from effpath.effects.averaging import means
 from effpath.effects.circuit import ESTIMATE, Circuit, Columns, checked_circuits, cosines, stacked, units_of
-from effpath.effects.circuit_data import CircuitSettings, Reference
+from effpath.effects.circuit_data import CircuitSettings
 from effpath.effects.files import read_circuits, save_circuits
+from effpath.effects.reference import Reference
 from effpath.effects.units import Units
 from effpath.kernels.jit import Array
 from effpath.paths.batch import checked_annotations, objects

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from effpath.effects.circuit_data import PORTS, CircuitData, CircuitSettings, Edges, Reference
+from effpath.effects.circuit_data import PORTS, CircuitData, CircuitSettings, Edges
+from effpath.effects.reference import GroupMeans, Reference
 from effpath.effects.units import NODE_KINDS, UnitLayer, Units
 from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
@@ -47,10 +48,13 @@ def save_circuits(
 
 def write_reference(out: Writer, reference: Reference) -> None:
     shapes = {name: each.shape for name, each in reference.means.items()}
-    out["meta"] = json_array(
-        {"shapes": shapes, "samples": reference.samples, "fingerprint": reference.fingerprint}
-    )
+    meta = {"shapes": shapes, "samples": reference.samples, "fingerprint": reference.fingerprint}
+    counts = {name: len(each.keys) for name, each in reference.groups.items()}
+    out["meta"] = json_array(meta | {"groups": counts, "by_position": reference.by_position})
     out["means"] = np.concatenate([each.reshape(-1) for each in reference.means.values()])
+    if groups := reference.groups.values():
+        out["group_keys"] = np.concatenate([each.keys for each in groups])
+        out["group_means"] = np.concatenate([each.means.reshape(-1) for each in groups])
 
 
 def _traits(circuit: CircuitData) -> tuple[Any, ...]:
@@ -93,13 +97,20 @@ def read_circuits(source: Reader) -> tuple[list[CircuitData], str, Any]:
 
 
 def read_reference(source: Reader, group: str) -> Reference:
-    meta, flat = source.json(f"{group}meta"), source.array(f"{group}means")
-    ends = np.cumsum([0, *(units * features for units, features in meta["shapes"].values())])
-    require(flat.shape == (ends[-1],), "the reference's means do not fit its layers")
-    parts = zip(meta["shapes"].items(), np.split(flat, ends[1:-1]))
-    return Reference(
-        {name: part.reshape(shape) for (name, shape), part in parts}, meta["samples"], meta["fingerprint"]
-    )
+    meta = source.json(f"{group}meta")
+
+    def arrays(name: str, shapes: dict[str, Any]) -> dict[str, Any]:
+        flat = source.array(group + name) if shapes else np.empty(0)
+        ends = np.cumsum([0, *map(np.prod, shapes.values())])
+        require(flat.shape == (ends[-1],), "the reference's means do not fit its layers")
+        return {layer: part.reshape(shapes[layer]) for layer, part in zip(shapes, np.split(flat, ends[1:-1]))}
+
+    counts = meta.get("groups", {})
+    keys = arrays("group_keys", {name: [count] for name, count in counts.items()})
+    tables = arrays("group_means", {name: [count, *meta["shapes"][name]] for name, count in counts.items()})
+    groups = {name: GroupMeans(keys[name], tables[name]) for name in counts}
+    means = arrays("means", meta["shapes"])
+    return Reference(means, meta["samples"], meta["fingerprint"], groups, meta.get("by_position", False))
 
 
 def _read_part(source: Reader, group: str, references: list[Reference]) -> list[CircuitData]:

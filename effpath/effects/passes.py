@@ -56,6 +56,10 @@ class Layout(ScoreLayout):
         Without a token axis, as in a picture, a position is its flat index. One that is a sample's only is real.
         """
         axes = self.axes(site)
+        plain = axes.owners is None and len(axes.positions) == 1
+        if plain and (known := self.padding.by_token(site.value, axes.positions[0])):
+            self.padding.warn_if_unknown(site.value)
+            return known
         index = axes.places()
         several = index.numel() > self.samples
         if several or axes.owners is not None:
@@ -130,6 +134,16 @@ class Pass:
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.finder.own_tracer.trace, self._value, self._per_token)
+
+    def take_any_scores(self) -> Pass:
+        """For work that explains no score, so that a model with scores for each token needs no ``task=``."""
+        try:
+            self.layout  # noqa: B018
+        except ValueError:
+            if len(self._value.shape) != 3:
+                raise
+            self._per_token = True
+        return self
 
     def logits(self, index: Tensor) -> Tensor:
         """The scores at ``index`` or, if a softmax or sigmoid made them, the logits behind them."""

@@ -18,10 +18,10 @@ from effpath.core.errors import EffpathError, MismatchError, unknown_layer
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuit_data import Reference
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
+from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import StandIns, check_one_kind, reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet, is_one_set
 from effpath.effects.units import Units

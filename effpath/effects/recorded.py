@@ -17,12 +17,13 @@ from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, site_of
 from effpath.effects.attribution import Attribution, matching
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuit_data import CircuitSettings, Reference
+from effpath.effects.circuit_data import CircuitSettings
 from effpath.effects.circuit_sets import Circuits
 from effpath.effects.live import CircuitJob
 from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Layout
-from effpath.effects.stand_ins import StandIns, checked_reference, means_over
+from effpath.effects.reference import Reference, means_over
+from effpath.effects.stand_ins import StandIns, checked_reference
 from effpath.recording.run import Batch, Run
 from effpath.trace import Value
 from effpath.walk.explained_score import explained_score
@@ -48,7 +49,8 @@ def from_recording(run: Run, job: CircuitJob, baseline: Any, reference: Any) -> 
         raise TypeError("For a recording, baseline= and reference= must be recordings too.")
     if isinstance(reference, Run):
         batches = ((each.layout, each.sites) for each in _batches(reference, job))
-        reference = means_over(batches, str(reference.batches[0].fingerprint) if reference.batches else "")
+        fingerprint = str(reference.batches[0].fingerprint) if reference.batches else ""
+        reference = means_over(batches, fingerprint, causal=job.request.task == "next-token")
     others, first = None if baseline is None else _batches(baseline, job), 0
     for each in _batches(run, job):
         if others is None:

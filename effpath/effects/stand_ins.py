@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
 from effpath.capture.forward import Call
-from effpath.capture.running import ModelInputs
+from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import MismatchError, NonFiniteError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.inputs import described_inputs
+from effpath.core.models import Model
 from effpath.effects.activation_sites import Key, Site, SiteFinder
-from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
+from effpath.effects.axes import Axes
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuit_data import Reference
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
-from effpath.effects.passes import Layout, Pass, chosen_sites, parameter_names
+from effpath.effects.passes import Pass, chosen_sites, parameter_names
+from effpath.effects.reference import Reference, means_over
 from effpath.recording.layer_choice import Selectors
-from effpath.trace.indexing import working
 from effpath.walk.batch_splitting import check_part, parts_of
 from effpath.walk.request import Request
 
@@ -42,12 +40,13 @@ class Keeper(SiteFinder):
 
 def input_sites(run: Pass) -> list[Site]:
     """The model's inputs of real numbers, as sites. Masks are left out."""
-    masks = {id(each) for name, each in run.inputs.kwargs.items() if "mask" in name}
     distinct = {id(each): each for each, _ in described_inputs(*run.own_inputs) if each.numel()}
     return [
         Site(("", number), "input", value, value.step, data=tensor)
         for number, (tensor, value) in enumerate(zip(distinct.values(), run.layout.trace.inputs))
-        if tensor.is_floating_point() and id(tensor) not in masks and value in run.layout.placements
+        if tensor.is_floating_point()
+        and value in run.layout.placements
+        and not any("mask" in name for name in value.step.args["arguments"])
     ]
 
 
@@ -101,11 +100,7 @@ class StandIns:
             return axes.split(found)
         if self.reference is None:
             return like.new_zeros(())
-        means = self.reference.means.get(site.name)
-        if means is None or means.shape != (axes.unit.size, axes.feature.size):
-            why = "never ran for the reference" if means is None else "has another width for the reference"
-            raise MismatchError(f"Layer {site.name!r} {why}, so it has no mean. Give more or other inputs.")
-        return axes.spread(torch.as_tensor(means).to(like.device, working(like.dtype)), UNIT, FEATURE)
+        return self.reference.at(site.name, axes, like)
 
 
 def first_non_finite(run: Pass) -> str:
@@ -130,17 +125,54 @@ def check_one_kind(baseline: Any, reference: Any) -> None:
         raise ValueError("Pass baseline= or reference=, not both: each gives the units their stand-ins.")
 
 
+def means(
+    model: Model,
+    data: Any,
+    *,
+    by_position: bool = False,
+    layers: Selectors | None = None,
+    scores: Callable[[Any], Tensor] | None = None,
+    task: str | None = None,
+    batch_size: int | None = None,
+    shared: Any = None,
+) -> Reference:
+    """The mean of each channel, head and neuron over ``data``: the stand-ins of mean ablation, for ``reference=``.
+
+    Padding does not count. Attention sinks get means of their own: a causal language model's first token, and a
+    class token or marker whose activations are massive.
+
+    Args:
+        data: A batch or a loader, as for ``extract``.
+        by_position: Take a mean at each position, for prompts of one template or pictures of one size.
+        layers, scores, task, batch_size, shared: As for ``circuits``.
+    """
+    if data is None or isinstance(data, Reference):
+        raise TypeError(f"means takes inputs of the model, not {data!r}.")
+    request = Request.about(model, data, scores=scores, task=task, shared=shared)
+    layers = layers if isinstance(layers, str | type | nn.Module | None) else list(layers)
+    with evaluating(model) as inner:
+        return cast(Reference, reference_of(inner, data, layers, request, batch_size, by_position))
+
+
 def reference_of(
-    model: nn.Module, data: Any, layers: Selectors | None, request: Request, batch_size: int | None = None
+    model: nn.Module,
+    data: Any,
+    layers: Selectors | None,
+    request: Request,
+    batch_size: int | None = None,
+    by_position: bool = False,
 ) -> Reference | None:
-    """Each unit's mean over ``data``, a batch or a loader, and over all positions that are not padding."""
+    """What ``reference=`` was given, as means. Use it inside ``evaluating``."""
     if data is None:
         return None
     if isinstance(data, Reference):
         return checked_reference(data, model_fingerprint(model))
     runs = _reference_passes(model, data, layers, request, batch_size)
     batches = ((run.layout, [*input_sites(run), *run.sites, *run.finder.neurons]) for run in runs)
-    return means_over(batches, model_fingerprint(model))
+    causal = request.task == "next-token" or any(
+        getattr(m, "is_causal", None) is True for m in model.modules()
+    )
+    return means_over(batches, model_fingerprint(model), causal=causal, by_position=by_position)
 
 
 def checked_reference(reference: Reference, fingerprint: str) -> Reference:
@@ -149,35 +181,6 @@ def checked_reference(reference: Reference, fingerprint: str) -> Reference:
             "The reference holds the means of a model with other weights. Pass its inputs again."
         )
     return reference
-
-
-def means_over(batches: Iterable[tuple[Layout, list[Site]]], fingerprint: str) -> Reference:
-    """From each batch's layout, and its sites with their values."""
-    sums: dict[str, Any] = defaultdict(float)
-    counts: dict[str, float] = defaultdict(float)
-    samples = 0
-    for layout, sites in batches:
-        samples += layout.samples
-        for site in sites:
-            if site.data is not None and site.value in layout.placements:
-                total, count = _summed(site.data, layout.axes(site), layout.tokens(site).real)
-                if not total.isfinite().all():
-                    raise NonFiniteError(f"The reference gives NaN or infinity, first in {site.described}.")
-                if (
-                    getattr(sums[site.name], "shape", total.shape) == total.shape
-                ):  # an input's length may vary
-                    sums[site.name], counts[site.name] = sums[site.name] + total, counts[site.name] + count
-            site.data = None
-    if not samples:
-        raise ValueError("The reference is empty: it has no batch.")
-    return Reference({name: (sums[name] / counts[name]).numpy() for name in sums}, samples, fingerprint)
-
-
-def _summed(data: Tensor, axes: Axes, real: Tensor) -> tuple[Tensor, float]:
-    data = axes.split(data.to(working(data.dtype))).where(
-        axes.spread(real.to(data.device), SAMPLE, POSITION), 0
-    )
-    return axes.total(data, UNIT, FEATURE).cpu().double(), int(real.sum())
 
 
 def _reference_passes(
@@ -190,7 +193,7 @@ def _reference_passes(
         chosen = None if layers is None else chosen_sites(model, inputs, layers, request)
         keeper = Keeper(parameters, chosen)
         keeper.finds_neurons = layers is None
-        return Pass(model, inputs, keeper, request)
+        return Pass(model, inputs, keeper, request).take_any_scores()
 
     if batch_size is None and isinstance(data, Tensor) and data.ndim > 1 and len(data) > 8:
         try:

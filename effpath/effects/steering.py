@@ -26,10 +26,10 @@ from effpath.core.models import Model
 from effpath.core.structure import map_tensors, tensors
 from effpath.effects.activation_sites import Site, attention_axes
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
-from effpath.effects.circuit_data import Reference
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.passes import site_axes
 from effpath.effects.patching import for_any_task, own_means
+from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.effects.unit_set import EVERY, LayerUnits, UnitSet, is_one_set
 from effpath.trace import Step

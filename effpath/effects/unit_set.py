@@ -15,8 +15,8 @@ from effpath.capture.names import module_names, unwrap
 from effpath.core.errors import MismatchError
 from effpath.core.models import Model
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuit_data import Reference
 from effpath.effects.circuit_sets import ClassCircuits
+from effpath.effects.reference import Reference
 from effpath.kernels.jit import Array
 from effpath.paths.base import Path
 from effpath.paths.classes import ClassPaths

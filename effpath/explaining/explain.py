@@ -11,7 +11,7 @@ from typing import Any
 
 from effpath.core.messages import InputError
 from effpath.core.selection import Selection, chosen
-from effpath.effects.circuit_data import Reference
+from effpath.effects.reference import Reference
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.explanation import Explanation
 from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels

@@ -128,7 +128,7 @@ def profile(
         with evaluating(model) as inner:  # type: ignore[arg-type]
             extractor = Extractor(inner, request, None, memory, reference)
             parts.check_settings(extractor.fingerprint, request.select)
-            means = extractor.reference.means.values() if extractor.reference else ()
+            means = extractor.reference.arrays() if extractor.reference else ()
             stand_ins = [content_digest(list(map(torch.from_numpy, means))).hex()] if means else []
             # A collate function gives None for a batch of which no sample could be read.
             items = (item for item in bar(processes.share(_as_loader(loader, inner))) if item is not None)

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from effpath.capture.batches import InputBatch
 from effpath.core.errors import UnsupportedError
 from effpath.core.selection import Relevance
-from effpath.effects.circuit_data import Reference
 from effpath.effects.gradient_passes import NO_GRADIENT, GradientPasses
 from effpath.effects.passes import parameter_names
+from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import StandIns, input_sites
 from effpath.paths.batch import LayerPaths, Origin, PathBatch, SampleFacts
 from effpath.paths.layers import Layers

@@ -63,6 +63,7 @@ class Padding:
         self._sequences: list[_Sequence] = []
         self._inputs: dict[Value, TokenAxis] = {}
         self._doubtful: list[str] = []
+        self._by_token: dict[bytes, Tokens] = {}
         masks, inputs = {}, []
         for value in () if samples.listed else trace.inputs:
             names = value.step.args.get("arguments") or [""]
@@ -129,7 +130,7 @@ class Padding:
 
     @cached_property
     def _axes(self) -> dict[Value, TokenAxis]:
-        return token_axes(self._steps, self._inputs) if self._inputs else {}
+        return token_axes(self._steps, self._inputs, self._samples) if self._inputs else {}
 
     @cached_property
     def _table(self) -> Tokens:
@@ -153,6 +154,18 @@ class Padding:
             earlier = self._table.real[:, numbers].logical_and(~added).cumsum(1)[sample, place]
             found = found._replace(order=torch.where(added[place], earlier, found.order) + before)
         return found
+
+    def has_tokens(self, value: Value) -> bool:
+        return value in self._axes
+
+    def by_token(self, value: Value, count: int) -> Tokens | None:
+        """[sample, token], if a value has ``count`` of the inputs' own tokens. Most layers share these."""
+        axis = self._axes.get(value)
+        if axis is None or len(axis.tokens) != count or ADDED in axis.tokens:
+            return None
+        if (key := axis.tokens.tobytes()) not in self._by_token:
+            self._by_token[key] = Tokens(*(each[:, axis.tokens] for each in self._table))
+        return self._by_token[key]
 
     def cached(self, value: Value) -> int:
         """How many tokens of a key-value cache come before those of a value."""

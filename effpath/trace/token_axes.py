@@ -16,7 +16,7 @@ import torch
 from effpath.trace.graph import Step, Value
 from effpath.trace.indexing import strides_of
 from effpath.trace.layout import Coordinate, axis_coordinate, axis_holding, carried
-from effpath.trace.samples import moved_owners
+from effpath.trace.samples import SampleLayout, moved_owners
 
 ADDED, FILLER = -1, -2
 """A token that the model adds, as a soft prompt is, and a position with which it only fills up the end."""
@@ -38,11 +38,14 @@ class TokenAxis(NamedTuple):
         return self.stride == other.stride and np.array_equal(self.tokens, other.tokens)
 
 
-def token_axes(steps: list[Step], inputs: Mapping[Value, TokenAxis]) -> dict[Value, TokenAxis]:
+def token_axes(
+    steps: list[Step], inputs: Mapping[Value, TokenAxis], samples: SampleLayout
+) -> dict[Value, TokenAxis]:
     """The token axis of each value that has one."""
     axes, single = dict(inputs), not all(map(_is_long, inputs.values()))
     for step in steps:
-        found = _forward(step, axes)
+        if (found := _forward(step, axes)) and _is_long(found) and _is_picked(step, found, samples):
+            continue
         grows = not step.weighted and all(each.size < step.output.size for each in step.inputs)
         if found and (
             _is_long(found) or single or not grows
@@ -56,8 +59,9 @@ def token_axes(steps: list[Step], inputs: Mapping[Value, TokenAxis]) -> dict[Val
     latest: dict[Value, TokenAxis] = {}
     for step in steps:  # with no residual stream to go by, a step is taken to keep its operand's tokens
         before = next((latest[each] for each in step.inputs if each in latest), None)
-        if before and step.output not in axes and (found := _forward(step, axes) or _by_length(step, before)):
-            axes[step.output] = found
+        unknown = before and step.output not in axes and step.kind not in _BY_INDEX
+        if before and unknown and _is_long(found := _forward(step, axes) or _by_length(step, before)):
+            axes[step.output] = found  # type: ignore[assignment]
         if found := own if _is_long(own := axes.get(step.output)) else before:
             latest[step.output] = found
     return axes
@@ -65,6 +69,11 @@ def token_axes(steps: list[Step], inputs: Mapping[Value, TokenAxis]) -> dict[Val
 
 def _is_long(axis: TokenAxis | None) -> bool:
     return axis is not None and len(axis.tokens) > 1
+
+
+def _is_picked(step: Step, axis: TokenAxis, samples: SampleLayout) -> bool:
+    """Whether it is one token of each sample, as in ``x[range(n), last]``, and so no axis of tokens."""
+    return step.kind == "gather" and samples.strided.get(step.output) == axis.coordinate
 
 
 def _overwrites(step: Step) -> bool:
@@ -87,7 +96,11 @@ def _forward(step: Step, axes: Mapping[Value, TokenAxis]) -> TokenAxis | None:
         return moved[0] or _viewed(step, long[0][1])
     if step.kind in ("gather", "concatenate") and not (moved and all(m and m.same(moved[0]) for m in moved)):  # type: ignore[arg-type]
         return _by_elements(step, axes)
-    return min(filter(None, moved), key=lambda each: len(each.tokens), default=None)
+    return min(filter(None, moved), key=_poorness, default=None) if len(moved) > 1 else moved[0]
+
+
+def _poorness(axis: TokenAxis) -> tuple[int, int]:
+    return -len(set(axis.tokens.tolist())), len(axis.tokens)
 
 
 def _carried(step: Step, operand: int, axis: TokenAxis) -> TokenAxis | None:
@@ -171,6 +184,6 @@ def _by_elements(step: Step, axes: Mapping[Value, TokenAxis]) -> TokenAxis | Non
 def _by_length(step: Step, axis: TokenAxis) -> TokenAxis | None:
     shape = step.output.shape
     fitting = [a for a, size in enumerate(shape[:-1]) if size == len(axis.tokens)]
-    if step.kind not in _REMAKING or step.kind in _BY_INDEX or not fitting:
+    if step.kind not in _REMAKING or not fitting:
         return None
     return TokenAxis(strides_of(shape)[fitting[-1]], axis.tokens)

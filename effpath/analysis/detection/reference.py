@@ -35,9 +35,9 @@ from effpath.capture.batches import InputBatch, batches_of
 from effpath.capture.inputs import ModelInputs
 from effpath.core.class_indices import class_indices, whole_numbers
 from effpath.core.errors import MismatchError
-from effpath.effects.circuit_data import Reference
 from effpath.effects.circuit_sets import Circuits
 from effpath.effects.circuits import circuits
+from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import reference_of
 from effpath.walk.request import Request
 

@@ -23,9 +23,9 @@ from effpath.core.models import Model, module_of
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, SiteFinder
 from effpath.effects.circuit import Circuit
-from effpath.effects.circuit_data import Reference
 from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.patching import for_any_task
+from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet
 from effpath.trace import Step, Value

@@ -21,7 +21,7 @@ from effpath.analysis.groups.usage import (
     usage,
 )
 from effpath.core.errors import MismatchError
-from effpath.effects.circuit_data import Reference
+from effpath.effects.reference import Reference
 from effpath.kernels.jit import Array
 from effpath.paths.class_path import ClassPath
 from effpath.paths.together import MODEL, check_pairs, check_together
