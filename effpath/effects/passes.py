@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -71,7 +73,10 @@ class Layout(ScoreLayout):
 
     def axes(self, site: Site) -> Axes:
         if site not in self._axes:
-            self._axes[site] = site_axes(site, self.placements, self._channels)
+            tokens = partial(
+                Layout.tokens, weakref.proxy(self), site
+            )  # a cycle would keep the sites' tensors
+            self._axes[site] = replace(site_axes(site, self.placements, self._channels), tokens=tokens)
         return self._axes[site]
 
 

@@ -25,7 +25,7 @@ from effpath.core.interrupts import guarded
 from effpath.core.models import Model
 from effpath.core.structure import map_tensors, tensors
 from effpath.effects.activation_sites import Site, attention_axes
-from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT, Axes
+from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.passes import site_axes
 from effpath.effects.patching import for_any_task, own_means
@@ -34,6 +34,7 @@ from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.effects.unit_set import EVERY, LayerUnits, UnitSet, is_one_set
 from effpath.trace import Step
 from effpath.trace.layout import channel_coordinates
+from effpath.trace.padding import Tokens
 from effpath.walk.request import Request
 from effpath.walk.samples import recorded_samples
 
@@ -243,9 +244,12 @@ class _Steering(Observer):
         where = axes.spread(chosen, SAMPLE, UNIT, POSITION)
         if self._means is None:
             return where, axes.spread(stand_ins, SAMPLE, UNIT, POSITION)
-        if name not in self._means.means:
-            raise MismatchError(f"Layer {name!r} never ran for the reference, so it has no mean.")
-        return where, axes.spread(torch.as_tensor(self._means.means[name]), UNIT, FEATURE)
+        if axes.owners is None and tokens.cached is not None:
+            order = torch.arange(first, first + length) - torch.tensor(pads or [0] * rows)[:, None]
+            groups = self._means.groups.get(name)
+            known = order < (len(groups.keys) if groups else 0)  # tokens beyond a template get the plain mean
+            axes = replace(axes, tokens=partial(Tokens, known, order, order, torch.full_like(order, -1)))
+        return where, self._means.at(name, axes, stand_ins)
 
     def _window(self, units: UnitSet, name: str, padding: int | None, first: int, length: int) -> LayerUnits:
         """The rows that fall among this call's tokens, with their positions counted from there."""

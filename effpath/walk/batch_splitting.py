@@ -133,8 +133,9 @@ def _tried(model: nn.Module, pair: ModelInputs, request: Request, shared: Shared
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         raise _DoesNotRun from error
     scores = scores_value(tracer, output, request.scores, request.start)
+    per_token = request.per_token or (len(scores.shape) == 3 and scores.shape[2] > 1)  # means need no task
     try:
-        layout = find_samples(tracer.trace, scores, request.start is not None, request.per_token)
+        layout = find_samples(tracer.trace, scores, request.start is not None, per_token)
     except UnsupportedError:
         return None
     return layout if layout.count == 2 and not mixes(tracer.trace, scores, layout) else None
