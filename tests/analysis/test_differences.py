@@ -126,6 +126,7 @@ def test_heads():
 def test_refusals(model, groups):
     paths, found = paths_of(model, groups[1]), circuits_of(model, groups[1])
     counted, wider = effpath.ClassPaths.from_paths(paths), nn.Sequential(nn.Linear(6, 7), nn.Linear(7, 3))
+    means = [effpath.means(model, groups[1], by_position=each) for each in (True, False)]
     for first, second, options, error, words in (
         (paths, found, {}, TypeError, "two of a kind"),
         (paths, paths[:0], {}, ValueError, "no samples"),
@@ -150,6 +151,12 @@ def test_refusals(model, groups):
         (found, effpath.circuits(model, groups[1], against=None), {}, MismatchError, "contrast"),
         (paths + effpath.extract(model, groups[1]), paths, {}, MismatchError, "one group"),
         (*(effpath.circuits(model, x, reference=x) for x in groups), {}, MismatchError, "means of different"),
+        (
+            *(effpath.circuits(model, groups[1], reference=each) for each in means),
+            {},
+            MismatchError,
+            "by position",
+        ),
         (paths[:-1], paths[1:], {"paired": True}, MismatchError, "ids 0 and 1"),
     ):
         with pytest.raises(error, match=words):

@@ -93,9 +93,11 @@ def differences(
 
 def _check_same_means(mine: Reference | None, theirs: Reference | None) -> None:
     """Each group's own means would hide what all its samples have in common. Two checkpoints have their own."""
-    if mine is None or theirs is None or mine.fingerprint != theirs.fingerprint:
+    if mine is None or theirs is None:
         return
-    for layer in mine.means.keys() & theirs.means.keys():
+    if mine.by_position != theirs.by_position:
+        raise MismatchError(f"{_REFUSAL}. The stand-ins of only one are means by position.")
+    for layer in mine.means.keys() & theirs.means.keys() if mine.fingerprint == theirs.fingerprint else ():
         a, b = mine.means[layer], theirs.means[layer]
         if a.shape != b.shape or np.abs(a - b).max(initial=0) > 0.01 * np.abs(a).max(initial=0):
             raise MismatchError(
