@@ -42,11 +42,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     parser.add_argument("--language-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--against", default=" Rome")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     given = parser.parse_args()
     results, rows = Results(given.out, "benchmark_waiting"), {}
-    reviews = [f"{subject} {verdict}" for verdict, subject in itertools.product(VERDICTS, SUBJECTS)][:64]
+    pairs = itertools.product(VERDICTS, (*SUBJECTS, "The play", "Our hotel by the sea"))
+    reviews = [f"{subject} {verdict}" for verdict, subject in pairs][:64]
     with tempfile.TemporaryDirectory(dir=given.out) as folder:
         (data := Path(folder, "reviews.csv")).write_text(
             "".join(f'"{each}"\n' for each in ["text", *reviews])
@@ -58,7 +60,7 @@ def main() -> None:
             ),
             "`effpath explain`, one prompt": (
                 ["AutoModelForCausalLM", given.language_model, PROMPT],
-                ["explain", "--model", f"hf:{given.language_model}", PROMPT, "--against", " Rome"],
+                ["explain", "--model", f"hf:{given.language_model}", PROMPT, "--against", given.against],
             ),
         }
         page = ["--out", Path(folder, "page.html"), "--force"]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from effpath.cli.lists import comparable
 from effpath.core.messages import InputError, some
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits
@@ -20,14 +21,14 @@ def one_class(file: Path, classes: Any, wanted: str | None) -> tuple[str, Any]:
     counted = [name for key, name in zip(keys, names) if classes[key].samples]
     if wanted is None:
         raise InputError(f"{file} holds classes. Choose one with --class alone: {some(counted)}.")
-    by_key = wanted not in names and wanted.isdecimal() and int(wanted) in keys
-    index = (
-        keys.index(int(wanted))
-        if by_key
-        else names.index(wanted)
-        if wanted in names
-        else find_class(wanted, names)
-    )
+    if names.count(wanted) == 1:
+        index = names.index(wanted)
+    elif not (number := wanted.removeprefix("#")).isdecimal():
+        index = find_class(wanted, names)
+    elif int(number) in keys:  # a file may hold only some of the classes
+        index = keys.index(int(number))
+    else:
+        raise InputError(f"{file} has no class {wanted}. It has {some(counted)}.")
     if not classes[keys[index]].samples:
         raise InputError(
             f"No sample was counted for class {names[index]!r}. These have one: {some(counted)}."
@@ -53,11 +54,14 @@ def one_sample(
     file: Path, found: Any, wanted: str | None, group: str | None, position: int | None
 ) -> tuple[str, Any]:
     """The id and the path or circuit of a sample. One with several is narrowed by class or position."""
-    ids = list(dict.fromkeys(str(each.id) for each in found))
-    name = ids[0] if wanted is None and len(ids) == 1 else wanted
-    if name is None or name not in ids:
-        raise InputError(f"{file} holds samples. Choose one with --sample: {some(ids)}.")
-    every = [each for each in found if str(each.id) == name]
+    ids = comparable(found.ids)
+    distinct = list(dict.fromkeys(ids))
+    name = comparable([wanted])[0] if wanted is not None else distinct[0] if len(distinct) == 1 else None
+    if name is None or name not in distinct:
+        raise InputError(f"{file} holds samples. Choose one with --sample: {some(distinct)}.")
+    every = [each for each, its_id in zip(found, ids) if its_id == name]
+    if len({each.key for each in every}) > 1:
+        raise InputError(f"Several samples in {file} have the id {name!r}. Give each its own.")
     target = group and class_index(group, found.class_names or ())
     left = [each for each in every if target in (None, each.target) and position in (None, each.position)]
     if len({(each.target, each.position) for each in left}) != 1:

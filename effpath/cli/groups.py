@@ -1,6 +1,5 @@
 """Turns the options of ``differences`` and ``outliers`` into groups of paths or circuits."""
 
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from effpath.cli.job import Job, opened
-from effpath.cli.lists import listed_ids
+from effpath.cli.lists import comparable, listed_ids
 from effpath.core.messages import InputError, some, warn
 from effpath.effects.circuit_sets import Circuits
+from effpath.explaining.explainer import USUAL
 from effpath.explaining.samples import is_stored, kind_of, with_any_labels
 from effpath.paths.ranks import of_rank
 from effpath.paths.sample import SamplePaths
@@ -31,10 +31,13 @@ def explained(job: Job, paths: list[Path], circuits: bool, reference: Path | Non
         raise InputError("Stored paths and circuits have their stand-ins already. Leave out --reference.")
     if job.asked["select"] and (circuits or isinstance(first, Circuits)):
         raise InputError("Circuits select no path. Leave out --select and its options.")
-    if found.keys() == set(paths) and any(job.given[name] is not None for name in ("target", "against")):
-        raise InputError(
-            "Stored paths and circuits explain their classes already. Leave out --target and --against."
-        )
+    if found.keys() == set(paths) and job.asked["target"] is not None:
+        raise InputError("Stored paths and circuits explain their classes already. Leave out --target.")
+    if isinstance(first, Circuits) and (against := job.asked["against"]) is not USUAL:
+        if against not in (None, "rest", "runner-up"):
+            against = class_index(against, first.class_names or ())
+        if against != first.settings.against:
+            raise InputError("The stored circuits have another contrast, and say which. Leave out --against.")
     if isinstance(first, SamplePaths):
         job.follow(first)
         job.explainer(first)  # refuses options that say otherwise
@@ -69,7 +72,7 @@ def split(found: Explained, by: str) -> list[Explained]:
     """The wrongly predicted, or those whose ids a file lists; and the others."""
     unknown = []
     if by != "wrong":
-        ids, listed = _comparable(found.ids), _comparable(listed_ids(Path(by)))
+        ids, listed = comparable(found.ids), comparable(listed_ids(Path(by)))
         first, unknown = np.isin(ids, listed), np.setdiff1d(listed, ids).tolist()
     elif (found.labels < 0).any():
         raise InputError(
@@ -88,11 +91,6 @@ def split(found: Explained, by: str) -> list[Explained]:
             f"{by} lists ids that no sample has: {some(unknown)}. The samples' are like {some(found.ids, 3)}."
         )
     return [found[first], found[~first]]
-
-
-def _comparable(ids: Sequence[Any]) -> list[str]:
-    """macOS stores the accents in file names apart from their letters."""
-    return [unicodedata.normalize("NFC", str(each)) for each in ids]
 
 
 def _stored(path: Path) -> Explained | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from effpath.core.messages import InputError
+from effpath.core.messages import InputError, warn
 from effpath.core.selection import LastLayers, Relevance, Selection, chosen
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.samples import Samples, is_stored, origin_of, read
@@ -93,6 +93,8 @@ class Job:
             raise InputError(f"{path} is one of effpath's own files. Give the samples to run the model on.")
         data = load_data(path, self.model, labelled=labelled, order=self._order, **self._data_options)
         self._order = self._order or data.samples.source.feature_columns
+        if self.given.get("against") == "none" and "none" in data.class_names and data.task != "next-token":
+            warn("--against none does not mean the class of that name. For that, give its index.")
         return data
 
     def stand_ins(self, path: Any) -> Data | None:

@@ -1,6 +1,8 @@
 """Reads the lists of units and of ids that commands take, such as those that other commands wrote."""
 
 import math
+import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from effpath.core.messages import InputError, some
@@ -34,3 +36,8 @@ def listed_ids(file: Path) -> list[str]:
         raise InputError(f"There is no file {file}. --split takes a file of ids, or the word wrong.")
     columns = read_csv(file, {"id"}).columns if file.suffix.lower() in (".csv", ".tsv") else {}
     return [as_written(each) for each in columns.get("id") or read_lines(file) if each]
+
+
+def comparable(ids: Iterable[object]) -> list[str]:
+    """macOS stores the accents in file names apart from their letters."""
+    return [unicodedata.normalize("NFC", str(each)) for each in ids]

@@ -54,7 +54,10 @@ def all_none_or_count(_: click.Context, __: click.Parameter, text: str | None) -
 def _pairs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     if not all("=" in text for text in texts):
         raise click.BadParameter("write LABEL=CLASS, as in ants=310.")
-    return {label: target for label, _, target in (text.rpartition("=") for text in texts)}
+    pairs = {label: target for label, _, target in (text.rpartition("=") for text in texts)}
+    if len(pairs) < len(set(texts)):
+        raise click.BadParameter("a label has one class.")
+    return pairs
 
 
 def out(what: str, *, required: bool = True) -> Decorator:

@@ -99,11 +99,7 @@ class Explainer:
             against = _by_index(against, names)
         asked = Explainer(model, target=target, against=against, **fields)
         if asked.baseline is not None:
-            count = len(samples.samples) if isinstance(samples, Data) else 0
-            if (others := len(asked.baseline.samples)) != count:
-                raise InputError(
-                    f"baseline= pairs each sample with one of its own, but has {others:,} for {count:,}."
-                )
+            _check_paired(samples, asked.baseline)
         if like is not None:
             return asked._like(like, finding=not isinstance(samples, SamplePaths))
         return replace(asked, against=usual) if against is USUAL else asked
@@ -155,9 +151,7 @@ class Explainer:
 
     def bar(self, batches: Iterable[Any], title: str, total: int | None = None) -> Iterable[Any]:
         """A progress bar, once the work has taken a moment."""
-        return tqdm(
-            batches, title, total, unit="batch", delay=_SECONDS_UNTIL_A_BAR, disable=not self.progress
-        )
+        return tqdm(batches, title, total, unit="step", delay=_SECONDS_UNTIL_A_BAR, disable=not self.progress)
 
     def drawn(self, data: Data, count: int) -> tuple[Explainer, Data]:
         """Some of the samples, and what is asked of those."""
@@ -181,6 +175,10 @@ class Explainer:
     def stream(self, samples: Samples, ranks: Sequence[int] | None = None) -> Iterator[list[SamplePaths]]:
         """The same, a batch at a time."""
         if isinstance(samples, SamplePaths):
+            if self.target is not None or self.positions is not None:
+                raise InputError(
+                    "Stored paths explain their classes already. Leave out target= and positions=."
+                )
             yield [of_rank(samples, rank) for rank in ranks or [None]]
             return
         request = Request.about(
@@ -242,6 +240,8 @@ class Explainer:
 
     def circuits(self, samples: Samples, **options: Any) -> Any:
         """``effpath.circuits``, with this question and these stand-ins."""
+        if isinstance(self.reference, Samples) and type(self.reference) is not type(samples):
+            raise InputError("The samples and their reference= must both be data, or both be recordings.")
         if isinstance(samples, SamplePaths):
             raise InputError(
                 "The file holds paths, and circuits need gradients. Give samples or a recording."
@@ -332,6 +332,19 @@ def counted(
 def _with_accuracy_checked(classes: ClassPaths) -> ClassPaths:
     Accuracy(len(classes), classes.task, int(classes.seen.sum()), int(classes.samples.sum())).checked()
     return classes
+
+
+def _check_paired(samples: Samples, baseline: Data) -> None:
+    if not isinstance(samples, Data):
+        raise InputError("A baseline has to run through the model, and so do its samples.")
+    counts = [len(each.samples) for each in (baseline, samples)]
+    wholes = [len(each.samples.source.ids) for each in (baseline, samples)]
+    if all(count < whole for count, whole in zip(counts, wholes)) and counts[0] == counts[1]:
+        counts = wholes  # draws from sets of different sizes take different rows
+    if counts[0] != counts[1]:
+        raise InputError(
+            f"baseline= pairs each sample with one of its own, but has {counts[0]:,} for {counts[1]:,}."
+        )
 
 
 def _first_tokens(prompts: Data) -> list[int]:

@@ -13,8 +13,8 @@ from effpath.explaining.explainer import REFERENCE_SAMPLES, Explainer
 from effpath.sources.data import Data
 from effpath.walk.request import Request
 
-#: A story's graph has the synapses into this many of the strongest neurons.
-_NEURONS_WITH_SYNAPSES = 30
+#: A story's graph has the synapses into this many of the strongest neurons: as many as the page draws.
+_DRAWN_OF_FEW, _DRAWN_OF_MANY, _FEW_STORIES = 30, 16, 8
 _SAMPLES_FOR_MEANS = 32
 
 
@@ -24,7 +24,8 @@ def for_stories(explainer: Explainer, data: Data, select: Selection | None, grap
         select = Relevance()
     if not isinstance(select, Relevance):
         return None
-    return replace(select, synapses=select.synapses or (graphs and _NEURONS_WITH_SYNAPSES))
+    drawn = _DRAWN_OF_FEW if len(data.samples) <= _FEW_STORIES else _DRAWN_OF_MANY
+    return replace(select, synapses=select.synapses or (graphs and drawn))
 
 
 def with_stand_ins(explainer: Explainer, data: Data) -> Explainer:

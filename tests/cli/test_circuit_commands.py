@@ -105,6 +105,8 @@ def test_differences_between_two_sets_and_within_one(task, kind):
     )
 
     found.save("stored.h5")
+    assert run("outliers --data stored.h5 --against rest")["compared"] == 120
+    assert "another contrast" in refusal("outliers --data stored.h5 --against none")
     assert same(
         run(f"differences stored.h5 noise.npy {given}"), effpath.differences(found, explained(noise()))
     )

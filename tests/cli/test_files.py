@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import effpath
 from effpath.cli import main
 from tests.cli.running import invoke, refusal, run
 
@@ -71,3 +72,26 @@ def test_every_flag_is_off_unless_given():
 def test_an_option_that_takes_one_value_is_not_given_two(twice):
     result = invoke(f"extract MODEL --data data.npz -o p.h5 {twice}")
     assert (result.exit_code, "takes one value" in result.stderr) == (2, True)
+
+
+def test_a_label_is_not_mapped_to_two_classes():
+    assert (
+        "one class" in invoke("extract MODEL --data data.npz --label-map a=0 --label-map a=1 -o p.h5").stderr
+    )
+
+
+def test_a_class_named_none_gets_a_warning():
+    Path("names.txt").write_text("none\nsome\nall")
+    assert (
+        "does not mean the class"
+        in invoke("extract MODEL --data data.npz --limit 2 --against none -o p.h5").stderr
+    )
+
+
+def test_export_takes_no_other_class_or_sample_than_was_named(task):
+    found = effpath.circuits(task[0], task[1][:2], target=[1, 2])
+    found.mean("target").save("classes.h5")
+    assert run("export classes.h5 --class '#2' -o g.gexf")["path"] == "2"
+    assert "has no class 0" in refusal("export classes.h5 --class 0 -o h.gexf")
+    found.annotate(ids=["a", "a"]).save("twins.h5")
+    assert "Several samples" in refusal("export twins.h5 --sample a -o h.gexf")

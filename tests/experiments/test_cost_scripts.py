@@ -12,7 +12,8 @@ from torch import nn
 import effpath
 
 pytest.importorskip("timm")
-from experiments import benchmark_report, benchmark_scale, measuring, photos
+from experiments import benchmark_report, benchmark_scale, benchmark_waiting, measuring, photos
+from tests.sources import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -56,3 +57,23 @@ def test_both_reports_are_timed(capsys):
     assert re.search(
         r"4 photos.*\| report --brief \| \d.*\| report \| \d", capsys.readouterr().out, re.DOTALL
     )
+
+
+def test_a_text_report_and_a_prompt_are_timed(folder, capsys, monkeypatch):
+    monkeypatch.chdir(folder)
+    tiny.saved(*tiny.gpt2("GPT2ForSequenceClassification", pad_token_id=0), "classifier")
+    tokenizer = tiny.gpt2()[1]
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained("classifier")
+    sys.argv[1:3] = [
+        "--classifier",
+        "classifier",
+        "--language-model",
+        "model",
+        "--against",
+        "R",
+        "--rounds",
+        "1",
+    ]
+    benchmark_waiting.main()
+    assert re.search(r"64 reviews \| \d.*one prompt \| \d", capsys.readouterr().out, re.DOTALL)
