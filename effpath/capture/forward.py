@@ -69,6 +69,8 @@ class Observer:
     """Whether it changes inputs or outputs. Those that do go first, and their tensor work is traced."""
     takes_over = False
     """Whether the pass is its own, so that observers that do not edit should not see it."""
+    paused = False
+    """Whether it sits out the passes that begin now."""
 
     def tracer(self) -> Tracer | None:
         """The tracer that the next pass needs, if any step's data must be kept."""

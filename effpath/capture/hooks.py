@@ -149,7 +149,7 @@ class ModelHooks:
 
     def _observers_of(self, module: nn.Module) -> list[Observer]:
         """Those that follow a pass which begins at ``module``."""
-        me, watchers = threading.get_ident(), list(self.watchers)
+        me, watchers = threading.get_ident(), [each for each in self.watchers if not each.observer.paused]
         recomputing = backward_number() != -1  # checkpointing, during backward()
         if module is not self.model or recomputing:
             hidden = recomputing or in_own_work(module)

@@ -1,7 +1,7 @@
 """The errors that effpath raises. A mistake in an argument is a plain ``ValueError`` or ``TypeError``."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 
 class EffpathError(Exception):
@@ -39,9 +39,3 @@ def unknown_layer(name: object, known: Iterable[str]) -> UnknownLayerError:
     """The error for a wrong layer name, with the nearest right ones."""
     nearest = difflib.get_close_matches(str(name), list(known), n=4, cutoff=0)
     return UnknownLayerError(f"There is no layer {name!r}. Nearest names: {', '.join(map(repr, nearest))}.")
-
-
-def differing_fields(first: object, second: object, labels: Mapping[str, str]) -> list[str]:
-    """For a ``MismatchError``: each field in ``labels`` that differs, by its label and with both values."""
-    pairs = {label: (getattr(first, name), getattr(second, name)) for name, label in labels.items()}
-    return [f"{label} ({a} against {b})" for label, (a, b) in pairs.items() if a != b]

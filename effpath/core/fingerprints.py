@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from effpath.core.structure import tensors, to_json
 from effpath.core.threads import in_threads
 
 _on_device: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_SETTINGS = (
+    *("kernel_size", "stride", "padding", "padding_mode", "dilation", "groups", "output_size", "eps"),
+    *("negative_slope", "alpha", "beta", "min_val", "max_val", "num_heads", "num_groups", "norm_first"),
+)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -29,6 +33,42 @@ def raw_bytes(tensor: Tensor) -> np.ndarray:
 
 def tensor_digest(tensor: Tensor) -> str:
     return f"{tensor.dtype}{tuple(tensor.shape)}{xxhash.xxh3_128_hexdigest(raw_bytes(tensor).data)}"
+
+
+class ModelId(NamedTuple):
+    """What a result remembers of its model."""
+
+    name: str
+    fingerprint: str
+    architecture: str | None
+
+    @staticmethod
+    def of(model: nn.Module, fingerprint: str | None = None) -> "ModelId":
+        return ModelId(
+            type(model).__name__, fingerprint or model_fingerprint(model), architecture_digest(model)
+        )
+
+
+def architecture_digest(model: nn.Module) -> str:
+    """A digest of what the weights do not show: activations, pooling, strides, and the number of heads.
+
+    What does not change a model's answers in eval mode is left out, and so are the names of most classes,
+    which libraries change.
+    """
+    traits = []
+    for module in model.modules():
+        kind = type(module).__name__.lower().removesuffix("activation")
+        if "drop" in kind or isinstance(module, nn.Identity):
+            continue
+        settings = [(name, value) for name in _SETTINGS if _is_plain(value := vars(module).get(name))]
+        stateless = not (module._modules or module._parameters or module._buffers)
+        if settings or stateless:
+            traits.append((kind * stateless, settings))
+    return xxhash.xxh3_64_hexdigest(repr(traits).encode())
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, int | float | str) or (isinstance(value, tuple) and all(map(_is_plain, value)))
 
 
 def model_fingerprint(model: nn.Module) -> str:

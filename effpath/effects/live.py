@@ -12,7 +12,7 @@ from torch import nn
 
 from effpath.capture.batches import InputBatch, is_loader, shown
 from effpath.core.errors import MismatchError
-from effpath.core.fingerprints import model_fingerprint
+from effpath.core.fingerprints import architecture_digest, model_fingerprint
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import CircuitSettings
 from effpath.effects.circuit_sets import Circuits
@@ -54,6 +54,7 @@ class CircuitJob:
             self.steps,
             self.request.task,
             self.layers is not None,
+            architecture=architecture_digest(model),
             reference=means,
             rule=self.rule,
         )

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import EffpathError, MismatchError, unknown_layer
+from effpath.core.models import Model
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.circuit import Circuit
@@ -23,7 +24,7 @@ from effpath.effects.nodes import Wiring
 from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import StandIns, check_one_kind, reference_of
-from effpath.effects.unit_set import LayerUnits, UnitSet, is_one_set
+from effpath.effects.unit_set import LayerUnits, UnitSet, unit_sets
 from effpath.effects.units import Units
 from effpath.walk.batch_splitting import parts_of
 from effpath.walk.question import one_question
@@ -36,7 +37,7 @@ Edit = Callable[[Tensor], Tensor]
 
 
 def patch(
-    model: nn.Module,
+    model: Model,
     x: Any,
     units: Any,
     *,
@@ -60,8 +61,7 @@ def patch(
             and the position are those that the units were found for.
     """
     check_one_kind(baseline, reference)
-    shared = is_one_set(units)
-    sets = [UnitSet.of(each, model) for each in ([units] if shared else units)]
+    sets, shared = unit_sets(units, model)
     own_stand_ins = baseline is None and reference is None
     if own_stand_ins:
         reference = own_means(sets, keep)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from effpath.core.errors import MismatchError, NotRecordedError
+from effpath.core.fingerprints import ModelId
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Site, site_of
 from effpath.effects.attribution import Attribution, matching
@@ -63,7 +64,7 @@ def from_recording(run: Run, job: CircuitJob, baseline: Any, reference: Any) -> 
             )
         else:
             stand_ins = StandIns({site.key: site.data for site in other.sites if site.data is not None})
-        yield from _circuits(each, job, stand_ins, run.model, first)
+        yield from _circuits(each, job, stand_ins, run.model_id(each.batch), first)
         first += each.layout.samples
     job.request.check_samples(first)
 
@@ -101,7 +102,9 @@ def _named(name: str, value: Value, tracer: Any) -> Site:
     return replace(site, given_name=name)
 
 
-def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: str, first: int) -> Circuits:
+def _circuits(
+    recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: ModelId, first: int
+) -> Circuits:
     batch, layout, sites = recorded
     annotations = batch.annotations
     labels = annotations.get("labels")
@@ -124,13 +127,14 @@ def _circuits(recorded: _Recorded, job: CircuitJob, stand_ins: StandIns, model: 
         raise NotRecordedError("The recording has no weighted layer with a gradient before the scores.")
     sums.divide(scale)
     settings = CircuitSettings(
-        model,
-        str(batch.fingerprint),
+        model.name,
+        model.fingerprint,
         max(layout.outputs, 2),
         job.request.contrast,
         stand_ins.kind,
         task=request.task,
         own_layers=job.layers is not None,
+        architecture=model.architecture,
         reference=stand_ins.reference,
     )
     found = sums.circuits(

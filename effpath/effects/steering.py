@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import warnings
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.hooks import observing
+from effpath.capture.inputs import parameters_of
 from effpath.capture.names import module_names, unwrap
 from effpath.capture.running import evaluating
 from effpath.capture.tracer import quiet
@@ -31,10 +31,10 @@ from effpath.effects.passes import site_axes
 from effpath.effects.patching import for_any_task, own_means
 from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import check_one_kind, reference_of
-from effpath.effects.unit_set import EVERY, LayerUnits, UnitSet, is_one_set
-from effpath.trace import Step
+from effpath.effects.unit_set import EVERY, LayerUnits, UnitSet, unit_sets
+from effpath.trace import Step, Trace
 from effpath.trace.layout import channel_coordinates
-from effpath.trace.padding import Tokens
+from effpath.trace.padding import Tokens, unmasked
 from effpath.walk.request import Request
 from effpath.walk.samples import recorded_samples
 
@@ -70,7 +70,7 @@ def steer(
             f'positions must be "own" or "all", not {positions!r}. For others, give a table the column "position".'
         )
     check_one_kind(None, reference)
-    sets = [UnitSet.of(each, model) for each in ([units] if is_one_set(units) else units)]
+    sets, _ = unit_sets(units, model)
     if not sets:
         raise ValueError("There are no units to steer: the list is empty.")
     means = own_means(sets, keep=False, remedy="Pass reference=") if reference is None else reference
@@ -82,7 +82,11 @@ def steer(
             means = for_any_task(partial(reference_of, inner, means, names), request)
     sets = list(map(_at_all_positions, sets)) if positions == "all" else sets
     steering = _Steering(unwrap(model), sets, float(scale), means)
-    with observing(steering.model, steering, parts=True):
+    with (
+        steering.model.register_forward_pre_hook(steering.begin, with_kwargs=True, prepend=True),
+        steering.model.register_forward_hook(steering.end, always_call=True),
+        observing(steering.model, steering, parts=True),
+    ):
         yield
     if unmet := steering.unmet():
         warnings.warn(unmet, stacklevel=4)
@@ -104,22 +108,35 @@ def _at_all_positions(units: UnitSet) -> UnitSet:
 class _Tokens(NamedTuple):
     """Where the tokens of one call of an encoder or decoder lie in the whole text."""
 
-    cached: int | None
+    cached: int | None = None
     """How many came before them, or ``None`` if that cannot be told."""
-    padding: list[int] | None
-    """For each row, how many pad tokens come before its first."""
+    padding: list[int] | None = None
+    """For each row, how many pad tokens come before its first. ``None`` without a mask."""
+    ids: Tensor | None = None
 
     @staticmethod
-    def of(call: Call) -> _Tokens:
-        assert call.module is not None
-        parameters = inspect.signature(call.module.forward).parameters
-        given = dict(zip(parameters, call.args)) | call.kwargs
+    def of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Tokens:
+        parameters = parameters_of(module)
+        given = dict(zip(parameters, args)) | kwargs
         caches = [given.get(name) for name in _CACHES if name in given or name in parameters]
         cached = _length(next((each for each in caches if each is not None), ())) if caches else None
-        mask = given.get("attention_mask")
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
-            return _Tokens(cached, None)
-        return _Tokens(cached, (mask != 0).to(torch.uint8).argmax(1).tolist())
+        rows = {name: each for name, each in given.items() if isinstance(each, Tensor) and each.ndim == 2}
+        masks = (unmasked(name, each) for name, each in rows.items())
+        real = next((each for each in masks if each is not None), None)
+        ids = next((each.cpu() for each in rows.values() if not each.is_floating_point()), None)
+        if real is not None:
+            return _Tokens(cached, real.byte().argmax(1).tolist(), ids)
+        places = rows.get("position_ids")  # a static cache comes with a mask of another form
+        if given.get("attention_mask") is not None and places is not None:
+            return _Tokens(cached, ((cached or 0) + places.shape[1] - 1 - places[:, -1]).tolist(), ids)
+        return _Tokens(cached, None, ids)
+
+    def at(self, shape: tuple[int, int], template: float) -> Tokens:
+        """For a reference's means at sinks or by position. Tokens beyond its ``template`` get the plain mean."""
+        position = torch.arange(shape[1]).expand(shape) + (self.cached or 0)
+        order = position - torch.tensor(self.padding or [0])[:, None]
+        ids = self.ids if self.ids is not None and self.ids.shape == shape else torch.full(shape, -1)
+        return Tokens((order >= 0) & (order < template), position, order, ids.long())
 
 
 def _length(cache: Any) -> int | None:
@@ -144,19 +161,35 @@ class _Steering(Observer):
         for name in sorted(self._names):
             if name.partition("#")[0] not in modules and name.rpartition(".")[0] not in modules:
                 raise unknown_layer(name, modules)
-        self._placed = any(each.at_positions for each in sets)
+        self._placed = any(each.at_positions for each in sets) or bool(means and means.groups)
+        places = [rows.position for each in sets for rows in each.layers.values() if np.size(rows.unit)]
+        everywhere = any(each is None or (each == EVERY).any() for each in places)
+        self._last = (
+            math.inf if everywhere else max((each.max() for each in places if each is not None), default=0)
+        )
         self._tokens: dict[Call, _Tokens] = {}
         self._done: set[Call] = set()
         self._heads: dict[Step, tuple[list[int], list[int]]] = {}
         self._reached: dict[str, int] = {}
         """For each layer that ran, how many positions it has had."""
+        self._axes: dict[str, tuple[Any, Axes]] = {}
         self._lengths: dict[str, int] = {}
         self._notes: list[str] = []
+
+    def begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A cached step beyond the last position has nothing to steer, and runs untraced at full speed."""
+        with quiet():
+            tokens = _Tokens.of(model, args, kwargs)
+        encodes = "decoder_input_ids" in kwargs and kwargs.get("encoder_outputs") is None
+        self.paused = not encodes and (tokens.cached or 0) > self._last + max(tokens.padding or [0])
+
+    def end(self, *_: object) -> None:
+        self.paused = False
 
     def prepare(self, call: Call) -> None:
         self._tokens, self._done, self._heads = {}, set(), {}
         if self._placed:
-            self._tokens[call] = _Tokens.of(call)
+            self._tokens[call] = _Tokens.of(call.module or self.model, call.args, call.kwargs)
 
     def wants(self, call: Call) -> bool:
         if call.name in self._names:
@@ -169,7 +202,7 @@ class _Steering(Observer):
         """A cache grows as the layers run, so its length is read before they do."""
         if self._placed and call.module is not None and call.kwargs.keys() & {"input_ids", "inputs_embeds"}:
             with quiet():
-                self._tokens[call] = _Tokens.of(call)
+                self._tokens[call] = _Tokens.of(call.module or self.model, call.args, call.kwargs)
 
     def ran(self, forward: ForwardPass, call: Call) -> None:
         if self.wants(call):
@@ -181,10 +214,9 @@ class _Steering(Observer):
             tensor = next((each for each in tensors(call.output) if each.is_floating_point()), None)
             if tensor is None or (site := self._site(forward, call, tensor)) is None:
                 return
-            trace = forward.tracer.trace
-            axes = site_axes(site, recorded_samples(trace, None), channel_coordinates(trace.steps))
+            axes = self._axes_of(site, forward.tracer.trace)
             calls = (self._tokens.get(each) for each in reversed(forward.open_calls))
-            tokens = next(filter(None, calls), None) or next(iter(self._tokens.values()), _Tokens(None, None))
+            tokens = next(filter(None, calls), None) or next(iter(self._tokens.values()), _Tokens())
             chosen, stand_in = self._chosen(site, axes, tokens)
             if not chosen.any():
                 return
@@ -194,6 +226,15 @@ class _Steering(Observer):
         in_place = is_in_place(tensor, call) and not tensor.requires_grad
         new = (tensor if in_place else torch.empty_like(tensor)).copy_(new)  # the model may count on strides
         call.output = map_tensors(lambda each: new if each is tensor else each, call.output)
+
+    def _axes_of(self, site: Site, trace: Trace) -> Axes:
+        """Finding them takes the whole trace, so a layer keeps them while its shape and the input's stay."""
+        shapes = site.value.shape, [each.shape for each in trace.inputs[:1]]
+        known, axes = self._axes.get(site.name, (None, None))
+        if axes is None or known != shapes or axes.owners is not None:
+            axes = site_axes(site, recorded_samples(trace, None), channel_coordinates(trace.steps))
+            self._axes[site.name] = shapes, axes
+        return axes
 
     def _site(self, forward: ForwardPass, call: Call, tensor: Tensor) -> Site | None:
         """Heads are steered at their attention step, even where it goes by the name of a module around it."""
@@ -239,27 +280,25 @@ class _Steering(Observer):
         for row in range(rows):
             units = self._sets[row // (rows // count)]  # beams and repeated draws follow their prompt
             if name in units.layers:
-                here = self._window(units, name, pads[row] if pads else None, first, length)
+                here = self._window(units, name, pads[row] if pads else 0, first, length)
                 chosen[row], stand_ins[row] = here.by_position(axes.unit.size, length, name, site.kind)
         where = axes.spread(chosen, SAMPLE, UNIT, POSITION)
         if self._means is None:
             return where, axes.spread(stand_ins, SAMPLE, UNIT, POSITION)
-        if axes.owners is None and tokens.cached is not None:
-            order = torch.arange(first, first + length) - torch.tensor(pads or [0] * rows)[:, None]
-            groups = self._means.groups.get(name)
-            known = order < (len(groups.keys) if groups else 0)  # tokens beyond a template get the plain mean
-            axes = replace(axes, tokens=partial(Tokens, known, order, order, torch.full_like(order, -1)))
+        if axes.owners is None and (groups := self._means.groups.get(name)):
+            template = len(groups.keys) if self._means.by_position else math.inf
+            axes = replace(axes, tokens=partial(tokens._replace(padding=pads).at, (rows, length), template))
         return where, self._means.at(name, axes, stand_ins)
 
-    def _window(self, units: UnitSet, name: str, padding: int | None, first: int, length: int) -> LayerUnits:
+    def _window(self, units: UnitSet, name: str, padding: int, first: int, length: int) -> LayerUnits:
         """The rows that fall among this call's tokens, with their positions counted from there."""
         rows = units.layers[name]
         if rows.position is None or not rows.at_positions:
             return rows
         every, place = rows.position == EVERY, rows.position
-        if padding is not None and units.padding is not None:
+        if units.padding is not None:
             place = place + padding - units.padding
-        elif padding and (place[~every] < padding).any():
+        elif (place[~every] < padding).any():
             self._notes.append(
                 f"A position of layer {name!r} lies in the padding. Positions count pad tokens too."
             )

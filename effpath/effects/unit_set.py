@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from effpath.capture.names import module_names, unwrap
 from effpath.core.errors import MismatchError
+from effpath.core.fingerprints import model_fingerprint
 from effpath.core.models import Model
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import ClassCircuits
@@ -86,6 +88,7 @@ class UnitSet:
     """``"baseline"``, ``"mean"`` or ``"zero"``."""
     reference: Reference | None = None
     fingerprint: str | None = None
+    """Of the weights. For a comparison of two checkpoints, both, with a space between."""
     key: int | None = None
     """The digest of the input that they were found on."""
     padding: int | None = None
@@ -139,6 +142,21 @@ def is_one_set(units: Any) -> bool:
     """Whether it is one set of units, and not one for each sample."""
     single = isinstance(units, UnitSet | Circuit | Path | Mapping | str) or is_table(units)
     return single or not isinstance(units, Iterable)
+
+
+def unit_sets(units: Any, model: Model) -> tuple[list[UnitSet], bool]:
+    """One set for each sample, or one for all, and whether it is for all. It warns of units from other weights."""
+    shared = is_one_set(units)
+    sets = [UnitSet.of(each, model) for each in ([units] if shared else units)]
+    known = {each.fingerprint for each in sets if each.fingerprint}
+    own = model_fingerprint(unwrap(model)) if known else ""
+    if any(own not in each.split() for each in known):
+        warnings.warn(
+            "The units were found in a model with other weights, where the same indices may mean something "
+            "else. To try them here on purpose, clear the attrs of their table.",
+            stacklevel=3,
+        )
+    return sets, shared
 
 
 def unit_table(units: Any, model: Model) -> pd.DataFrame:

@@ -17,7 +17,7 @@ from effpath.capture.inputs import ModelInputs, cut_axis
 from effpath.capture.running import traced
 from effpath.core.class_indices import IGNORED, whole_numbers
 from effpath.core.errors import EffpathError
-from effpath.core.fingerprints import model_fingerprint
+from effpath.core.fingerprints import ModelId
 from effpath.core.inputs import input_tensors
 from effpath.core.selection import Relevance
 from effpath.core.structure import tensors
@@ -82,7 +82,7 @@ class Extractor:
             raise ValueError(f"memory is a number of bytes above 0, not {memory!r}.")
         self.model, self.request = model, request
         self.reference = reference_of(model, reference, None, request, batch_size)
-        self.fingerprint = self.reference.fingerprint if self.reference else model_fingerprint(model)
+        self.model_id = ModelId.of(model, self.reference.fingerprint if self.reference else None)
         self.samples = 0
         """The number of the sample that comes next."""
         self._batch_size, self._memory = batch_size, memory
@@ -143,7 +143,7 @@ class Extractor:
         if plan is None:
             return None
         rows, keys = self._about(part, first, plan.placements)
-        pieces = BatchWalks(plan, rows).finish(type(self.model).__name__, self.fingerprint, keys)
+        pieces = BatchWalks(plan, rows).finish(self.model_id, keys)
         known_pass.release(plan)
         return pieces
 
@@ -169,9 +169,15 @@ class Extractor:
                 return None
             paths = RelevancePaths(self.model, part, request, math.inf)
         rows, keys = self._about(part, first, paths.layout.placements)
-        name = type(self.model).__name__
+        name, fingerprint, architecture = self.model_id
         origin = Origin(
-            name, self.fingerprint, request.select, 0, against=request.contrast, task=request.task
+            name,
+            fingerprint,
+            request.select,
+            0,
+            against=request.contrast,
+            task=request.task,
+            architecture=architecture,
         )
         return paths.find(rows, self.reference, origin, keys, self._memory)
 

@@ -38,7 +38,7 @@ def from_recording(
                 f"{plan.samples} rows. Pass the same scores= to effpath.record."
             )
         answers = BatchWalks(plan, mine)
-        pieces = answers.finish(run.model, str(batch.fingerprint), batch.sample_keys)
+        pieces = answers.finish(run.model_id(batch), batch.sample_keys)
         del plan, output, answers
         tracer.trace.release()
         known = {

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from effpath.core import selection
 from effpath.core.class_indices import by_position, class_indices, whole_numbers
-from effpath.core.errors import differing_fields
 from effpath.core.selection import Selection
 from effpath.kernels.jit import Array
 from effpath.paths import keys
@@ -137,6 +136,8 @@ class SampleFacts(NamedTuple):
     """The number explained: a contrast's value, and else the logit."""
     number: Array
     """The sample's place in the input. A sample has several paths if it has several labels or positions."""
+    padding: Array
+    """For a relevance path, how many pad tokens come before the sample's first."""
     near_tie: Array
     """Whether a contrast's terms all but cancel, so that it kept only a few. It serves a warning, and is not stored."""
 
@@ -158,6 +159,7 @@ class SampleFacts(NamedTuple):
             none,
             logit,
             number,
+            np.zeros(len(target), np.int64),
             np.zeros(len(target), bool),
         )
         return defaults._replace(**known)
@@ -230,6 +232,8 @@ class Origin:
     task: str = "classification"
     stand_in: str | None = None
     """For relevance paths: ``"baseline"``, ``"mean"`` or ``"zero"``."""
+    architecture: str | None = field(default=None, compare=False)
+    """A digest of the model's modules. Older files have none."""
     old_contrast: bool = field(default=False, compare=False)
     """Whether a contrast with no positive total kept its largest term alone, as up to format version 2."""
 
@@ -246,22 +250,6 @@ class Origin:
         elif self.against is not None:
             parts.append(f"against class {self.class_name(self.against)}")
         return "".join(f", {part}" for part in parts)
-
-    def differences(self, other: Origin) -> list[str]:
-        """What would keep counts of the two from being added."""
-        names = {
-            "fingerprint": "model weights",
-            "select": "selection",
-            "direction": "direction",
-            "start": "start",
-            "against": "contrast",
-            "task": "task",
-        }
-        found = differing_fields(self, other, names)
-        mostly_lost = self.against is not None and (self.direction == -1 or (self.rank or 1) > 1)
-        if not found and mostly_lost and self.old_contrast != other.old_contrast:
-            found.append("the terms that a lost contrast keeps (one, in files of format version 2)")
-        return found
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"select": self.select.to_json(), "rank": self.rank and int(self.rank)}

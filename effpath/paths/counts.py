@@ -20,6 +20,7 @@ from effpath.paths.examples import Examples
 from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.relevance import as_counted
 from effpath.paths.tally import EMPTY, LAYER_SHIFT, MEMBERS, Sum, Tally, stored_units, tally_batch
+from effpath.paths.together import mismatches
 
 Group = int | str
 Grouping = Literal["classes", "like classes", "numbers"]
@@ -122,6 +123,7 @@ class Header:
         origin = replace(
             self.origin,
             class_names=self.origin.class_names or other.origin.class_names,
+            architecture=self.origin.architecture or other.origin.architecture,
             rank=self.origin.rank if self.origin.rank == other.origin.rank else None,
         )
         grouping = other.grouping if self.grouping == "like classes" else self.grouping
@@ -129,7 +131,7 @@ class Header:
 
     def _differences(self, other: Header) -> list[str]:
         mine, theirs = self.origin, other.origin
-        differences = mine.differences(theirs)
+        differences = mismatches(mine, theirs)
         if self.units != other.units:
             differences.append(f"units ({self.units} against {other.units})")
         if mine.classes != theirs.classes:

@@ -173,6 +173,7 @@ class SamplePath(Combinable, Result):
         table, origin = relevance.neuron_table(self._relevance_layers(), self._found()), self.batch.origin
         table.attrs = {name: getattr(origin, name) for name in ("task", "stand_in", "fingerprint")}
         table.attrs |= {"position": self.position, "key": self.key, "layers": self.weighted_layers}
+        table.attrs["padding"] = int(self.batch.samples.padding[self.row])
         return table
 
     def top(self, count: int) -> pd.DataFrame:
@@ -302,7 +303,11 @@ class SamplePaths(BySample[SamplePath]):
 
     @property
     def origins(self) -> list[Origin]:
-        return list(dict.fromkeys(batch.origin for batch in self.batches))
+        return list(
+            {
+                (b.origin, b.origin.architecture, b.origin.old_contrast): b.origin for b in self.batches
+            }.values()
+        )
 
     @property
     def logits(self) -> Array:

@@ -12,7 +12,7 @@ from effpath.store.files import FilePath, json_array, writing
 from effpath.store.reading import Reader, require
 
 _COLUMNS = ("target", "predicted", "logit", "key", "label")
-_LATER_COLUMNS = ("against", "position", "score", "number")  # format version 1 has none of these
+_LATER_COLUMNS = ("against", "position", "score", "number", "padding")  # older files lack some of these
 
 
 class Arrays(Protocol):

@@ -17,6 +17,7 @@ from effpath.paths.layers import compared
 from effpath.paths.relevance import as_counted
 from effpath.paths.sample import SamplePaths
 from effpath.paths.tally import LAYER_SHIFT, MEMBERS, Sum, Tally, local, member_keys
+from effpath.paths.together import mismatches
 
 SMOOTHING = 0.1
 """What the likelihood adds to every count, so that an unseen unit has a finite cost."""
@@ -70,7 +71,7 @@ def members(counts: Counts, batch: PathBatch, rows: dict[Group, Array]) -> Array
     origin = counts.header.origin
     if origin.fingerprint.startswith("mixed"):
         origin = replace(origin, fingerprint=batch.origin.fingerprint)
-    if not replace(origin, direction=batch.origin.direction).differences(batch.origin):
+    if not mismatches(replace(origin, direction=batch.origin.direction), batch.origin):
         identities = member_keys(batch.samples)
         for group, mine in rows.items():
             own[mine] = counts.read_layer(group, MEMBERS, 0).has(identities[mine])

@@ -32,13 +32,13 @@ _MAY_BE_UNKNOWN = ("architecture", "stand_in", "rule")
 def mismatches(first: Any, second: Any, ignore: Collection[str] = ()) -> list[str]:
     """In words, how two results or their origins differ. What one of them does not record is not compared."""
     pairs = ((one, other) for one in _origins(first) for other in _origins(second))
-    found = (
-        f"{words} ({getattr(one, name)} against {getattr(other, name)})"
-        for one, other in pairs
-        for name, words in TRAITS.items()
-        if name not in ignore and _differ(one, other, name)
-    )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(words for one, other in pairs for words in _between(one, other, ignore)))
+
+
+def weights_of(*results: Any) -> str:
+    """For a unit table's ``attrs``: the fingerprints of the weights that its results come from."""
+    found = {each.fingerprint for result in results for each in _origins(result)}
+    return "" if any(each.startswith("mixed") for each in found) else " ".join(sorted(found))
 
 
 def check_together(first: Any, second: Any, refusal: str, ignore: Collection[str] = ()) -> None:
@@ -77,6 +77,14 @@ def check_pairs(first: Any, second: Any) -> None:
 
 def _origins(result: Any) -> Iterable[Any]:
     return {id(each): each for each in getattr(result, "origins", [result])}.values()
+
+
+def _between(one: Any, other: Any, ignore: Collection[str]) -> list[str]:
+    names = [name for name in TRAITS if name not in ignore and _differ(one, other, name)]
+    if not names and "direction" not in ignore and _differ(one, other, "old_contrast"):
+        mostly_lost = one.against is not None and (one.direction == -1 or (one.rank or 1) > 1)
+        return ["the terms that a lost contrast keeps (one, in files of format version 2)"] * mostly_lost
+    return [f"{TRAITS[name]} ({getattr(one, name)} against {getattr(other, name)})" for name in names]
 
 
 def _differ(one: Any, other: Any, name: str) -> bool:

@@ -23,6 +23,7 @@ from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Counter, Header, Merged
 from effpath.paths.layers import Unit
+from effpath.paths.together import mismatches
 from effpath.profiling.distributed import Processes
 from effpath.profiling.part_files import Part, PartFiles, adding_up
 from effpath.store.files import Drafts, FilePath, checked_destination, publish
@@ -103,7 +104,7 @@ class Parts:
             self._check_origin(replace(self._origin_before, fingerprint=fingerprint, select=select))
 
     def _check_origin(self, origin: Origin) -> None:
-        if self._origin_before and (differences := self._origin_before.differences(origin)):
+        if self._origin_before and (differences := mismatches(self._origin_before, origin)):
             raise self._refusal(" and ".join(differences))
 
     def offer(self, content: Any, extract: Callable[[], list[PathBatch]]) -> None:

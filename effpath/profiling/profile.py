@@ -127,7 +127,7 @@ def profile(
     else:
         with evaluating(model) as inner:  # type: ignore[arg-type]
             extractor = Extractor(inner, request, None, memory, reference)
-            parts.check_settings(extractor.fingerprint, request.select)
+            parts.check_settings(extractor.model_id.fingerprint, request.select)
             means = extractor.reference.arrays() if extractor.reference else ()
             stand_ins = [content_digest(list(map(torch.from_numpy, means))).hex()] if means else []
             # A collate function gives None for a batch of which no sample could be read.

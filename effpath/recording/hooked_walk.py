@@ -13,6 +13,7 @@ from torch import Tensor
 
 from effpath.capture.forward import Call
 from effpath.capture.gradients import GradientHooks
+from effpath.core.fingerprints import ModelId
 from effpath.core.structure import tensors
 from effpath.paths.batch import PathBatch
 from effpath.trace import Trace
@@ -25,7 +26,7 @@ class HookedWalk:
 
     def __init__(self, hooks: GradientHooks) -> None:
         self._hooks = hooks
-        self._running: tuple[BatchWalks, Trace, tuple[str, str, np.ndarray]] | None = None
+        self._running: tuple[BatchWalks, Trace, tuple[ModelId, np.ndarray]] | None = None
 
     def follow(self, call: Call) -> None:
         """Go back to this function's first step when autograd reaches its output."""
@@ -35,10 +36,8 @@ class HookedWalk:
                     (output.grad_fn, output.output_nr), partial(self._back_to, call.first_step)
                 )
 
-    def begin(
-        self, answers: BatchWalks, trace: Trace, model: str, fingerprint: str, keys: np.ndarray
-    ) -> None:
-        self._running = answers, trace, (model, fingerprint, keys)
+    def begin(self, answers: BatchWalks, trace: Trace, model: ModelId, keys: np.ndarray) -> None:
+        self._running = answers, trace, (model, keys)
 
     def _back_to(self, step: int, _: Tensor) -> None:
         if running := self._running:

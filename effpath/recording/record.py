@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from effpath import __version__
 from effpath.capture.hooks import observing
 from effpath.capture.names import module_names, unwrap
-from effpath.core.fingerprints import model_fingerprint
+from effpath.core.fingerprints import architecture_digest, model_fingerprint
 from effpath.core.interrupts import guarded
 from effpath.core.selection import Selection
 from effpath.recording.array_stores import ArrayStore, FileStore, MemoryStore
@@ -125,6 +125,7 @@ def _provenance(model: nn.Module, settings: Settings) -> dict[str, Any]:
     return {
         "model": type(model).__name__,
         "fingerprint": model_fingerprint(model),
+        "architecture": architecture_digest(model),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"effpath": __version__, "torch": torch.__version__, "python": platform.python_version()},
         "layers": settings.choice.described(),

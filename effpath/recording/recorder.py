@@ -17,7 +17,7 @@ from effpath.capture.names import children
 from effpath.capture.tracer import Tracer
 from effpath.core import structure
 from effpath.core.errors import NotRecordedError, UnsupportedError
-from effpath.core.fingerprints import model_fingerprint
+from effpath.core.fingerprints import ModelId, model_fingerprint
 from effpath.core.heap import Heap
 from effpath.core.inputs import input_tensors
 from effpath.paths.batch import PathBatch, checked_annotations
@@ -253,8 +253,9 @@ class Recorder(Observer):
             ) from None
         answers = BatchWalks(plan, request)
         self._classes = answers.classes
-        model = self._contents.provenance["model"]
-        walk.begin(answers, tracer.trace, model, str(self._current.fingerprint), keys)
+        known = self._contents.provenance
+        model = ModelId(known["model"], str(self._current.fingerprint), known["architecture"])
+        walk.begin(answers, tracer.trace, model, keys)
 
     def finish_walk(self, batch: int | None = None) -> None:
         """Finish the latest batch's walk and store its paths, unless that is done or ``batch`` is another."""

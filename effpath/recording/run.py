@@ -14,6 +14,7 @@ from torch import Tensor
 from effpath.capture.tracer import Tracer
 from effpath.core.class_indices import IGNORED
 from effpath.core.errors import NotRecordedError
+from effpath.core.fingerprints import ModelId
 from effpath.paths.sample import SamplePaths
 from effpath.recording.array_stores import FileStore
 from effpath.recording.batch import Batch, Batches
@@ -37,6 +38,10 @@ class Run:
     @property
     def batches(self) -> Sequence[Batch]:
         return Batches(self._contents)
+
+    def model_id(self, batch: Batch) -> ModelId:
+        """The model, with the weights that it had for one batch."""
+        return ModelId(self.model, str(batch.fingerprint), self.provenance.get("architecture"))
 
     def _main_batches(self) -> Iterator[Batch]:
         return (Batch(self._contents, number) for number in self._contents.index.main())

@@ -123,6 +123,8 @@ class RelevancePaths:
         columns["logit"] = logits.detach().to(explained.score).gather(1, explained.columns[:, :1])[:, 0]
         if question.position is not None:
             columns["position"] = question.position
+        if self.layout.padding.any and (first := self._inputs[0].parts[0]).axes.owners is None:
+            columns["padding"] = self.layout.tokens(first.site).real.byte().argmax(1)
         facts = SampleFacts.new(key=keys, **{name: each.cpu().numpy() for name, each in columns.items()})
         return (
             Assembly(effects.of_inputs(), critical, explained.score, synapses),

@@ -7,6 +7,7 @@ import numpy as np
 from effpath import __version__
 from effpath.core.selection import Cumulative
 from effpath.paths.layers import UNITS
+from effpath.paths.together import mismatches
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import has_path
 from effpath.report.wording import counted
@@ -47,7 +48,7 @@ def _set_facts(findings: Findings, side: int) -> str:
     ):
         fact += f", {np.mean((paths.predicted == paths.labels)[labelled]):.1%} predicted as labelled"
     origins = [batch.origin for batch in paths.batches]
-    if differences := {each for origin in origins for each in origin.differences(findings.origin)}:
+    if differences := {each for origin in origins for each in mismatches(origin, findings.origin)}:
         fact += f" (they differ from the class paths in {' and '.join(sorted(differences))})"
     return fact
 

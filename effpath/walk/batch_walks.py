@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from effpath.core.fingerprints import ModelId
 from effpath.paths.batch import Origin, PathBatch, SampleFacts
 from effpath.walk.collect import Collector
 from effpath.walk.explained_score import explained_score
@@ -42,7 +43,7 @@ class BatchWalks:
             for answer in answers:
                 answer.collector.back_to(index)
 
-    def finish(self, model: str, fingerprint: str, keys: np.ndarray) -> list[list[PathBatch]]:
+    def finish(self, model: ModelId, keys: np.ndarray) -> list[list[PathBatch]]:
         """Walk to the end. For each run of samples that have the same shapes, give the paths of each rank.
 
         There is one run, except with graphs and the like. Paths go by sample, and then by position or label.
@@ -50,8 +51,8 @@ class BatchWalks:
         request, batches = self._request, []
         for rank, answers in zip(request.ranks, self._by_rank):
             origin = Origin(
-                model,
-                fingerprint,
+                model.name,
+                model.fingerprint,
                 request.select,
                 self.classes,
                 rank,
@@ -59,6 +60,7 @@ class BatchWalks:
                 request.start,
                 against=request.contrast,
                 task=request.task,
+                architecture=model.architecture,
                 old_contrast=request.old_contrast,
             )
             batch = PathBatch.joined([answer.finish(origin, keys) for answer in answers])

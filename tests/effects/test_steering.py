@@ -203,3 +203,28 @@ def test_a_cache_that_hides_the_position_is_refused():
         model(ids)
         with pytest.raises(effpath.UnsupportedError, match="cache off"):
             model(ids[:, -1:])
+
+
+def test_a_relevance_path_steers_its_prompt_however_either_is_padded():
+    model, ids = llama(), torch.randint(2, 40, (2, 6))
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])
+    options = {"select": effpath.Relevance(neurons=20), "task": "next-token"}
+    alone = effpath.extract(model, ids[:1, 2:], **options)[0]
+    padded = effpath.extract(model, {"input_ids": ids, "attention_mask": mask}, **options)[0]
+    expected = effpath.patch(model, ids[:1, 2:], alone.top(5)).float()
+    assert not expected.allclose(generated(model, ids[:1, 2:])[:, 0], atol=0.01)
+    for path in (alone, padded):
+        with effpath.steer(model, path.top(5), scale=0):
+            static = generated(model, ids, mask, cache_implementation="static")
+            for found in (generated(model, ids, mask)[:1], static[:1], generated(model, ids[:1, 2:])):
+                torch.testing.assert_close(found[:, 0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_sink_keeps_its_own_mean_with_a_cache_too():
+    model, ids, others = llama(), torch.randint(2, 40, (2, 4)), torch.randint(2, 40, (6, 5))
+    units = {GATE: [0, 1, 2]}
+    with effpath.steer(model, units, scale=0, reference=others):
+        found = generated(model, ids)
+        torch.testing.assert_close(generated(model, ids, use_cache=False), found)
+    expected = effpath.patch(model, ids, units, reference=others, task="next-token")
+    torch.testing.assert_close(found[:, 0], expected.float())

@@ -17,7 +17,7 @@ from effpath.effects.activation_sites import Site
 from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher, for_any_task
 from effpath.effects.stand_ins import Keeper
-from effpath.effects.unit_set import EVERY, UnitSet, unit_rows
+from effpath.effects.unit_set import EVERY, unit_rows, unit_sets
 from effpath.walk.batch_splitting import check_batch_size, check_part, parts_of, split
 from effpath.walk.request import Request
 
@@ -73,7 +73,7 @@ def described(
 def _wanted(units: Any, patcher: Patcher) -> list[Wanted]:
     """Each unit once, in the order given. Its first row tells on which side and where it was found."""
     usual, found = {site.key for site in patcher.plain.sites}, {}
-    for name, rows in UnitSet.of(units, patcher.model).layers.items():
+    for name, rows in unit_sets([units], patcher.model)[0][0].layers.items():
         if np.size(rows.unit):
             rows.mask(patcher.axes(name).unit.size, name, patcher.site(name).kind)
     modules = set(module_names(patcher.model).values())

@@ -25,6 +25,7 @@ from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.models import Model
 from effpath.paths.classes import ClassPaths
+from effpath.paths.together import mismatches
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader, require
 from effpath.walk.request import Request
@@ -278,7 +279,7 @@ class Detector:
             for batch in paths:
                 contrasts.add(batch.origin.against)
                 rules.add(batch.origin.old_contrast)
-                if differences := origin.differences(replace(batch.origin, against=origin.against)):
+                if differences := mismatches(origin, batch.origin, ignore=["against"]):
                     raise MismatchError(
                         f"The class paths and these samples differ in {differences[0]}. "
                         "Use the model that was profiled, and extract with select=classes.select."

@@ -27,7 +27,7 @@ from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.patching import for_any_task
 from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import reference_of
-from effpath.effects.unit_set import LayerUnits, UnitSet
+from effpath.effects.unit_set import LayerUnits, UnitSet, unit_sets
 from effpath.trace import Step, Value
 from effpath.trace.indexing import restride, strides_of
 from effpath.walk.request import Request
@@ -86,7 +86,10 @@ def switch_off(
 def chosen_units(units: Any, model: Model) -> UnitSet:
     if isinstance(units, Circuit) and units.chosen is None:
         raise ValueError("A whole circuit holds every unit. Choose some, as in circuit.top(5).")
-    return UnitSet.of(units, model)
+    sets, shared = unit_sets(units, model)
+    if not shared:
+        raise TypeError(f"units must be a table, a mapping, a circuit or a path, not {type(units).__name__}.")
+    return sets[0]
 
 
 def held_at(units: UnitSet, reference: Any) -> Any:

@@ -24,7 +24,7 @@ from effpath.core.errors import MismatchError
 from effpath.effects.reference import Reference
 from effpath.kernels.jit import Array
 from effpath.paths.class_path import ClassPath
-from effpath.paths.together import MODEL, check_pairs, check_together
+from effpath.paths.together import MODEL, check_pairs, check_together, weights_of
 
 _REFUSAL = "These groups cannot be compared"
 _TESTS = {
@@ -87,7 +87,7 @@ def differences(
     table.insert(5, "difference", table["first"] - table["second"])
     table["p"] = stats.false_discovery_control(table["p"].clip(0, 1))
     table = table.iloc[np.lexsort((table["p"], -table["difference"].abs()))].reset_index(drop=True)
-    table.attrs = _described(one, other, paired)
+    table.attrs = _described(one, other, paired) | {"fingerprint": weights_of(one.found, other.found)}
     return table
 
 

@@ -15,7 +15,7 @@ from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import group_keys
-from effpath.paths.together import MODEL, check_together
+from effpath.paths.together import MODEL, check_together, weights_of
 
 
 def importance(
@@ -36,6 +36,9 @@ def importance(
     """
     if unit not in (None, "channel", "head"):
         raise ValueError(f'unit must be "channel" or "head", not {unit!r}.')
+    if not isinstance(found, ClassPaths | ClassCircuits):
+        found = of_samples(found)
+        check_together(found.origins[0], found, "These samples cannot be ranked together", ignore=MODEL)
     needs: dict[UnitsOf, Any] = defaultdict(float)
     count = 0
     for group in _kept(found, classes):  # one class at a time
@@ -43,14 +46,13 @@ def importance(
         for units in used.units:
             needs[units] += _need(used, units)
     tables = [units.table(np.arange(units.size), importance=need / count) for units, need in needs.items()]
-    return pd.concat(tables).sort_values("importance", ascending=False, kind="stable", ignore_index=True)
+    table = pd.concat(tables).sort_values("importance", ascending=False, kind="stable", ignore_index=True)
+    table.attrs = {"fingerprint": weights_of(found)}
+    return table
 
 
 def _kept(found: Any, classes: Any) -> Iterator[Any]:
     """What ``found`` has of each class."""
-    if not isinstance(found, ClassPaths | ClassCircuits):
-        found = of_samples(found)
-        check_together(found.origins[0], found, "These samples cannot be ranked together", ignore=MODEL)
     by_class = isinstance(found, Mapping)
     if classes is None:
         wanted = (
