@@ -55,8 +55,10 @@ class Demonstration:
         clean, other = self._both_ranks(x, test), self._both_ranks(bad, test[fooled[test]])
         content = Content(
             classes,
-            *clean,
-            *other,
+            paths=clean[0],
+            runner_up=clean[1],
+            other=other[0],
+            other_runner_up=other[1],
             set_names=("clean", "attacked"),
             detector=detector,
             title="Effective paths of a small CNN on handwritten digits",

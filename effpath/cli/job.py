@@ -76,7 +76,7 @@ class Job:
             return path
         if self._model_options["model"] is None:
             raise InputError(f"The weights in {path} need a model. Give --model.")
-        return load_model(**self._model_options | {"weights": path})
+        return load_model(**dict[str, Any](self._model_options, weights=path))
 
     def open(self, path: Path, *, labelled: bool = True) -> Samples:
         """``Data`` for the model, with its labels if ``labelled``; sample paths; or a recording."""

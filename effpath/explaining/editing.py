@@ -11,7 +11,6 @@ from torch import nn
 
 from effpath.analysis.editing.outcome import outcome
 from effpath.analysis.editing.repair import choose_repair
-from effpath.analysis.editing.switching import switch_off
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.messages import InputError
@@ -26,7 +25,9 @@ _ATTACKED, _CLEAN = 50, 200
 
 
 def check_ranked_for(model: LoadedModel, found: Any) -> None:
-    if {each.fingerprint for each in found.origins} != {model_fingerprint(model.module)}:
+    """Class paths of a whole training run have mixed weights on purpose."""
+    own = model_fingerprint(model.module)
+    if any(each.fingerprint != own and not each.fingerprint.startswith("mixed") for each in found.origins):
         raise MismatchError(
             "The ranking comes from other model weights, whose channels mean something else. Make it anew "
             "with this model."
@@ -39,22 +40,8 @@ def undoing(
     """The few of ``units`` without which ``attacked`` loses the class ``target``."""
     if explainer.task != "classification":
         raise InputError("Only a model that gives each sample one class can have a class undone.")
-    batches = attacked.drawn(_ATTACKED).samples.whole().x, clean.drawn(_CLEAN).samples.whole().x
-    if any(each is None for each in batches):
-        raise InputError("None of the drawn samples could be read.")
-    index = find_class(target, clean.class_names)
-    return choose_repair(
-        explainer.loaded.module, *batches, units, target=index, reference=explainer.reference
-    )
-
-
-def switched_off(explainer: Explainer, data: Data, units: pd.DataFrame) -> nn.Module:
-    """A copy of the model. The units give zero, or the explainer's means."""
-    x, units = (
-        next(data.batches()).x,
-        pd.DataFrame({name: units[name].tolist() for name in ("layer", "unit")}),
-    )
-    return switch_off(explainer.loaded.module, x, units, reference=explainer.reference)
+    sets, index = (attacked.drawn(_ATTACKED), clean.drawn(_CLEAN)), find_class(target, clean.class_names)
+    return choose_repair(explainer.loaded.module, *sets, units, target=index, reference=explainer.reference)
 
 
 def cost(explainer: Explainer, edited: nn.Module, data: Data, among: Sequence[int] = ()) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -20,7 +20,7 @@ from effpath.core.messages import InputError, warn
 from effpath.core.selection import Relevance, Selection
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.circuits import circuits
-from effpath.effects.stand_ins import reference_of
+from effpath.effects.stand_ins import means
 from effpath.explaining.samples import Samples, has_labels, is_text, origin_of
 from effpath.extraction.live import DEFAULT_MEMORY, Extractor
 from effpath.extraction.recorded import from_recording
@@ -35,8 +35,10 @@ from effpath.profiling.distributed import Processes
 from effpath.profiling.labels import annotated
 from effpath.profiling.parts import Parts
 from effpath.profiling.profile import profile
+from effpath.recording.run import Run
 from effpath.sources.data import Data
 from effpath.sources.data.labels import class_index
+from effpath.sources.data.samples import LoadedBatch
 from effpath.sources.models import LoadedModel
 from effpath.walk.request import Request
 
@@ -85,7 +87,9 @@ class Explainer:
         if isinstance(samples, Data):
             fields["task"] = samples.task
         elif not fields.get("task"):
-            fields["task"] = like.task if like else samples.provenance.get("task", "classification")
+            fields["task"] = (
+                like.task if like else cast(Run, samples).provenance.get("task", "classification")
+            )
         words = () if fields["task"] == "next-token" else names  # a vocabulary has every word
         if not _is_word(target, LABEL) or LABEL in words:
             target = _by_index(target, names)
@@ -165,7 +169,7 @@ class Explainer:
             raise ValueError(
                 f"{wrong[0]} has {len(own[wrong[0]])} entries for {len(kept)} samples: give one each."
             )
-        rows: dict[str, Any] = {name: whole_numbers(each, name)[kept] for name, each in own.items()}
+        rows: dict[str, Any] = {name: whole_numbers(each, name)[kept.tolist()] for name, each in own.items()}
         return replace(self, baseline=self.baseline and self.baseline.drawn(count), **rows), some
 
     def paths(self, samples: Samples, ranks: Sequence[int] | None = None) -> list[SamplePaths]:
@@ -179,7 +183,7 @@ class Explainer:
                 raise InputError(
                     "Stored paths explain their classes already. Leave out target= and positions=."
                 )
-            yield [of_rank(samples, rank) for rank in ranks or [None]]
+            yield [of_rank(samples, rank) for rank in ranks] if ranks else [of_rank(samples)]
             return
         request = Request.about(
             self.model, samples, select=self.select, rank=ranks, direction=self.direction, **self.question
@@ -191,7 +195,7 @@ class Explainer:
             return
         reference = self.with_means().reference if self.by_relevance else None
         with evaluating(self.loaded) as module:
-            pairs = self._loader(self.baseline) if self.baseline and self.by_relevance else None
+            pairs = self._pairs() if self.by_relevance else None
             loader = iter(self.bar(self.answered(samples), "extract"))
             parts = Extractor(module, request, None, DEFAULT_MEMORY, reference).over(loader, baseline=pairs)
         while True:
@@ -233,10 +237,9 @@ class Explainer:
         """With the means of a reference worked out, once for many calls."""
         if not isinstance(self.reference, Data):
             return self
-        with evaluating(self.loaded) as module:
-            drawn = self.reference.drawn(REFERENCE_SAMPLES)
-            means = reference_of(module, self._loader(drawn), layers, Request.of(task=self.task))
-        return replace(self, reference=means)
+        drawn = self.reference.drawn(REFERENCE_SAMPLES)
+        found = means(self.loaded, iter(self.bar(drawn, "means")), layers=layers, task=self.task)
+        return replace(self, reference=found)
 
     def circuits(self, samples: Samples, **options: Any) -> Any:
         """``effpath.circuits``, with this question and these stand-ins."""
@@ -253,10 +256,8 @@ class Explainer:
             return circuits(samples, **options)
         if self.task == "next-token" and _is_word(self.target, LABEL):
             options["target"] = _first_tokens(samples)
-        if self.baseline is not None:
-            options["baseline"] = self._loader(self.baseline)
-        loader = iter(self.bar(self._loader(samples), "circuits", len(samples)))
-        return circuits(self.loaded, loader, class_names=samples.class_names, **options)
+        options |= {"baseline": self._pairs(), "class_names": samples.class_names}
+        return circuits(self.loaded, iter(self.bar(samples, "circuits")), **options)
 
     def class_circuits(self, samples: Samples, edges: Any = False, **options: Any) -> ClassCircuits:
         """Means by label, or else by target. A number of ``edges`` means those among each mean's strongest nodes."""
@@ -265,10 +266,10 @@ class Explainer:
         if isinstance(edges, bool) or not labelled or self.baseline is not None:
             return self.circuits(samples, edges=edges, **options)
         assert isinstance(samples, Data)
-        find = partial(self.with_means(options.get("layers")).circuits, **options)
-        means = find(samples, edges=False).items()
+        find = self.with_means(options.get("layers")).circuits
+        rough = find(samples, edges=False, **options).items()
         return ClassCircuits(
-            {key: find(samples.of_class(key), edges=each.top(edges))[key] for key, each in means}
+            {k: find(samples.of_class(k), edges=each.top(edges), **options)[k] for k, each in rough}
         )
 
     def circuits_like(self, stored: Circuits, samples: Samples) -> Circuits:
@@ -285,23 +286,19 @@ class Explainer:
     def faithfulness(self, data: Data, count: int, **options: Any) -> Faithfulness:
         """Of the circuits of so many drawn samples."""
         mine, some = self.with_means(options.get("layers")).drawn(data, count)
-        batch, pairs = some.samples.whole(), mine.baseline and mine.baseline.samples.whole().x
-        asked = mine.question
-        if _is_word(self.target, LABEL):
-            asked["target"] = _first_tokens(some) if self.task == "next-token" else batch.labels
-        both: dict[str, Any] = {"baseline": pairs, "batch_size": data.batch_size}
-        found = circuits(
-            self.loaded, batch.x, edges=False, reference=mine.reference, **asked, **both, **options
-        )
-        return faithfulness(self.loaded, batch.x, found, **both)
+        found = mine.circuits(some, edges=False, **options)
+        return faithfulness(self.loaded.module, some, found, baseline=mine._pairs())
 
-    def _loader(self, data: Data) -> Iterator[tuple[Any, ...]]:
-        for batch in data.batches():
-            if batch.skipped and self.baseline is not None:
-                raise InputError(
-                    f"{batch.skipped[0].id} cannot be read, so baseline= cannot be paired. Remove its pair."
-                )
-            yield batch.x, batch.labels if self.task == "classification" else None, {"ids": batch.ids}
+    def _pairs(self) -> Iterator[tuple[Any]] | None:
+        return None if self.baseline is None else map(_whole, self.baseline.batches())
+
+
+def _whole(pairs: LoadedBatch) -> tuple[Any]:
+    if pairs.skipped:
+        raise InputError(
+            f"{pairs.skipped[0].id} cannot be read, so baseline= cannot be paired. Remove its pair."
+        )
+    return (pairs.x,)
 
 
 def comparable_units(samples: Samples) -> tuple[Unit, ...]:

@@ -85,8 +85,8 @@ def explained(content: Content, sides: list[Side], plan: Plan) -> Explanation:
     if isinstance(data, Data):
         stories = Stories(content, explainer, [side.samples for side in sides], relevance)
         content, explainer = stories.told(plan.brief), stories.explainer
-    selections = (origin_of(each).select for each in (content.relevance or content.paths, content.paths))
-    content = replace(content, method=method.in_words(*selections, asked))
+    told, others_by = origin_of(content.relevance or content.paths), origin_of(content.paths)
+    content = replace(content, method=method.in_words(told.select, others_by.select, asked))
     by_walk = content.relevance and not asked.by_relevance
     find = partial(_by_relevance, content, explainer, found) if by_walk else None
     return Explanation(content, classes, found.labelled, asked.progress, find)

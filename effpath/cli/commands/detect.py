@@ -77,14 +77,14 @@ def detect(
         job.follow(detector.classes)
     elif classes:
         job.follow(counted := opened(classes, "class_paths"))
-        labelled = reference and job.data(reference)
+        labelled = job.data(reference) if reference else None
         if labelled and not labelled.labelled:
             raise InputError("--reference needs labels. Sort pictures into class folders, or give --labels.")
         unit: Any = "synapse" if "synapse" in counted.units else "weight"
         detector = effpath.Detector(
             job.model.module if labelled else None, counted, unit=unit, reference=labelled
         )
-        sets = features(clean), adversarial and features(adversarial)
+        sets = features(clean), features(adversarial) if adversarial else None
         figures = fit_on_half(detector, *sets, false_positive_rate or 0.05)
         if out:
             detector.save(out, if_exists=if_exists)

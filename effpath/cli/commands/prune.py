@@ -54,7 +54,7 @@ def prune(
     import effpath
     from effpath.cli.job import Job, opened
     from effpath.cli.writing import write_table, write_weights
-    from effpath.explaining.editing import check_ranked_for, cost, switched_off
+    from effpath.explaining.editing import check_ranked_for, cost
     from effpath.paths.ranks import of_rank
     from effpath.sources.data.labels import find_class
 
@@ -76,9 +76,10 @@ def prune(
         found = explainer.circuits(samples, target="label", edges=False)
     ranking = effpath.importance(found, kept or None, unit=unit, layers=list(layers) or None)
     least = ranking.tail(round(share * len(ranking)))
+    least.attrs = {}  # the units take the stand-ins of --reference, and not those that ranked them
     if not len(least):
         raise InputError(f"--share {share} of {len(ranking):,} units is none. Give a larger share.")
-    edited = switched_off(explainer, samples, least)
+    edited = effpath.switch_off(job.model.module, samples, least, reference=explainer.reference)
     figures = {"units": len(ranking), "switched_off": len(least)} | cost(explainer, edited, samples, kept)
     write_weights(edited, out, if_exists)
     write_table(ranking, table, if_exists)

@@ -54,10 +54,11 @@ def repair(
     """
     import pandas as pd
 
+    import effpath
     from effpath.cli.job import Job
     from effpath.cli.lists import listed_units
     from effpath.cli.writing import write_weights
-    from effpath.explaining.editing import cost, switched_off, undoing
+    from effpath.explaining.editing import cost, undoing
 
     candidates = dict.fromkeys([*(listed_units(listed)[:top] if listed else ()), *named])
     if not candidates or (top and not listed):
@@ -69,7 +70,7 @@ def repair(
     explainer = job.explainer(samples, reference=job.stand_ins(reference)).with_means()
     if undo is not None and others:
         units = undoing(explainer, samples, others, undo, units)
-    edited = switched_off(explainer, samples, units)
+    edited = effpath.switch_off(job.model.module, samples, units, reference=explainer.reference)
     figures = {"switched_off": [f"{layer}:{index}" for layer, index in zip(units["layer"], units["unit"])]}
     figures |= cost(explainer, edited, samples)
     if others:

@@ -80,7 +80,8 @@ def report(
         raise InputError("Give --data, with --model unless it is an HDF5 file; or --classes on its own.")
     checked_destinations(out, if_exists)
     job, kept = Job(**given), counted or out.with_suffix(".classes.h5")
-    classes, fitted = counted and opened(counted, "class_paths"), detector and opened(detector, "detector")
+    classes: Any = counted and opened(counted, "class_paths")
+    fitted: Any = detector and opened(detector, "detector")
     if counted or detector:
         job.follow(classes if counted else fitted.classes)
     with held_back([] if counted else [kept], if_exists) as drafts:
