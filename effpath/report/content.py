@@ -12,6 +12,7 @@ import numpy as np
 
 from effpath.analysis.detection.detector import Detector
 from effpath.analysis.faithfulness.curves import Faithfulness
+from effpath.analysis.faithfulness.neurons import Neuron
 from effpath.analysis.faithfulness.trials import Trial
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
@@ -24,6 +25,7 @@ from effpath.recording.run import Run
 from effpath.store.files import FilePath
 
 PathsOrFile = Iterable[SamplePath] | FilePath | None
+Identity = tuple[int, int | None, int | None]
 _DIFFERENCES = ("layer", "kind", "unit", "first", "second", "difference", "p")
 _PATHS = (SamplePaths, "effpath.extract")
 _STORED: dict[str, tuple[type, str]] = {
@@ -101,9 +103,18 @@ class Content:
     """From ``deletion_test``."""
     notes: Sequence[str] = ()
     """What could not be worked out, and why."""
+    descriptions: Any = None
+    """From ``describe``, for the units that the stories name."""
+    replaced: Mapping[Identity, Mapping[Neuron, float]] = field(default_factory=dict)
+    """From ``replaced_alone``, by the ``identity`` of a relevance path."""
+    markers: Mapping[int, Sequence[bool]] = field(default_factory=dict)
+    """By row of ``paths``: which tokens are special, or written by a chat template."""
     answers: Sequence[Answer] = ()
     steering: Mapping[int, Steering] = field(default_factory=dict)
     """By row of ``paths``."""
+
+    def answer_of(self, row: int) -> Answer | None:
+        return next((each for each in self.answers if row == each.whole or row in each.rows), None)
 
     @property
     def sets(self) -> list[SampleSet]:
@@ -214,10 +225,9 @@ def _check_results(content: Content) -> None:
         )
 
 
-def identity(found: SamplePath | Circuit) -> tuple[int, int | None, int | None]:
+def identity(found: SamplePath | Circuit) -> Identity:
     """What is explained: the input's digest, the target and the position."""
-    key = found.key if isinstance(found, Circuit) else int(found.batch.samples.key[found.row])
-    return key, found.target, found.position
+    return found.key, found.target, found.position
 
 
 def check_one_story(path: SamplePath, other: SamplePath | Circuit, refusal: str) -> None:

@@ -32,7 +32,7 @@ from effpath.report.sample_measures import (
     roc,
     similarities,
 )
-from effpath.report.wording import without_synonyms
+from effpath.report.wording import shown_names
 
 MOST_CLASSES = 1000
 """The most classes in a report. Those with the most samples are kept."""
@@ -117,7 +117,7 @@ class Findings:
 
     @cached_property
     def _names(self) -> dict[Group, str]:
-        return dict(zip(self._full_names, without_synonyms(list(self._full_names.values()))))
+        return dict(zip(self._full_names, shown_names(list(self._full_names.values()), self.origin.task)))
 
     @cached_property
     def _full_names(self) -> dict[Group, str]:

@@ -15,7 +15,7 @@ from plotly.offline import get_plotlyjs
 from effpath.analysis.faithfulness.verdict import judged
 from effpath.effects.circuit import Circuit
 from effpath.paths.layers import Unit
-from effpath.paths.unit_layers import UnitId, unit_layers
+from effpath.paths.unit_layers import UnitId
 from effpath.report import about, samples, trust
 from effpath.report.class_measures import SATURATED
 from effpath.report.content import Content, opened
@@ -26,7 +26,7 @@ from effpath.report.findings import Findings
 from effpath.report.graphs import SIZES
 from effpath.report.headlines import headlines
 from effpath.report.matrices import MOST_EXACT, matrices
-from effpath.report.pictures import PictureStore
+from effpath.report.relevance_stories import measured_for, relevance_story
 from effpath.report.rendering import as_json, template
 from effpath.report.sample_measures import MEASURES
 from effpath.report.stories import DECISIVE, EXCERPTS, Story, circuit_story, path_story
@@ -89,7 +89,7 @@ def render(given: Content, *, progress: bool = False) -> Page:
 
 def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, list[str]]:
     """The page, and the notes on what it leaves out."""
-    plots, picture_store = _Plots(), PictureStore()
+    plots = _Plots()
     _add_class_plots(plots, findings)
     _add_set_plots(plots, findings)
     if findings.checkpoints is not None:
@@ -100,7 +100,8 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
     room = MOST_BYTES - _TEXT_BYTES - len(plotly) - len(plotted)
     wanted = samples.story_samples(findings) if findings.sets else {}
     for_examples = max(room - _BROWSER_BYTES - len(wanted) * _STORY_BYTES, room / 3, 0)
-    units = _units(findings, picture_store, for_examples)
+    units = _units(findings, for_examples)
+    picture_store = units.picture_store
     galleries = {
         name: [samples.card(findings, picture_store, 0, row) for row in rows]
         for name, rows in (samples.galleries(findings) if findings.sets else {}).items()
@@ -110,7 +111,7 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
     stories = {key: each.story for key, each in told.items()}
     room -= picture_store.nbytes + sum(len(each.html.encode()) for each in told.values())
     browser = unit_browser(findings, units, stories, room)
-    browsable = findings.classes is not None or sum(len(each.paths) for each in findings.sets) > 1
+    browsable = findings.classes is not None or len({p.key for each in findings.sets for p in each.paths}) > 1
     notes = about.left_out(findings) + _left_off_page(findings, told, units, browser["left_out"])
     page = template("report.html").render(
         title=title,
@@ -123,12 +124,13 @@ def _html(findings: Findings, title: str, facts: dict[str, str]) -> tuple[str, l
         saturation={unit: _saturation(findings, unit) for unit in findings.units},
         galleries=galleries,
         told=told,
+        by_relevance=any(each.attribution for each in stories.values()),
         of_classes=of_classes,
         differences=differences,
         illustrated=ILLUSTRATED_DIFFERENCES,
         units=units,
         unit_layers=list(browser["layers"]) if browsable else [],
-        first_unit=next((each.decisive[0].name.id for each in stories.values() if each.decisive), None),
+        first_unit=next((unit for each in stories.values() for unit, _ in each.top_units), None),
         notes=notes,
         saturated=SATURATED,
         most_in_tree=MOST_IN_TREE,
@@ -170,20 +172,10 @@ def _add_set_plots(plots: _Plots, findings: Findings) -> None:
         plots.add("suspicion", "", sets.suspicion(findings.suspicion, names, findings.detector.threshold))
 
 
-def _units(findings: Findings, picture_store: PictureStore, room: float) -> ShownUnits:
-    paths = findings.sets[0].paths if findings.sets else None
+def _units(findings: Findings, room: float) -> ShownUnits:
     circuits = [*findings.circuits.values(), *(findings.content.class_circuits or {}).values()]
-    kinds = {name: layer.kind for name, layer in unit_layers(findings.layer_table).items()}
-    return ShownUnits(
-        kinds,
-        circuits[:1],
-        picture_store,
-        findings.classes,
-        paths,
-        findings.given_name,
-        room,
-        findings.content.examples,
-    )
+    tables = [findings.layer_table, *(path.layer_table for path in findings.relevance.values())]
+    return ShownUnits(tables[:2], circuits[:1], findings.content, findings.given_name, room)
 
 
 def _sample_stories(
@@ -195,16 +187,21 @@ def _sample_stories(
         if told and units.picture_store.nbytes + 2 * _STORY_BYTES > room:
             break
         each, card = findings.sets[side], samples.card(findings, units.picture_store, side, row)
-        runner_up = None if each.runner_up is None else each.runner_up[row]
-        story = path_story(
-            each.paths[row],
-            units,
-            findings.circuits.get((side, row)),
-            findings.opposite.get((side, row)),
-            runner_up,
+        if measured := measured_for(findings, (side, row), len(wanted)):
+            story = relevance_story(measured, units)
+        else:
+            circuit, opposite = findings.circuits.get((side, row)), findings.opposite.get((side, row))
+            runner_up = None if each.runner_up is None else each.runner_up[row]
+            story = path_story(each.paths[row], units, circuit, opposite, runner_up)
+        page = template("sample_story.html").render(
+            story=story,
+            card=card,
+            units=units,
+            whose=each.name if len(findings.sets) > 1 else None,
+            answer=None if side else findings.content.answer_of(row),
+            steered=None if side else findings.content.steering.get(row),
         )
-        whose = each.name if len(findings.sets) > 1 else None
-        html = Markup(template("sample_story.html").render(story=story, card=card, whose=whose, units=units))
+        html = Markup(page)
         told[card.key], room = _SampleStory(heading, card, story, html), room - len(html.encode())
     return told
 
@@ -264,7 +261,7 @@ def _left_off_page(
         )
     if any(found is None for each in told.values() for _, found in each.story.maps):
         notes.append("The map over the input, for paths that stop before the input.")
-    if told and not findings.circuits:
+    if not findings.circuits and any(each.story.decisive for each in told.values()):
         notes.append(
             f"The effects of a sample's {DECISIVE} units, as no circuits were given. The path ranks them."
         )

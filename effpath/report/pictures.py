@@ -72,6 +72,10 @@ def text(tokens: Sequence[str] | None) -> str | None:
     return line if len(line) <= 300 else line[:299] + "…"
 
 
+class Marker(str):
+    """A token that is no word of the sample: the tokenizer or a chat template put it there."""
+
+
 @dataclass(frozen=True)
 class Map:
     """Values over a sample, as one of three things."""
@@ -82,6 +86,8 @@ class Map:
     tokens: list[tuple[str, float, float]] | None = None
     """Each word, its value, and that over the largest."""
     features: list[tuple[int, float, float]] | None = None
+    of_effects: bool = False
+    """Whether the values are effects on the score, and not shares of the path."""
 
 
 def signed_map(
@@ -126,21 +132,21 @@ def _listed(values: Array, tokens: Sequence[str] | None) -> Map:
     by_token = tokens is not None and len(values) == len(tokens)
     flat = values.reshape(len(values), -1).sum(1) if by_token else values.ravel()
     if tokens is not None and by_token:
-        return Map(tokens=shaded_words(flat, tokens))
+        return Map(tokens=shaded_words(flat, [Marker(w) if is_special(w) else w for w in words(tokens)]))
     columns = flat.round(4).tolist(), (flat / (np.abs(flat).max() or 1)).round(2).tolist()
     order = np.argsort(-np.abs(flat), kind="stable")[: min(MOST_FEATURES, np.count_nonzero(flat))]
     return Map(features=[(i, columns[0][i], columns[1][i]) for i in order.tolist()])
 
 
-def shaded_words(values: Array, tokens: Sequence[str]) -> list[tuple[str, float, float]]:
+def shaded_words(values: Array, text: Sequence[str]) -> list[tuple[str, float, float]]:
     """Shades are scaled to the largest word, so that a special token never pales the others."""
     rows, carried = [], 0.0
-    for word, value in zip(words(tokens), values.tolist()):
+    for word, value in zip(text, values.tolist()):
         carried += value  # a token that holds part of a character is empty
         if word:
             rows.append((word, carried))
             carried = 0
-    largest = max((abs(value) for word, value in rows if not is_special(word)), default=0) or 1
+    largest = max((abs(value) for word, value in rows if not isinstance(word, Marker)), default=0) or 1
     rows = [row for row in rows if not is_special(row[0]) or abs(row[1]) > 0.02 * largest][:MOST_TOKENS]
     return [(word, round(value, 4), round(min(max(value / largest, -1), 1), 2)) for word, value in rows]
 

@@ -10,7 +10,7 @@ from scipy.special import expit
 from effpath.effects.circuit import Circuit
 from effpath.paths.sample import SamplePath
 from effpath.paths.tokens import words
-from effpath.report.wording import number, percent, without_synonyms
+from effpath.report.wording import number, percent, shown_names
 
 NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
@@ -61,7 +61,9 @@ class EffectWording:
     def of(circuit: Circuit) -> EffectWording:
         settings, heads = circuit.settings, any(layer.kind == "head" for layer in circuit.units)
         return EffectWording(
-            _plainly_named(circuit).explains, settings.stand_in, heads and settings.steps == 1
+            _plainly_named(circuit).explains,
+            settings.stand_in,
+            heads and (settings.steps, settings.rule) == (1, "gradient"),
         )
 
 
@@ -70,7 +72,7 @@ def _plainly_named(circuit: Circuit) -> Circuit:
     settings = circuit.settings
     if settings.against == "rest" and settings.classes == 2 and circuit.target is not None:
         circuit = replace(circuit, against=1 - circuit.target)
-    names = tuple(without_synonyms(settings.class_names or ()))
+    names = tuple(shown_names(settings.class_names or (), settings.task))
     return replace(circuit, settings=replace(settings, class_names=names))
 
 
@@ -81,12 +83,18 @@ def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Qu
     value = "value" if quantity else "logit"
 
     def named(index: int) -> str:
-        return class_name(index) or (origin.class_names and origin.class_name(index)) or f"{noun} {index}"
+        own = origin.class_names and origin.class_name(index)
+        name = (own or class_name(index)) if quantity else (class_name(index) or own)
+        return name or f"{noun} {index}"
 
     if against == "rest" and origin.classes == 2:
         against = 1 - path.target
     target, place = named(path.target), _place(path)
-    sides = (f"raises {target}", "lowers it") if quantity else (f"for {target}", f"against {target}")
+    sides = (
+        (f"raises {'it' if len(target) > 30 else target}", "lowers it")
+        if quantity
+        else (f"for {target}", f"against {target}")
+    )
     if isinstance(against, int):
         rival = named(against)
         answer = f"Its {value} is {number(abs(score))} {'above' if score >= 0 else 'below'} that of {rival}."
@@ -98,11 +106,13 @@ def question_of(path: SamplePath, class_name: Callable[[int], str | None]) -> Qu
         title = f"Why {target} rather than any other {noun}{place}?"
         probability = percent(min(expit(score), 0.9999))
         answer = f"The model gives it a probability of {probability}: log odds of {number(score)}."
+    elif path.layer_table.by_relevance:
+        title, answer = f"What decides {target}{place}?", f"Its {value} is {number(path.logit)}."
     else:
         title = f"What {'raised' if path.direction > 0 else 'lowered'} {target}{place}?"
         answer = f"Its {value} is {number(path.logit)}."
     caution = ""
-    if path.direction < 0:
+    if path.direction < 0 and not path.layer_table.by_relevance:
         title = title if against is None else f"What spoke against {target}{place}?"
         if not quantity:
             caution = f"This path shows evidence against {target}: it follows what lowered the score."
@@ -120,8 +130,11 @@ def _hue(task: str, classes: int, target: int | None) -> int:
 
 
 def _place(path: SamplePath) -> str:
-    if path.position is None:
-        return ""
+    read = [each for each in (path.tokens or ())[(path.position or 0) + 1 :] if each]
+    if path.position is None or (path.batch.origin.task == "next-token" and path.tokens and not read):
+        return ""  # a prompt's next token needs no place
+    if len(path.input_layers) > 1 and path.layer_table.by_relevance:
+        return f" as token {path.position + 1} of the answer"
     where = "after" if path.batch.origin.task == "next-token" else "at"
     if path.tokens is None or path.position >= len(path.tokens):
         return f" {where} position {path.position}"

@@ -11,10 +11,10 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from effpath.paths.tokens import is_special
 from effpath.paths.unit_layers import UnitId
 from effpath.report import graph_layout
 from effpath.report.figures.style import AGAINST, FOR
+from effpath.report.pictures import Marker
 from effpath.report.wording import counted, number, percent, plural, signed
 
 _ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
@@ -37,7 +37,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"number": number, "percent": percent, "counted": counted, "signed": signed}
     environment.filters |= {"link": _link, "shade": _shade, "plural": plural}
     environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": graph_layout.NODE}
-    environment.tests["special"] = is_special
+    environment.tests["special"] = lambda word: isinstance(word, Marker)
     return environment
 
 

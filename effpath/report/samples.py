@@ -12,6 +12,7 @@ from effpath.report import pictures
 from effpath.report.content import Content, opened
 from effpath.report.findings import Findings
 from effpath.report.pictures import Picture, PictureStore
+from effpath.report.questions import question_of
 from effpath.report.sample_measures import lowest_first, own_classes
 
 GALLERY = 12
@@ -63,7 +64,7 @@ def card(findings: Findings, picture_store: PictureStore, side: int, row: int) -
         id=name if path.position is None else f"{name}, position {path.position}",
         label=findings.name(path.label) if competing and path.label is not None else None,
         predicted=findings.name(path.predicted) if competing else None,
-        target=findings.name(path.target),
+        target=question_of(path, findings.given_name).target,
         typicality=typicality,
         usual=usual,
         suspicion=findings.suspicion[side][row] if findings.suspicion else None,
@@ -112,6 +113,9 @@ def story_samples(findings: Findings) -> dict[tuple[int, int], str]:
     for worked_out in (findings.circuits, findings.relevance):
         if len(worked_out) <= MOST_STORIES:  # whoever made so few wants to see those samples
             chosen = sorted([*chosen, *worked_out], key=lambda sample: sample not in worked_out)
+    for answer in findings.content.answers:
+        chosen += [(0, row) for row in (*answer.rows, answer.whole) if row is not None]
+    chosen = [(0, row) for row in findings.content.steering] + chosen
     if (total := len(findings.sets[0].paths)) <= MOST_STORIES or not odd:
         chosen += [(0, row) for row in range(min(total, MOST_STORIES))]
     return {sample: headings.get(sample, "More samples" if odd else "Samples") for sample in chosen}

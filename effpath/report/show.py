@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from markupsafe import escape
 
@@ -10,15 +11,17 @@ from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePath
-from effpath.paths.unit_layers import unit_layers
-from effpath.report.content import check_one_story, check_opposite
+from effpath.report.content import Content, check_one_story, check_opposite
 from effpath.report.graphs import SIZES
-from effpath.report.pictures import PictureStore
+from effpath.report.positions import Positions
+from effpath.report.relevance_stories import Measured, relevance_story
 from effpath.report.rendering import template
 from effpath.report.stories import circuit_story, path_story
 from effpath.report.units import ShownUnits
-from effpath.report.wording import without_synonyms
+from effpath.report.wording import shown_names
 from effpath.store.files import Drafts, FilePath, IfExists
+
+_NEURONS = 30
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +50,8 @@ def show(
     classes: ClassPaths | None = None,
     circuit: Circuit | None = None,
     opposite: SamplePath | None = None,
-    units: int = SIZES[0],
+    descriptions: Any = None,
+    units: int | None = None,
 ) -> View:
     """A path's or circuit's map, decisive units and graph, as a report tells them.
 
@@ -56,29 +60,32 @@ def show(
         classes: Class paths, for each unit's strongest examples.
         circuit: With a path, the circuit of the same sample. Its effects then choose the units.
         opposite: With a path, that of the same score with ``direction=-1``, for the map's other side.
-        units: How many units the graph has.
+        descriptions: From ``describe``, for what the units respond to and promote.
+        units: How many units the graph has. The default is 10, and 30 for a relevance path.
     """
     if not isinstance(found, SamplePath | Circuit):
         raise TypeError(
             f"show takes one sample's path or one circuit, as in paths[0], not {type(found).__name__}."
         )
-    if not isinstance(units, int) or not 1 <= units <= 200:
+    if units is not None and not (isinstance(units, int) and 1 <= units <= 200):
         raise ValueError(f"units is the size of the graph, from 1 to 200, not {units!r}.")
     _check_together(found, classes, circuit, opposite)
     own_names = found.settings.class_names if isinstance(found, Circuit) else found.batch.origin.class_names
-    names = without_synonyms((classes and classes.header.origin.class_names) or own_names or ())
-    layers = {} if isinstance(found, Circuit) else unit_layers(found.layer_table)
+    names = shown_names(
+        (classes and classes.header.origin.class_names) or own_names or (), found.origins[0].task
+    )
     known = ShownUnits(
-        {name: layer.kind for name, layer in layers.items()},
+        [] if isinstance(found, Circuit) else [found.layer_table],
         [each for each in (found, circuit) if isinstance(each, Circuit)],
-        PictureStore(),
-        classes,
-        class_name=dict(enumerate(names)).get,
+        Content(classes, descriptions=descriptions),
+        dict(enumerate(names)).get,
     )
     if isinstance(found, Circuit):
-        story = circuit_story(found, known, (units,))
+        story = circuit_story(found, known, (units or SIZES[0],))
+    elif found.layer_table.by_relevance:
+        story = relevance_story(Measured(found, Positions(found), units or _NEURONS, circuit), known)
     else:
-        story = path_story(found, known, circuit, opposite, sizes=(units,))
+        story = path_story(found, known, circuit, opposite, sizes=(units or SIZES[0],))
     return View(story.question.title, template("notebook.html").render(story=story, units=known))
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,10 @@ EXCERPTS = 4
 _AGAINST = 2
 _ENOUGH = 5  # samples of a class, to say what is usual for it
 _MOST_COLUMNS = 48
+_WALKED_TRANSFORMER = (
+    "On a transformer, this map of the paper's walk is little better than chance. Use a relevance path: "
+    "select=effpath.Relevance()."
+)
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,21 @@ class Story:
     """The path's own, and then the runner-up's."""
     estimate: EffectWording | None
     """What the units' effects are of. None if they are ranked by the path."""
-    decisive: list[TopUnit]
-    graphs: dict[int, Drawing]
-    graph_of_circuit: bool
     heads: Grid | None
+    decisive: list[TopUnit] = field(default_factory=list)
+    graphs: dict[int, Drawing] = field(default_factory=dict)
+    graph_of_circuit: bool = False
     tokens: Grid | None = None
+    map_caution: str | None = None
+    attribution: Any = None
+    """A relevance path's graph and neurons, which take the place of ``decisive`` and ``graphs``."""
+
+    @property
+    def top_units(self) -> list[tuple[UnitId, float]]:
+        """Each with its effect or, with neither a circuit nor a relevance path, its share of the path."""
+        if self.attribution:
+            return [(each.name.id, each.effect) for each in self.attribution.neurons]
+        return [(each.name.id, each.value) for each in self.decisive]
 
 
 def path_story(
@@ -120,6 +135,9 @@ def path_story(
         graph_of_circuit=of_circuit,
         heads=_heads(values, units),
         tokens=_tokens_read(path, flows),
+        map_caution=_WALKED_TRANSFORMER
+        if any(each.kind == "head" for each in flows.units.values())
+        else None,
     )
 
 
@@ -130,9 +148,8 @@ def circuit_story(circuit: Circuit, units: ShownUnits, sizes: Sequence[int]) -> 
     where = {unit: _by_position(unit, circuit, None, {}) for unit in chosen}
     decisive = _described(chosen, values, where, units, circuit.key, circuit.target)
     graphs = {} if circuit.edges is None else circuit_graphs(circuit, units, question.target, sizes)
-    return Story(
-        question, None, None, [], EffectWording.of(circuit), decisive, graphs, True, _heads(values, units)
-    )
+    estimate, heads = EffectWording.of(circuit), _heads(values, units)
+    return Story(question, None, None, [], estimate, heads, decisive, graphs, graph_of_circuit=True)
 
 
 def ranked(values: Mapping[str, Array], most: int) -> list[UnitId]:
@@ -152,6 +169,10 @@ def _makes_scores(layer: PathUnitLayer, path: SamplePath) -> bool:
     """All of a path passes through its target's own channel, which says nothing."""
     last = path.layer_table.weighted[-1:] == (layer.layer.name,)
     return last and layer.units == (1 if path.batch.single_logit else path.batch.origin.classes)
+
+
+def decisive_units(circuit: Circuit) -> list[UnitId]:
+    return _deciding(_effects(circuit))
 
 
 def _deciding(values: Mapping[str, Array]) -> list[UnitId]:
@@ -188,7 +209,10 @@ def _described(
 def _signed_map(path: SamplePath, opposite: SamplePath | None, hue: int) -> Map | None:
     if not any(layer.kind in ENDS for layer in path.layer_table):
         return None
-    return pictures.signed_map(evidence_map(path, opposite), path.thumbnail, path.tokens, hue)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "On a transformer")  # the story says so, beside the map
+        evidence = evidence_map(path, opposite)
+    return pictures.signed_map(evidence, path.thumbnail, path.tokens, hue)
 
 
 def _where_they_look(chosen: list[UnitId], path: SamplePath, flows: UnitFlows) -> dict[UnitId, Map | None]:
@@ -241,6 +265,10 @@ def _by_position(
 def _grid(columns: list[str], rows: list[Array]) -> Grid | None:
     largest = max((float(np.abs(row).max(initial=0)) for row in rows), default=0)
     return Grid(columns, [row.tolist() for row in rows], largest) if largest else None
+
+
+def head_effects(circuit: Circuit, units: ShownUnits) -> Grid | None:
+    return _heads(_effects(circuit), units)
 
 
 def _heads(values: Mapping[str, Array], units: ShownUnits) -> Grid | None:

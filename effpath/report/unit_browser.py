@@ -33,8 +33,8 @@ def unit_browser(
         wanted[unit.layer].add(unit.number)
     decides = defaultdict(list)
     for key, story in stories.items():
-        for each in story.decisive:
-            decides[each.name.id].append([key, _short(each.value), story.estimate is not None])
+        for unit, value in story.top_units:
+            decides[unit].append([key, _short(value), bool(story.estimate or story.attribution)])
     rows, class_circuits = (
         {group: row for row, group in enumerate(findings.groups)},
         findings.content.class_circuits,
@@ -74,6 +74,7 @@ def unit_browser(
     return {
         "layers": {name: entries for name, entries in layers.items() if entries},
         "heads": units.heads,
+        "neurons": units.neurons,
         "classes": findings.names,
         "sources": listed,
         "left_out": left_out,

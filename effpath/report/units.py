@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from effpath.effects.circuit import Circuit
 from effpath.kernels.jit import Array
-from effpath.paths.classes import ClassPaths
 from effpath.paths.counts import Group
-from effpath.paths.examples import Examples
+from effpath.paths.examples import Examples, ExampleSample, Rows
+from effpath.paths.layers import Layers
 from effpath.paths.pictures import SIDE, SMALL, packed
-from effpath.paths.sample import SamplePaths
+from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.tally import local
 from effpath.paths.tokens import words
 from effpath.paths.unit_layers import UnitId, unit_layers
+from effpath.report.content import Content
 from effpath.report.figures.style import short_layers
 from effpath.report.pictures import Picture, PictureStore, phrase
 
@@ -49,32 +51,35 @@ class UnitName:
 
 
 class ShownUnits:
-    """The units of the paths' layers, whose ``kinds`` are given, and of some circuits.
-
-    The examples' pictures go into ``picture_store``, and may take ``room`` bytes there.
-    """
+    """The units of some paths' layers, and of some circuits. Their examples' pictures may take ``room`` bytes."""
 
     def __init__(
         self,
-        kinds: Mapping[str, str],
+        tables: Sequence[Layers],
         circuits: Sequence[Circuit],
-        picture_store: PictureStore,
-        classes: ClassPaths | None = None,
-        paths: SamplePaths | None = None,
+        content: Content,
         class_name: Callable[[int], str | None] = lambda _: None,
         room: float = math.inf,
-        examples: bool = True,
     ) -> None:
-        kinds = {**kinds, **{layer.name: layer.kind for each in circuits for layer in each.units}}
-        self.layers, self.heads = list(kinds), [name for name, kind in kinds.items() if kind == "head"]
-        self.picture_store, self.class_name = picture_store, class_name
+        kinds: dict[str, str] = {
+            name: "neuron" if table.by_relevance else layer.kind
+            for table in tables
+            for name, layer in unit_layers(table).items()
+        }
+        kinds |= {layer.name: layer.kind for each in circuits for layer in each.units}
+        self.layers = list(kinds)
+        self.heads, self.neurons = (
+            [name for name in kinds if kinds[name] == kind] for kind in ("head", "neuron")
+        )
+        self.picture_store, self.class_name = PictureStore(), class_name
         self.mentioned: set[UnitId] = set()
         """The units that have been named, and so may be linked to."""
-        self._classes, self._paths, self.room = classes, paths, room
+        self._classes, self._paths, self.room = content.classes, content.paths, room
         self._short = dict(
             zip(channels := [name for name in kinds if name not in self.heads], short_layers(channels, 22))
         )
-        self.examples, self.from_profile = _examples(classes, paths) if examples else (Examples(), False)
+        self._descriptions = content.descriptions
+        self.examples = _examples(content) if content.examples else Examples()
         self.has_examples = bool(self.examples.sources)
         needed = 4 / 3 * sum(len(each.picture) for each in self.examples.sources.values())
         self._side = SIDE if needed <= room else max(_SMALLEST_SIDE, int(200 * math.sqrt(room / needed)))
@@ -86,7 +91,11 @@ class ShownUnits:
         self.mentioned.add(unit)
         if unit.layer in self.heads:
             return UnitName(unit, "", f"head {self.heads.index(unit.layer)}.{unit.number}")
-        return UnitName(unit, self.layer_name(unit.layer), f"channel {unit.number}")
+        return UnitName(
+            unit,
+            self.layer_name(unit.layer),
+            f"{'neuron' if unit.layer in self.neurons else 'channel'} {unit.number}",
+        )
 
     def layer_name(self, layer: str) -> str:
         return (
@@ -142,6 +151,13 @@ class ShownUnits:
                     found.append(Excerpt(picture, box, phrase(text, place, _CONTEXT) if text else None))
         return found
 
+    def lens(self, unit: UnitId, change: float) -> tuple[list[str], list[str]]:
+        """The tokens that a unit promotes and suppresses, when it is ``change`` above its stand-in."""
+        if not self._descriptions or (found := self._descriptions.get(*unit)) is None:
+            return [], []
+        up, down = ([token.text for token in side] for side in (found.promotes, found.suppresses))
+        return (up, down) if change * found.sign >= 0 else (down, up)
+
     def counted(self, group: Group) -> int:
         return 0 if self._classes is None else self._classes.header.samples.get(group, 0)
 
@@ -176,13 +192,38 @@ def _use_by_samples(paths: SamplePaths, name: str) -> dict[Group, Array]:
     return {group: used[targets == group].mean(0) for group in np.unique(targets).tolist()}
 
 
-def _examples(classes: ClassPaths | None, paths: SamplePaths | None) -> tuple[Examples, bool]:
-    """The profile's, unless only the paths have samples to show; and whether they are the profile's."""
+def _examples(content: Content) -> Examples:
+    """Those of ``describe``, or else the profile's, unless only the paths have samples to show."""
+    classes, paths = content.classes, content.paths
     stored = None if classes is None else classes.counts.examples()
     illustrated = paths and (paths[0].thumbnail is not None or paths[0].tokens)
     if stored and (not illustrated or any(each.nbytes for each in stored.sources.values())):
-        uncounted = (
-            paths[paths.labels != paths.predicted] if paths else []
-        )  # their units may be on no other path
-        return Examples.joined([stored, Examples.from_paths(uncounted, most=stored.most)]) or stored, True
-    return Examples.from_paths(paths if paths and len(paths) > 1 else []), False
+        uncounted = paths[paths.labels != paths.predicted] if paths else []
+        found = Examples.joined([stored, Examples.from_paths(uncounted, most=stored.most)]) or Examples()
+    else:
+        found = Examples.from_paths(paths if paths and len(paths) > 1 and not content.answers else [])
+    if content.descriptions:
+        _add_described(found, content.descriptions, paths or ())
+    return found
+
+
+def _add_described(found: Examples, descriptions: Any, paths: Iterable[SamplePath]) -> None:
+    """A sample that has a path keeps that path's key, so that no story shows it as its own example."""
+
+    def name(sample: Any) -> tuple[str, str]:
+        return str(sample.id), "".join(sample.tokens or ())
+
+    keys, added = {name(path): path.key for path in paths}, defaultdict(list)
+    for unit in descriptions:
+        for each in unit.examples:
+            key = keys.setdefault(name(each), len(keys))
+            if key not in found.sources or not found.sources[key].nbytes:
+                picture = b"" if each.picture is None else packed(each.picture)
+                found.sources[key] = ExampleSample(each.id, each.label, picture, each.tokens)
+            place = -1 if each.place is None else each.place
+            added[unit.layer].append((unit.unit, each.strength, np.uint64(key), place, each.box))
+    for layer, listed in added.items():
+        rows = Rows(*map(np.array, zip(*listed)))
+        if (old := found.rows.get(layer)) is not None:
+            rows = Rows(*map(np.concatenate, zip(old.where(~np.isin(old.unit, rows.unit)), rows)))
+        found.rows[layer] = rows.where(np.argsort(rows.unit, kind="stable"))

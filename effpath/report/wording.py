@@ -24,8 +24,10 @@ def signed(value: float) -> str:
     return number(value, "+.0f" if abs(value) >= 9.95 else "+#.2g")
 
 
-def without_synonyms(names: Sequence[str]) -> list[str]:
-    """ImageNet's "ant, emmet, pismire" as "ant". In a short list, a comma is taken to be part of the name."""
+def shown_names(names: Sequence[str], task: str) -> list[str]:
+    """Tokens in quotes, and ImageNet's "ant, emmet, pismire" as "ant". In a short list, a comma is part of the name."""
+    if task == "next-token":
+        return ["“" + name.replace("\n", "↵") + "”" for name in names]
     if len(names) < _MANY_CLASSES:
         return list(names)
     firsts = [name.partition(", ")[0] for name in names]

@@ -28,8 +28,7 @@ from tests.report.parsing import Parsed
 
 
 def story_of(path, circuit=None, opposite=None, classes=None):
-    kinds = {name: layer.kind for name, layer in unit_layers(path.layer_table).items()}
-    return path_story(path, ShownUnits(kinds, [], pictures.PictureStore(), classes), circuit, opposite)
+    return path_story(path, ShownUnits([path.layer_table], [], Content(classes)), circuit, opposite)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +83,7 @@ def test_a_circuit_chooses_the_decisive_units_and_no_sample_is_its_own_example()
         assert each.usual == pytest.approx(np.mean([number in path.channels(layer) for path in peers]))
 
     units, unit = (
-        ShownUnits({"2": "channel"}, [], pictures.PictureStore(), d.classes),
+        ShownUnits([], [], Content(d.classes)),
         story.decisive[0].name.id,
     )
     first, second = (row[0] for row in units.rows(unit)[:2])
@@ -197,7 +196,9 @@ def test_of_two_classes_each_keeps_its_colour():
 
 
 def test_a_special_token_does_not_pale_the_words():
-    shaded = pictures.shaded_words(np.array([9.0, 1, 0.25, 0.25, 0]), ["<s>", " Z", "", "ü", "</s>"])
+    shaded = pictures.shaded_words(
+        np.array([9.0, 1, 0.25, 0.25, 0]), [pictures.Marker("<s>"), " Z", "", "ü", "</s>"]
+    )
     assert shaded == [("<s>", 9, 1), (" Z", 1, 1), ("ü", 0.5, 0.5)]
 
 

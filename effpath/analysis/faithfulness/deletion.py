@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
-from effpath.analysis.faithfulness.rankings import JudgedExplanation
-from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, Trial, TrialPlan
+from effpath.analysis.faithfulness.rankings import JudgedExplanation, found_again
+from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, Trial, TrialPlan, pinned
 from effpath.capture.running import evaluating
-from effpath.core.errors import MismatchError
+from effpath.core.errors import EffpathError, MismatchError
 from effpath.core.inputs import copied
 from effpath.core.models import Model
+from effpath.core.selection import Relevance
 from effpath.effects.activation_sites import Site, SiteFinder
 from effpath.effects.axes import POSITION, SAMPLE
 from effpath.effects.passes import Pass
@@ -42,6 +44,7 @@ def deletion_test(
     reference: Any = None,
     scores: Callable[[Any], Tensor] | None = None,
     batch_size: int | None = None,
+    markers: Sequence[Sequence[bool]] = (),
     seed: int = 0,
 ) -> Trial:
     """Delete what each path's map ranks highest, and measure its score. ``verdict.judged`` words the result.
@@ -52,6 +55,7 @@ def deletion_test(
     Args:
         paths: One for each sample of ``x``, best annotated with its tokens.
         opposite: Their opposites, if the maps are shown with both sides.
+        markers: For each sample, the tokens that a chat template wrote.
     """
     explanation, generator = JudgedExplanation.of(SamplePaths.of(paths)), np.random.default_rng(seed)
     request = explanation.request(None, None, scores)
@@ -62,10 +66,18 @@ def deletion_test(
         means = reference_of(inner, reference, None, request)
         inputs = {part: _deletable(part, paths[part.span], maps[part.span.start], means) for part in parts}
 
+        for row, marked in zip((row for part in parts for row in inputs[part].eligible), markers):
+            row[: len(marked)] &= ~np.array(marked, bool)[: len(row)]
+        ranked = {"ranked": maps, "reverse": [-each for each in maps], "random": [0 * each for each in maps]}
+        with suppress(EffpathError, ValueError):  # a model with no gradient, or no neurons
+            plain = found_again(parts, pinned(parts), Relevance(1, rule="gradient"), means)
+            ranked["gradient"] = [each.input_effects().astype(float) for each in plain]
+
         def ranking(part: ScoredBatch, name: str) -> Intervention:
             cells = inputs[part]
-            merit = np.stack([cells.merit(each) for each in maps[part.span]]) * direction[part.span, None]
-            merit = merit * {"ranked": 1, "reverse": -1, "random": 0}[name]
+            merit = (
+                np.stack([cells.merit(each) for each in ranked[name][part.span]]) * direction[part.span, None]
+            )
             place = np.lexsort((generator.random(merit.shape), -merit, ~cells.eligible)).argsort(1)
             available = cells.eligible.sum(1, keepdims=True)
 
@@ -75,7 +87,7 @@ def deletion_test(
 
             return delete
 
-        plan = TrialPlan(inputs[parts[0]].noun, PERCENTS, ("ranked", "random", "reverse"), ranking, direction)
+        plan = TrialPlan(inputs[parts[0]].noun, PERCENTS, list(ranked), ranking, direction)
         return plan.run(parts, ("deleted",))["deleted"]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from effpath.analysis.faithfulness.trials import ScoredBatch
 from effpath.analysis.path_units import strengths
-from effpath.capture.running import ModelInputs
+from effpath.core.selection import Relevance, Selection
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.live import CircuitJob
-from effpath.effects.patching import Patcher
+from effpath.effects.patching import Patcher, own_reference
 from effpath.extraction.extract import extract
 from effpath.kernels.jit import Array
 from effpath.paths.base import Path
@@ -62,6 +62,20 @@ class JudgedExplanation:
         if isinstance(self.first, SamplePath):
             return self.first.batch.origin
         return self.found.header.origin if self.per == "class" else None
+
+    @property
+    def by_relevance(self) -> bool:
+        return isinstance(self.first, Path) and self.first.layer_table.by_relevance
+
+    def stand_ins(self, baseline: Any, reference: Any) -> Any:
+        """The reference to use, so that the explanation's stand-ins never turn into zeros unnoticed."""
+        if isinstance(self.first, Circuit):
+            return own_reference(self.first, baseline, reference)
+        kind = self.origin.stand_in if self.by_relevance and self.origin else "zero"
+        if baseline is None and reference is None and kind != "zero":
+            argument = "baseline=" if kind == "baseline" else "reference="
+            raise ValueError(f"The paths were found with {argument}. Pass it here too.")
+        return reference
 
     def request(self, target: Any, against: Any, scores: Any) -> Request:
         """The score that was explained, unless ``target`` and ``against`` name another."""
@@ -139,56 +153,35 @@ class JudgedExplanation:
         members = self.found if self.per == "sample" else [self.first] * samples
         return np.array([each.direction if isinstance(each, SamplePath) else 1 for each in members])
 
-    def by_gradient(
-        self, model: Any, parts: Sequence[tuple[ModelInputs, Any, Request]], reference: Any
-    ) -> list[Circuit] | None:
+    def by_gradient(self, parts: Sequence[ScoredBatch], request: Request, means: Any) -> list[Circuit] | None:
         """Each sample's circuit from one plain gradient, unless that is what is being judged."""
         first = self.first
-        plain = isinstance(first, Circuit) and first.settings.steps == 1
+        plain = isinstance(first, Circuit) and (first.settings.steps, first.settings.rule) == (1, "gradient")
         if self.per != "sample" or plain:
             return None
         layers = first.layers if isinstance(first, Circuit) and first.settings.own_layers else None
         try:
-            return [
-                each
-                for x, other, request in parts
-                for each in CircuitJob(request, layers=layers).run(model, x, other, reference)
-            ]
+            return list(_circuits_again(parts, CircuitJob(request, layers=layers), means))
         except ValueError:  # paths need no gradients, and a quantised model has none
             return None
 
-    def redone(
-        self, model: Any, parts: Sequence[tuple[ModelInputs, Any, Request]], reference: Any
-    ) -> list[Any]:
-        """The circuit or path of each sample by the same procedure, from batches, baselines and other requests."""
+    def redone(self, parts: Sequence[ScoredBatch], request: Request, means: Any) -> list[Any]:
+        """The circuit or path of each sample by the same procedure, for another request."""
         if self.per == "class":
-            return self.members(torch.cat([request.target for _, _, request in parts]))
+            return self.members(request.target)
         first = self.first
         if isinstance(first, Circuit):
-            layers = first.layers if first.settings.own_layers else None
-            jobs = (
-                (CircuitJob(request, first.settings.steps, layers), x, other) for x, other, request in parts
-            )
-            found = Circuits(each for job, x, other in jobs for each in job.run(model, x, other, reference))
+            settings = first.settings
+            job = CircuitJob(request, settings.steps, first.layers if settings.own_layers else None)
+            found = _circuits_again(parts, replace(job, rule=settings.rule), means)
             circuits = [found.mean()] * len(found) if self.per == "all" else found
             return [
                 c if first.chosen is None else c.top(len(first.chosen), kind=first.chosen_from)
                 for c in circuits
             ]
         select, direction = (self.origin.select, self.origin.direction) if self.origin else (None, None)
-        paths = SamplePaths()
-        for x, _, request in parts:
-            options = {
-                name: getattr(request, name)
-                for name in ("target", "against", "scores", "task", "positions", "shared")
-            }
-            paths += extract(
-                model,
-                x.args or x.kwargs,
-                select=select,
-                direction=request.direction or direction or 1,
-                **options,
-            )
+        select = select or (Relevance() if self.by_relevance else None)
+        paths = found_again(parts, replace(request, direction=request.direction or direction), select, means)
         if isinstance(first, ClassPath):
             return [ClassPaths.from_paths(paths, [0] * len(paths), units=first.units)[0]] * len(paths)
         return list(paths)
@@ -207,6 +200,33 @@ class JudgedExplanation:
         place = torch.searchsorted(pool := pool.sort().values, target)
         onward = torch.randint(1, len(pool), (1 if one else len(target),), generator=generator)
         return replace(request, target=pool[(place + onward) % len(pool)])
+
+
+def found_again(
+    parts: Sequence[ScoredBatch], request: Request, select: Selection | None, means: Any
+) -> SamplePaths:
+    """Each sample's path for a settled request."""
+    paths = SamplePaths()
+    for part in parts:
+        x, own = part.patcher.inputs, request.part(part.span.start, part.patcher.samples)
+        options = {
+            name: getattr(own, name)
+            for name in ("target", "against", "scores", "task", "positions", "shared")
+        }
+        if isinstance(select, Relevance):
+            options |= {"baseline": part.baseline, "reference": means}
+        else:
+            options["direction"] = request.direction or 1
+        paths += extract(part.patcher.model, x, select=select, **options)
+    return paths
+
+
+def _circuits_again(parts: Sequence[ScoredBatch], job: CircuitJob, means: Any) -> Circuits:
+    def of(part: ScoredBatch) -> Iterable[Circuit]:
+        own = replace(job, request=job.request.part(part.span.start, part.patcher.samples))
+        return own.run(part.patcher.model, part.patcher.inputs, part.baseline, means)
+
+    return Circuits(each for part in parts for each in of(part))
 
 
 def merits(members: Sequence[Any], patcher: Patcher, names: Sequence[str]) -> Array:

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -99,6 +99,16 @@ class ScoredBatch:
     def _spread(self, logits: Tensor) -> Tensor:
         others = logits.where(self._others, math.nan)
         return (others - others.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+
+
+def pinned(parts: Sequence[ScoredBatch]) -> Request:
+    """One settled request for the samples of several batches."""
+    requests = [part.request for part in parts]
+    columns = {
+        name: [getattr(each, name) for each in requests] for name in ("target", "against", "positions")
+    }
+    joined: dict[str, Any] = {k: torch.cat(v).cpu() for k, v in columns.items() if isinstance(v[0], Tensor)}
+    return replace(requests[0], **joined)
 
 
 @dataclass(frozen=True, eq=False)

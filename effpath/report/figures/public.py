@@ -83,10 +83,12 @@ def _of_samples(
         return {}
     figures, names = {}, [each.name for each in findings.sets]
     paths = [each[sample] for each in findings.sets[0].ranks.values()]
-    for rank, (path, graph) in enumerate(zip(paths, routes(paths, findings.classes)), 1):
+    graphs = [] if paths[0].layer_table.by_relevance else routes(paths, findings.classes)
+    for rank, path in enumerate(paths, 1):
         prefix = "" if rank == 1 else "runner_up_"
         figures[f"{prefix}similarity"] = sets.similarity(findings, rank, unit, measure)
-        figures[f"{prefix}path"] = path_graph(graph, findings.name(path.target))
+        if graphs:
+            figures[f"{prefix}path"] = path_graph(graphs[rank - 1], findings.name(path.target))
     if len(names) == 2:
         figures["layer_auc"] = sets.layer_aucs(findings, 1, unit, measure)
         figures["roc"] = sets.roc_curves(findings.rocs, names)

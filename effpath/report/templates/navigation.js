@@ -48,7 +48,7 @@ function follow(hash, { scroll }) {
   const { section, choices } = parsed(hash), focused = document.activeElement;
   apply(choices);
   if (scroll) section?.scrollIntoView();
-  if (scroll || !focused.isConnected) section?.querySelector("h1, h2").focus({ preventScroll: true });
+  if (scroll || !focused.isConnected || focused.closest("[hidden]")) section?.querySelector("h1, h2").focus({ preventScroll: true });
 }
 
 function go(section, changes, options) {
@@ -160,5 +160,16 @@ function fill(slot, key) {
 }
 for (const slot of all("[data-slot]")) watch(slot.dataset.by.split(" "), (key) => fill(slot, key));
 
+if (byId("neuron")) {
+  watch(["sample", "neuron"], () => {
+    const story = byId("story"), number = byId("neuron").value;
+    for (const panel of all("[data-panel]", story)) panel.hidden = panel.dataset.panel !== number;
+    for (const link of all("[data-neuron]", story)) link.classList.toggle("chosen", link.dataset.neuron === number);
+    for (const line of all("[data-ends]", story)) line.classList.toggle("chosen", line.dataset.ends.split(" ").includes(number));
+  });
+  byId("story").addEventListener("click", ({ target }) => {
+    if (target.closest('.neurons a, [data-neuron]')) setTimeout(() => byId("story").querySelector("[data-panel]:not([hidden]) h3").scrollIntoView({ block: "nearest" }));
+  });
+}
 if (byId("sample")) watch(["sample"], (key) => markCurrent(byId("strip"), (link) => link.dataset.sample === key));
 all("[data-roving]").forEach((group) => rove(group));

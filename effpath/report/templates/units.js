@@ -11,7 +11,7 @@ function element(tag, attributes, ...children) {
 
 function unitName(number) {
   const step = browser.heads.indexOf(byId("unit-layer").value);
-  return step < 0 ? `channel ${number}` : `head ${step}.${number}`;
+  return step < 0 ? `${browser.neurons.includes(byId("unit-layer").value) ? "neuron" : "channel"} ${number}` : `head ${step}.${number}`;
 }
 
 // The twin of the macro "crop" in drawings.html.
@@ -76,7 +76,7 @@ function showUnit() {
   const told = decides.map(([key, value, isEffect]) => {
     const name = all("option", byId("sample")).find((option) => option.value === key).text;
     const icon = all("#strip a").find((link) => link.dataset.sample === key)?.firstChild.cloneNode(true);
-    return [element("a", { href: `#story?sample=${key}`, title: name }, icon ?? "", icon ? name.replace(/: .*\//, ": ") : name), value, isEffect];
+    return [element("a", { href: `#story?sample=${key}&neuron=`, title: name }, icon ?? "", icon ? name.replace(/: .*\//, ": ") : name), value, isEffect];
   }).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
   const measured = [...named(effects), ...told.filter((row) => row[2]).slice(0, 6)];
   const rows = measured.length ? measured : told.slice(0, 8);
