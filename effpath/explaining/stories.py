@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, cast
 
+from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.deletion import deletion_test
 from effpath.analysis.faithfulness.measure import faithfulness
+from effpath.analysis.faithfulness.neurons import Neuron, replaced_alone
 from effpath.analysis.faithfulness.trials import Trial
 from effpath.analysis.groups.differences import differences
 from effpath.analysis.groups.outliers import outliers
@@ -21,18 +23,23 @@ from effpath.core.models import Model
 from effpath.core.selection import Relevance, Selection
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.effects.circuits import circuits
+from effpath.explaining.describe import describe
 from effpath.explaining.explainer import LABEL, Explainer
 from effpath.explaining.samples import origin_of
 from effpath.extraction.extract import extract
 from effpath.paths.batch import STANDING_ALONE
 from effpath.paths.sample import SamplePaths
 from effpath.paths.unit_layers import unit_layers
-from effpath.report.content import Content
+from effpath.report.content import Content, Identity, identity
+from effpath.report.relevance_stories import drawn_tables, units_to_describe
 from effpath.report.samples import rows_with_stories
 from effpath.sources.data import Data
 
 #: How many samples give the class circuits, and how many are tested.
 _FOR_CLASSES, _FOR_TESTS = 64, 8
+#: How many samples are searched for a unit's examples, and how many neurons are replaced alone in all stories.
+_FOR_EXAMPLES, _FOR_REPLACING = 128, 80
+_FEWEST_REPLACED, _MOST_REPLACED = 2, 10
 _SHARES = (0.001, 0.005, 0.02, 0.1)
 _MOST_POSITIONS = 2**21
 _NODES_DRAWN = 40
@@ -109,6 +116,7 @@ class Stories:
 
     def told(self, brief: bool) -> Content:
         content, explainer = self._content, self.explainer
+        examples = self._data if len(self._data.samples) > 1 else explainer.reference
         if self._relevance and not _alike(origin_of(content.paths).select, self._relevance):
             content = added(content, "relevance", self._by_relevance)
             self._relevance = content.relevance and self._relevance
@@ -132,6 +140,10 @@ class Stories:
             tests = {"faithfulness": self._faithfulness, "deletion": self._deletion}
             for field, test in explainer.bar(tests.items(), "tests"):
                 content = added(content, field, test)
+        if self._relevance:
+            content = added(content, "replaced", partial(self._replaced, content))
+        if isinstance(examples, Data) and len(examples.samples) > 1:
+            content = added(content, "descriptions", partial(self._descriptions, content, examples))
         return content
 
     @property
@@ -200,6 +212,24 @@ class Stories:
             return faithfulness(self._model, told.x, told.paths, **self._test_options)
         found = told.circuits(self._model, self._means, by_position=False, **self._gradients)
         return faithfulness(self._model, told.x, found, shares=_SHARES, **self._test_options)
+
+    def _replaced(self, content: Content) -> dict[Identity, dict[Neuron, float]]:
+        """Each story's strongest neurons, one at a time: as many as a fixed number of passes allows."""
+        drawn, sets = drawn_tables(content), content.sets
+        most = min(max(_FOR_REPLACING // len(drawn), _FEWEST_REPLACED), _MOST_REPLACED)
+        tables = {identity(sets[side].paths[row]): table.head(most) for (side, row), table in drawn.items()}
+        found = {}
+        for told in self._each("neurons"):
+            known = [identity(path) for path in told.paths]
+            mine = [tables[each] for each in known]
+            found |= dict(zip(known, replaced_alone(self._model, told.x, told.paths, mine)))
+        return found
+
+    def _descriptions(self, content: Content, data: Data) -> Descriptions | None:
+        if (units := units_to_describe(content)).empty:
+            return None
+        some = data.drawn(_FOR_EXAMPLES)
+        return describe(self._model, units, some, progress=self.explainer.progress)
 
     def _deletion(self) -> Trial:
         told = self._tested

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.detection.detector import Detector
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.neurons import Neuron
@@ -103,7 +104,7 @@ class Content:
     """From ``deletion_test``."""
     notes: Sequence[str] = ()
     """What could not be worked out, and why."""
-    descriptions: Any = None
+    descriptions: Descriptions | None = None
     """From ``describe``, for the units that the stories name."""
     replaced: Mapping[Identity, Mapping[Neuron, float]] = field(default_factory=dict)
     """From ``replaced_alone``, by the ``identity`` of a relevance path."""

@@ -174,7 +174,7 @@ def _width(positions: Positions, number: int | None, cells: Mapping[tuple[str, i
 def _curves(
     points: Mapping[End, tuple[float, float]], neurons: int, synapses: Mapping[tuple[End, End], float]
 ) -> list[Synapse]:
-    """Each node's strongest synapses, and some weaker ones, the thinnest first. The neurons come first in ``points``."""
+    """Each node's strongest synapses and some weaker ones, the thinnest first. ``points`` starts with the neurons."""
     numbers, at = {end: number for number, end in enumerate(points)}, list(points.values())
     edges = [
         Edge(numbers[source], numbers[target], value, "")

@@ -57,8 +57,8 @@ class Positions:
         else:
             labels = [f" {'token' if is_text else 'input'} {i}" for i in range(size)]
         later = effects[1].size if is_text and len(effects) > 1 and _decodes(list(self._layers)) else 0
-        said = words(answer[:-1]) if answer else [f" answer {i}" for i in range(later - 1)]
-        labels = labels[:size] + (["<s>"] * later + said)[-later:] * bool(later)
+        said = ["<s>", *words(answer), *(f" answer {i}" for i in range(len(answer), later))]
+        labels = labels[:size] + said[:later]
         self.all = [Position(each, bool(each) and not is_special(each)) for each in labels]
         self.effects = np.concatenate([each.ravel() for each in effects[: 1 + bool(later)]])
         self._starts = dict(zip(inputs, (0, size) if later else (0,)))

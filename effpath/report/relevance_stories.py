@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Map
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +21,7 @@ from effpath.report.pictures import Map, Marker
 from effpath.report.positions import Position, Positions
 from effpath.report.questions import EffectWording, question_of
 from effpath.report.samples import story_samples
-from effpath.report.stories import Story, head_effects
+from effpath.report.stories import Story, decisive_units, head_effects
 from effpath.report.units import Excerpt, ShownUnits, UnitName
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class Measured(NamedTuple):
     positions: Positions
     size: int
     """How many neurons to draw."""
-    circuit: Circuit | None = None
-    replaced: Mapping[Neuron, float] = {}
+    circuit: Circuit | None
+    replaced: Mapping[Neuron, float]
 
 
 def measured_for(findings: Findings, sample: tuple[int, int], stories: int) -> Measured | None:
@@ -102,6 +102,24 @@ class Attribution:
     share: float
     """Of the critical neurons' absolute effects, that of those in the graph."""
     stand_in: str
+
+
+def units_to_describe(content: Content) -> pd.DataFrame:
+    """The neurons that the page draws or, with none, the decisive units with few examples in the class paths."""
+    import pandas as pd
+
+    if tables := drawn_tables(content):
+        return pd.concat(tables.values())
+    stored = content.classes and content.classes.counts.examples()
+    circuits = [*(content.circuits or ()), *(content.class_circuits or {}).values()]
+    lacking = [
+        unit
+        for unit in dict.fromkeys(unit for circuit in circuits for unit in decisive_units(circuit))
+        if not stored
+        or unit.layer not in stored.rows
+        or len(stored.rows[unit.layer].of_unit(unit.number).key) < 3
+    ]
+    return pd.DataFrame(lacking, columns=["layer", "unit"])
 
 
 def relevance_story(measured: Measured, units: ShownUnits) -> Story:

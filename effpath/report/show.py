@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from markupsafe import escape
 
+from effpath.analysis.describing.descriptions import Descriptions
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit import Circuit
 from effpath.paths.classes import ClassPaths
@@ -50,7 +50,7 @@ def show(
     classes: ClassPaths | None = None,
     circuit: Circuit | None = None,
     opposite: SamplePath | None = None,
-    descriptions: Any = None,
+    descriptions: Descriptions | None = None,
     units: int | None = None,
 ) -> View:
     """A path's or circuit's map, decisive units and graph, as a report tells them.
@@ -83,7 +83,7 @@ def show(
     if isinstance(found, Circuit):
         story = circuit_story(found, known, (units or SIZES[0],))
     elif found.layer_table.by_relevance:
-        story = relevance_story(Measured(found, Positions(found), units or _NEURONS, circuit), known)
+        story = relevance_story(Measured(found, Positions(found), units or _NEURONS, circuit, {}), known)
     else:
         story = path_story(found, known, circuit, opposite, sizes=(units or SIZES[0],))
     return View(story.question.title, template("notebook.html").render(story=story, units=known))

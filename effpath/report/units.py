@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from effpath.analysis.describing.descriptions import Descriptions
 from effpath.effects.circuit import Circuit
 from effpath.kernels.jit import Array
 from effpath.paths.counts import Group
@@ -207,7 +208,7 @@ def _examples(content: Content) -> Examples:
     return found
 
 
-def _add_described(found: Examples, descriptions: Any, paths: Iterable[SamplePath]) -> None:
+def _add_described(found: Examples, descriptions: Descriptions, paths: Iterable[SamplePath]) -> None:
     """A sample that has a path keeps that path's key, so that no story shows it as its own example."""
 
     def name(sample: Any) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from torch import nn
 
 import effpath
 from effpath.analysis.faithfulness.deletion import deletion_test
+from effpath.analysis.faithfulness.neurons import replaced_alone
 from effpath.analysis.faithfulness.verdict import judged
 from tests.helpers import Lambda
 
@@ -88,6 +89,48 @@ def test_paths_are_set_beside_gradient_times_value():
     model, x = summing(5.0, -9.0, 7.0, 1.0), torch.ones(1, 4)
     result = effpath.faithfulness(model, x, effpath.extract(model, x, target=0, against=1), shares=0.5)
     assert result.replaced["gradient"].score.tolist() == [-8]
+
+
+def token_model():
+    torch.manual_seed(0)
+    parts = {"embed": nn.Embedding(9, 6), "up": nn.Linear(6, 20), "act": nn.ReLU(), "head": nn.Linear(20, 3)}
+    return Lambda(lambda m, x: m.head(m.act(m.up(m.embed(x))).sum(1)), **parts), torch.randint(9, (3, 5))
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_relevance_paths_neurons_are_replaced_at_their_own_positions(paired):
+    model, x = token_model()
+    given = {"baseline": x.flip(1).roll(1, 0)} if paired else {}
+    paths = effpath.extract(model, x, select=effpath.Relevance(20), target=0, against=1, **given)
+    result = effpath.faithfulness(model, x, paths, shares=(0.1, 0.25), batch_size=2, **given)
+    hidden = [model.act(model.up(model.embed(each))).detach() for each in (x, *given.values())]
+    effects = (hidden[0] - (hidden[1] if paired else 0)) * (
+        model.head.weight[0] - model.head.weight[1]
+    ).detach()
+    ordered = effects.flatten(1).sort(descending=True).values.numpy()
+    for step, count in enumerate((2, 5)):
+        top = ordered[:, :count].sum(1)
+        replaced, kept = (result.trials[mode].rankings["ranked"].score[step] for mode in ("replaced", "kept"))
+        assert replaced == pytest.approx(paths.scores - top, abs=1e-5)
+        assert kept == pytest.approx(paths.scores - ordered.sum(1) + top, abs=1e-5)
+    wrong = result.trials["replaced"].rankings["wrong class"].score[0]
+    assert wrong == pytest.approx(paths.scores - ordered[:, -2:].sum(1), abs=1e-5)
+    assert (result.unit, list(result.kept)) == ("neuron", ["ranked", "random", "wrong class", "gradient"])
+    alone = replaced_alone(model, x, paths, [path.top(2) for path in paths])
+    assert np.array([list(each.values()) for each in alone]) == pytest.approx(ordered[:, :2], abs=1e-5)
+
+
+def test_relevance_paths_need_their_stand_ins_again_and_their_class_paths_rank_channels():
+    model, x = token_model()
+    paths = effpath.extract(
+        model, x, select=effpath.Relevance(20), target=[0, 1, 2], against="rest", reference=x
+    )
+    with pytest.raises(ValueError, match="found with reference="):
+        effpath.faithfulness(model, x, paths)
+    classes = effpath.ClassPaths.from_paths(paths, [0, 1, 2])
+    result = effpath.faithfulness(model, x, classes, target=[0, 1, 2], reference=x, shares=1)
+    assert (result.units, result.unit) == (20, "channel")
+    assert result.kept["ranked"].score[0] == pytest.approx(paths.scores.mean(), abs=1e-5)
 
 
 def test_deleting_features_gives_the_sums_without_them():

@@ -193,15 +193,13 @@ class _Tokens(_Cells):
     ) -> None:
         super().__init__(part, site, stand_ins, part.patcher.layout.axes(site).positions[0])
         self.eligible &= part.patcher.layout.tokens(site).real.numpy()
+        has_decoder = any("decoder" in name for name in part.patcher.inputs.kwargs)
+        causal = part.request.task == "next-token" and not has_decoder
         for row, path in zip(self.eligible, paths):
             if path.tokens is not None and len(path.tokens) == len(row):
                 row &= [bool(word) and not is_special(word) for word in words(path.tokens)]
-            if (
-                path.position is not None
-                and path.batch.origin.task == "next-token"
-                and len(row) > path.position
-            ):
-                row[path.position + 1 :] &= len(row) != part.patcher.layout.positions  # it cannot read on
+            if path.position is not None and causal:
+                row[path.position + 1 :] = False
 
     def deleted(self, chosen: Tensor) -> Pass:
         def edit(tensor: Tensor) -> Tensor:

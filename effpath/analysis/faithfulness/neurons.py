@@ -83,7 +83,8 @@ class NeuronRankings:
 
 
 def _unit_set(table: pd.DataFrame, also: Sequence[str] = ()) -> UnitSet:
-    layer, *columns = (table[name].to_numpy() for name in ("layer", "unit", "position", "stand_in"))
+    layer, *columns = (table[name].to_numpy() for name in ("layer", "unit", "position"))
+    columns.append(table["stand_in"].to_numpy(float))
     names = dict.fromkeys([*also, *layer])
     return UnitSet({name: LayerUnits(*(each[layer == name] for each in columns)) for name in names})
 

@@ -20,6 +20,7 @@ from effpath.effects.patching import Patcher
 from effpath.kernels.jit import Array
 from effpath.walk.explained_score import explained_score
 from effpath.walk.question import one_question
+from effpath.walk.request import Request
 
 Action = Literal["replaced", "kept", "deleted"]
 LOST, REGAINED = 0.5, 0.8
