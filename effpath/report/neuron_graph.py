@@ -27,11 +27,12 @@ _PITCH, _ROW, _ACROSS, _WIDTH, _TOP = 23, 25, 6, 700, 64
 
 
 def neurons_drawn(path: SamplePath, positions: Positions, count: int) -> pd.DataFrame:
-    """The strongest rows of the path's table. Special tokens and the model's head take at most half of them."""
+    """The path's strongest neurons. Those of special tokens and the model's head come last, and take at most half."""
     table = path.table()
     content = np.array([positions.all[each].is_content for each in _positions_of(table, positions)], bool)
     crowding = ~content & (np.cumsum(~content) > max(count // 2, count - content.sum()))
-    return table[~crowding].head(count)
+    rows = np.flatnonzero(~crowding)[:count]
+    return table.iloc[rows[np.argsort(~content[rows], kind="stable")]]
 
 
 def _positions_of(table: pd.DataFrame, positions: Positions) -> list[int]:

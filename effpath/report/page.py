@@ -197,6 +197,7 @@ def _sample_stories(
             story=story,
             card=card,
             units=units,
+            alone=len(findings.content.answers) == 1 or len(wanted) == 1,
             whose=each.name if len(findings.sets) > 1 else None,
             answer=None if side else findings.content.answer_of(row),
             steered=None if side else findings.content.steering.get(row),

@@ -47,8 +47,9 @@ def chart(trial: Trial) -> Chart:
         name: np.median(np.nan_to_num(trial.share(after))[:, usable], 1)
         for name, after in trial.rankings.items()
     }
-    low = max(np.floor(2 * min(0, np.min([*shares.values()]) + 0.05)) / 2, -1)
-    high = min(np.ceil(2 * max(1, np.max([*shares.values()]) - 0.05)) / 2, 3)
+    low, high = min(0, np.min([*shares.values()]) + 0.05), max(1, np.max([*shares.values()]) - 0.05)
+    step = 0.5 * 2 ** max(0, np.ceil(np.log2((high - low) / 2)))
+    low, high = np.floor(low / step) * step, np.ceil(high / step) * step
     x = np.linspace(_LEFT + 12, _RIGHT - 6, len(trial.counts)).round(1).tolist()
 
     def height(share: float) -> float:
@@ -61,7 +62,7 @@ def chart(trial: Trial) -> Chart:
             hits = trial.passed(after) if name in ("ranked", "gradient") else trial.met(after)
             cells = [f"{cell} ({each.sum()} of {trial.usable.sum()})" for cell, each in zip(cells, hits)]
         lines.append(Line(*_LOOKS[name], list(zip(x, map(height, shares[name]))), cells))
-    ticks = np.arange(np.ceil(low) if high - low > 2 else low, high + 0.1, 1 if high - low > 2 else 0.5)
+    ticks = np.arange(low, high + step / 2, step)
     bar = {"replaced": LOST, "kept": REGAINED}.get(trial.action)
     return Chart(
         lines,

@@ -33,9 +33,12 @@ def test_two_units_that_carry_the_score_are_needed_and_enough(samples):
     found = effpath.circuits(model, x, target=0, against=1, edges=False)
     verdict = effpath.faithfulness(model, x, found, shares=(0.01, 0.1)).verdict
     assert statuses(verdict) == ["passed", "passed"]
-    draws = {1: 9, 3: 9, 8: 16}[samples]
-    assert f"2 channels takes away the answer or 50% of its score in {samples} of {samples}" in str(verdict)
-    assert f"random ones 0 of {draws}" in str(verdict)
+    said = {
+        1: ["top 2 channels takes away 97% of the score", "best of 9 random draws"],
+        3: ["top 2 channels takes away the answer or 50% of its score in 3 of 3", "random ones 0 of 9"],
+        8: ["in 8 of 8", "random ones 0 of 16"],
+    }
+    assert all(words in str(verdict) for words in said[samples])
     assert verdict.scope[:6] == {1: "Only o", 3: "Only 3", 8: ""}[samples]
 
 
@@ -118,6 +121,24 @@ def test_a_relevance_paths_neurons_are_replaced_at_their_own_positions(paired):
     assert (result.unit, list(result.kept)) == ("neuron", ["ranked", "random", "wrong class", "gradient"])
     alone = replaced_alone(model, x, paths, [path.top(2) for path in paths])
     assert np.array([list(each.values()) for each in alone]) == pytest.approx(ordered[:, :2], abs=1e-5)
+
+
+def test_one_short_text_runs_as_copies_and_gets_the_results_of_a_batch():
+    model, x = token_model()
+    paths = effpath.extract(
+        model, x, select=effpath.Relevance(20), target=0, against=1, baseline=x.flip(0, 1)
+    )
+    results, passes = [], []
+    model.register_forward_pre_hook(lambda _, args: passes.append(len(args[0])))
+    for rows in (slice(3), slice(1)):
+        given = {"baseline": x.flip(0, 1)[rows]}
+        trials = effpath.faithfulness(model, x[rows], paths[rows], shares=(0.1, 0.2), **given).trials
+        results.append([*trials.values(), deletion_test(model, x[rows], paths[rows], **given)])
+    assert 9 in passes
+    for many, one in zip(*results):
+        assert one.emptied == pytest.approx(many.emptied[:1], abs=1e-5)
+        for name in one.rankings.keys() - {"random"}:
+            assert one.rankings[name].score == pytest.approx(many.rankings[name].score[:, :1], abs=1e-5)
 
 
 def test_relevance_paths_need_their_stand_ins_again_and_their_class_paths_rank_channels():

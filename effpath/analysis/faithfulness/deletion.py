@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from effpath.analysis.faithfulness.rankings import JudgedExplanation, found_again
-from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, Trial, TrialPlan, pinned
+from effpath.analysis.faithfulness.trials import Choices, ScoredBatch, Trial, TrialPlan, pinned
 from effpath.capture.running import evaluating
 from effpath.core.errors import EffpathError, MismatchError
 from effpath.core.inputs import copied
@@ -64,7 +64,11 @@ def deletion_test(
     with evaluating(model) as inner:
         parts = explanation.scored_batches(inner, x, baseline, batch_size, request)
         means = reference_of(inner, reference, None, request)
-        inputs = {part: _deletable(part, paths[part.span], maps[part.span.start], means) for part in parts}
+        inputs = {
+            each: _deletable(each, paths[part.span], maps[part.span.start], means)
+            for part in parts
+            for each in {part, part.runner}
+        }
 
         for row, marked in zip((row for part in parts for row in inputs[part].eligible), markers):
             row[: len(marked)] &= ~np.array(marked, bool)[: len(row)]
@@ -73,7 +77,7 @@ def deletion_test(
             plain = found_again(parts, pinned(parts), Relevance(1, rule="gradient"), means)
             ranked["gradient"] = [each.input_effects().astype(float) for each in plain]
 
-        def ranking(part: ScoredBatch, name: str) -> Intervention:
+        def ranking(part: ScoredBatch, name: str) -> Callable[[int], Choices]:
             cells = inputs[part]
             merit = (
                 np.stack([cells.merit(each) for each in ranked[name][part.span]]) * direction[part.span, None]
@@ -81,13 +85,16 @@ def deletion_test(
             place = np.lexsort((generator.random(merit.shape), -merit, ~cells.eligible)).argsort(1)
             available = cells.eligible.sum(1, keepdims=True)
 
-            def delete(percent: int, everything_else: bool) -> Pass:
-                count = np.maximum(np.rint(available * percent / 100), percent > 0)
-                return cells.deleted(torch.from_numpy(((place < count) ^ everything_else) & cells.eligible))
+            def first(percent: int) -> Choices:
+                chosen = place < np.maximum(np.rint(available * percent / 100), percent > 0)
+                return list(np.stack([chosen & cells.eligible, ~chosen & cells.eligible], 1))
 
-            return delete
+            return first
 
-        plan = TrialPlan(inputs[parts[0]].noun, PERCENTS, list(ranked), ranking, direction)
+        def intervene(the_others: bool, part: ScoredBatch, chosen: Choices) -> Pass:
+            return inputs[part].deleted(torch.from_numpy(np.stack(chosen)[:, int(the_others)]))
+
+        plan = TrialPlan(inputs[parts[0]].noun, PERCENTS, list(ranked), ranking, intervene, direction)
         return plan.run(parts, ("deleted",))["deleted"]
 
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.neurons import NeuronRankings
 from effpath.analysis.faithfulness.rankings import JudgedExplanation, merits
-from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, TrialPlan, pinned
+from effpath.analysis.faithfulness.trials import Choices, ScoredBatch, TrialPlan, pinned
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError
 from effpath.effects.attribution import matching
 from effpath.effects.circuit import Circuit
+from effpath.effects.passes import Pass
 from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.paths.sample import SamplePath
 from effpath.paths.unit_layers import unit_layers
@@ -105,7 +106,7 @@ def faithfulness(
         directions["wrong class"] = np.full(len(settled.target), wrong.direction or 1)
         directions["gradient"] = directions["ranked"]
 
-        def ranking(part: ScoredBatch, name: str) -> Intervention:
+        def ranking(part: ScoredBatch, name: str) -> Callable[[int], Choices]:
             merit = np.zeros((part.patcher.samples, total))
             if name != "random":
                 merit = merits(members[name][part.span], part.patcher, names)
@@ -113,10 +114,10 @@ def faithfulness(
                     merit = merit * directions[name][part.span, None]
             ties = torch.rand(merit.shape, generator=generator).numpy()
             places = torch.from_numpy(np.lexsort((ties, -merit)).argsort(1))
-            by_layer = dict(zip(names, places.split(sizes, 1)))
-            return lambda count, keep: part.patcher.patched(
-                {layer: (place < count) ^ keep for layer, place in by_layer.items()}
-            )
+            return lambda count: list(places < count)
+
+        def intervene(keep: bool, part: ScoredBatch, chosen: Choices) -> Pass:
+            return part.patcher.patched(dict(zip(names, (torch.stack(list(chosen)) ^ keep).split(sizes, 1))))
 
         kinds = set(ranked.values())
         plan = TrialPlan(
@@ -124,6 +125,7 @@ def faithfulness(
             counts=counts.tolist(),
             rankings=["ranked", "random", *list(members)[1:]],
             ranking=ranking,
+            intervene=intervene,
             prepare=lambda part: part.patcher.prepare(names, part.baseline, means),
             direction=directions["ranked"],
             wrong_target=wrong.target.numpy(),

@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from effpath.analysis.faithfulness.rankings import JudgedExplanation, found_again
-from effpath.analysis.faithfulness.trials import Intervention, ScoredBatch, TrialPlan
+from effpath.analysis.faithfulness.trials import Choices, ScoredBatch, TrialPlan
 from effpath.capture.running import evaluating
 from effpath.core.models import Model
 from effpath.core.selection import Relevance
+from effpath.effects.passes import Pass
 from effpath.effects.unit_set import LayerUnits, UnitSet
 from effpath.paths.sample import SamplePath
 from effpath.walk.request import Request
@@ -64,12 +65,13 @@ class NeuronRankings:
             counts=counts,
             rankings=["ranked", "random", *list(self._tables)[1:]],
             ranking=self._ranking,
+            intervene=self._intervene,
             direction=np.ones(len(self._paths), int),
             prepare=lambda part: part.patcher.prepare(self._names, part.baseline, means),
             wrong_target=wrong.target.numpy(),
         )
 
-    def _ranking(self, part: ScoredBatch, name: str) -> Intervention:
+    def _ranking(self, part: ScoredBatch, name: str) -> Callable[[int], Choices]:
         tables = self._tables["ranked" if name == "random" else name][part.span]
         if name == "random":
             sizes = {layer: part.patcher.axes(layer).unit.size for layer in self._names}
@@ -77,9 +79,10 @@ class NeuronRankings:
                 each.assign(unit=self._generator.integers(0, each["layer"].map(sizes).to_numpy(np.int64)))
                 for each in tables
             ]
-        return lambda count, keep: part.patcher.replaced(
-            [_unit_set(each.head(count), self._names if keep else ()) for each in tables], keep
-        )
+        return lambda count: [each.head(count) for each in tables]
+
+    def _intervene(self, keep: bool, part: ScoredBatch, tables: Choices) -> Pass:
+        return part.patcher.replaced([_unit_set(each, self._names if keep else ()) for each in tables], keep)
 
 
 def _unit_set(table: pd.DataFrame, also: Sequence[str] = ()) -> UnitSet:
@@ -101,12 +104,16 @@ def replaced_alone(
     It takes one pass of ``x`` for each row of the longest table.
     """
     explanation = JudgedExplanation.of(list(paths))
-    found: list[dict[Neuron, float]] = [{} for _ in paths]
+    found: list[dict[Neuron, float]] = []
+
+    def alone(part: ScoredBatch, rows: Choices) -> Pass:
+        return part.patcher.replaced(list(map(_unit_set, rows)), own_stand_ins=True)
+
     with evaluating(model) as inner:
         for part in explanation.scored_batches(inner, x, None, None, explanation.request(None, None, scores)):
-            for turn in range(max(map(len, tables[part.span]))):
-                rows = [each.iloc[turn : turn + 1] for each in tables[part.span]]
-                after = part.outcome(part.patcher.replaced(list(map(_unit_set, rows)), own_stand_ins=True))
-                for mine, row, lost in zip(found[part.span], rows, part.before.score - after.score):
-                    mine |= dict.fromkeys(zip(row["layer"], row["unit"], row["position"]), float(lost))
+            mine = tables[part.span]
+            jobs = [[each.iloc[turn : turn + 1] for each in mine] for turn in range(max(1, *map(len, mine)))]
+            lost = part.before.score - part.outcomes(jobs, alone).score
+            for table, column in zip(mine, lost.T.tolist()):
+                found.append(dict(zip(zip(table["layer"], table["unit"], table["position"]), column)))
     return found

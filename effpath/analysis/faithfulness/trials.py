@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from effpath.capture.running import ModelInputs
-from effpath.core.errors import NonFiniteError
+from effpath.core.errors import EffpathError, NonFiniteError
+from effpath.core.inputs import all_tensors, copied
 from effpath.effects.activation_sites import SiteFinder
 from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher
@@ -30,6 +32,9 @@ RANDOM_DRAWS = 9
 _SCRAMBLED, _SHAKEN = 1.5, 0.5  # an independent output lies √2 away
 _PLAUSIBLE = 10
 _FEWEST_OTHERS = 4
+_MOST_TOKENS = 256
+Choices = Sequence[Any]
+"""For each sample, the units or tokens that an intervention is about."""
 
 
 class Outcome(NamedTuple):
@@ -96,6 +101,38 @@ class ScoredBatch:
             ~self._related.gather(1, logits.argmax(1, keepdim=True))[:, 0] & self.request.competing,
         )
         return Outcome(*(each.cpu().numpy() for each in found))
+
+    @cached_property
+    def runner(self) -> ScoredBatch:
+        """The batch that runs the interventions: for one short text, copies of it, which cost little more."""
+        patcher, given = self.patcher, all_tensors(self.patcher.inputs)
+        texts = all(each.ndim == 2 and len(each) == 1 and not each.is_floating_point() for each in given)
+        count = min(RANDOM_DRAWS, _MOST_TOKENS // max(each.numel() for each in given))
+        if patcher.samples > 1 or not texts or count < 3 or self.request.shared:
+            return self
+
+        def repeated(item: Any) -> Any:
+            return copied(item, lambda each: each.repeat_interleave(count, 0))
+
+        own = {name: repeated(getattr(self.request, name)) for name in ("target", "against", "positions")}
+        try:
+            copies = Patcher(patcher.model, repeated(patcher.inputs), replace(self.request, **own))
+            found = ScoredBatch(copies, repeated(self.baseline), 0)
+        except (EffpathError, RuntimeError, ValueError):  # the model takes one sample at a time
+            return self
+        alike = copies.samples == count and np.allclose(found.before.score, self.before.score, atol=1e-3)
+        return found if alike else self
+
+    def outcomes(self, jobs: Sequence[Choices], run: Callable[[ScoredBatch, Choices], Pass]) -> Outcome:
+        """[job, sample]. ``run`` makes one pass of ``runner``, with a choice for each of its rows."""
+        runner = self.runner
+        each_pass, found = runner.patcher.samples // self.patcher.samples, []
+        for low in range(0, len(jobs), each_pass):
+            filled = [*jobs[low : low + each_pass], *[jobs[-1]] * each_pass][:each_pass]
+            found.append(runner.outcome(run(runner, [choice for job in filled for choice in job])))
+        return Outcome(
+            *(each.reshape(-1, self.patcher.samples)[: len(jobs)] for each in Outcome.joined(found))
+        )
 
     def _spread(self, logits: Tensor) -> Tensor:
         others = logits.where(self._others, math.nan)
@@ -199,10 +236,6 @@ class Trial:
         return Outcome.stacked([self.at_step("random"), *self.redraws])
 
 
-Intervention = Callable[[int, bool], Pass]
-"""Runs a batch with so many of a ranking's first units replaced or, if the flag is set, with only those kept."""
-
-
 @dataclass(frozen=True)
 class TrialPlan:
     """Which rankings to try, and how far."""
@@ -210,8 +243,10 @@ class TrialPlan:
     noun: str
     counts: Sequence[int]
     rankings: Sequence[str]
-    ranking: Callable[[ScoredBatch, str], Intervention]
-    """Each call for ``"random"`` makes a new draw."""
+    ranking: Callable[[ScoredBatch, str], Callable[[int], Choices]]
+    """Gives a function for the first so many of a ranking. Each call for ``"random"`` makes a new draw."""
+    intervene: Callable[[bool, ScoredBatch, Choices], Pass]
+    """One pass with the chosen replaced or, if the flag is set, with all others."""
     direction: Array
     prepare: Callable[[ScoredBatch], None] = lambda _: None
     """Finds a batch's stand-ins."""
@@ -221,12 +256,13 @@ class TrialPlan:
         measured: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
         emptied = []
         for part in self._prepared(parts):
-            for name in self.rankings:
-                intervene = self.ranking(part, name)
-                for action in actions:
-                    steps = [part.outcome(intervene(count, action == "kept")) for count in self.counts]
-                    measured[action, name].append(Outcome.stacked(steps))
-            emptied.append(part.outcome(intervene(0, True)).score)
+            firsts = [self.ranking(part, name) for name in self.rankings]
+            jobs = [first(count) for first in firsts for count in self.counts]
+            emptied.append(part.outcomes([firsts[0](0)], partial(self.intervene, True)).score[0])
+            for action in actions:
+                found = part.outcomes(jobs, partial(self.intervene, action == "kept"))
+                for name, *columns in zip(self.rankings, *(np.split(each, len(firsts)) for each in found)):
+                    measured[action, name].append(Outcome(*columns))
         trials = {
             action: Trial(
                 action=action,
@@ -246,18 +282,18 @@ class TrialPlan:
     def _prepared(self, parts: Sequence[ScoredBatch]) -> Iterator[ScoredBatch]:
         """Only one batch holds its stand-ins at a time."""
         for part in parts:
-            self.prepare(part)
+            self.prepare(part.runner)
             yield part
-            part.patcher.prepare([], None, None)
+            part.runner.patcher.prepare([], None, None)
 
     def _redrawn(self, trial: Trial, parts: Sequence[ScoredBatch]) -> Trial:
         """With enough random choices to rule out chance, if there is a success to doubt."""
         more = math.ceil(RANDOM_DRAWS / len(trial.target)) - 1
         if not more or not (trial.action == "deleted" or trial.passed(trial.at_step("ranked")).any()):
             return trial
-        amount = self.counts[trial.step], trial.action == "kept"
+        count, run = self.counts[trial.step], partial(self.intervene, trial.action == "kept")
         draws = [
-            [part.outcome(self.ranking(part, "random")(*amount)) for _ in range(more)]
+            part.outcomes([self.ranking(part, "random")(count) for _ in range(more)], run)
             for part in self._prepared(parts)
         ]
-        return replace(trial, redraws=[Outcome.joined(each) for each in zip(*draws)])
+        return replace(trial, redraws=[Outcome(*each) for each in zip(*Outcome.joined(draws))])

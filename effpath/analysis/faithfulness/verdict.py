@@ -14,6 +14,7 @@ from effpath.kernels.jit import Array
 ENOUGH_SAMPLES = 8
 CHANCE = 0.1
 """The highest p-value at which random choices count as beaten."""
+_BROKE = "That broke the model, and so does not count."
 Status = Literal["passed", "failed", "undecided"]
 
 
@@ -76,6 +77,31 @@ def _chance(wins: Array) -> float:
     return round(float(spread[wins.sum() :].sum()), 9)
 
 
+def _of_one_sample(trial: Trial) -> str:
+    """Counts say little of one sample, so this gives the scores themselves."""
+
+    def score(value: float) -> str:
+        return f"{value:.2g}".replace("-", "−") if abs(value) < 1 else f"{value:.1f}".replace("-", "−")
+
+    ranked, random = trial.at_step("ranked"), trial.random
+    best = random.score[np.nan_to_num(trial.share(random)).argmax(), 0]
+    draws = len(random.score)
+    controls = [f"{f'best of {draws} random draws' if draws > 1 else 'random ones'} {score(best)}"]
+    simple = "gradient × input" if trial.action == "deleted" else "gradient × value"
+    names = {"wrong class": "a wrong class's", "reverse": "the lowest", "gradient": simple}
+    controls += [
+        f"{words} {score(trial.at_step(name).score[0])}"
+        for name, words in names.items()
+        if name in trial.rankings
+    ]
+    start = trial.emptied[0] if trial.action == "kept" else trial.before.score[0]
+    goal = f" of {score(trial.before.score[0])}" * (trial.action == "kept")
+    changed = ", and changes the answer" * bool(
+        trial.action != "kept" and ranked.predicted != trial.before.predicted
+    )
+    return f", from {score(start)} to {score(ranked.score[0])}{goal}{changed} ({'; '.join(controls)})."
+
+
 def _units(trial: Trial) -> Check:
     kept, units, usable = trial.action == "kept", f"{trial.noun}s", trial.usable
     word, ranked = "enough" if kept else "needed", trial.at_step("ranked")
@@ -93,7 +119,9 @@ def _units(trial: Trial) -> Check:
         counts["gradient × value"] = _count(simple, usable)
         caveats += ["Plain gradient × value does better."] * bool(simple.sum() > passed.sum())
     if wrecked := int((trial.met(ranked) & ranked.broken).sum()):
-        caveats.append(f"In {wrecked} more it broke the model, which does not count.")
+        caveats.append(
+            _BROKE if len(passed) == 1 else f"In {wrecked} more it broke the model, which does not count."
+        )
     amount = trial.amount(trial.step)
     did = (
         f"keeping only the top {amount} brings back {REGAINED:.0%} of the score"
@@ -102,6 +130,14 @@ def _units(trial: Trial) -> Check:
     )
     beside = "; ".join(f"{name} {count}" for name, count in counts.items())
     reason = f"{did} in {_count(passed, usable)} ({beside})."
+    if len(passed) == 1:
+        way = f"{'brings back' if kept else 'takes away'} {trial.share(ranked)[0]:.0%} of the score"
+        way = (
+            way
+            if trial.share(ranked)[0] > 0
+            else f"{'brings back' if kept else 'takes away'} none of the score"
+        )
+        reason = f"{'keeping only' if kept else 'replacing'} the top {amount} {way}{_of_one_sample(trial)}"
 
     rate = passed[usable].mean()
     level = [name for name, each in controls.items() if each[..., usable].mean() > rate / 2]
@@ -118,7 +154,9 @@ def _units(trial: Trial) -> Check:
         if kept and trial.wrong_target is not None:
             forced = trial.at_step("wrong class").predicted == trial.wrong_target
             if (forced & (trial.before.predicted != trial.wrong_target)).mean() >= 0.5:
-                caveats.append(f"A wrong class's {units} force that class too, in {_count(forced)}.")
+                caveats.append(
+                    f"A wrong class's {units} force that class too{f', in {_count(forced)}' * (len(forced) > 1)}."
+                )
     return Check(status, claim, reason, trial, " ".join(caveats))
 
 
@@ -137,12 +175,15 @@ def _map(trial: Trial) -> Check:
         caveats += ["Plain gradient × input does better."] * bool(
             (lost < simple).sum() > (lost > simple).sum()
         )
+    reason += "."
+    if len(lost) == 1:
+        reason = f"deleting its top {trial.amount(trial.step)} moves the score{_of_one_sample(trial)[1:]}"
     if ranked.broken.any():
-        caveats.append(f"In {_count(ranked.broken)} it broke the model, which does not count.")
+        caveats.append(_BROKE if len(lost) == 1 else f"In {_count(ranked.broken)} it broke the model.")
     status: Status = "passed"
     claim = "The map passes a deletion test"
     if min(random.mean(), reverse.mean(), (lost > 0).mean()) <= 0.5:
         status, claim = "failed", "The map fails a deletion test"
     elif _chance(random) > CHANCE:
         status, claim = "undecided", "The map's deletion test does not rule out chance"
-    return Check(status, claim, reason + ".", trial, " ".join(caveats))
+    return Check(status, claim, reason, trial, " ".join(caveats))
