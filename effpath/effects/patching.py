@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +71,7 @@ def patch(
     with evaluating(model) as inner:
         names, found = [name for each in sets for name in each.layers], []
         for patcher, mine in patchers(inner, x, request, sets, shared, baseline):
+            mine = _past_padding(patcher, mine)
             position = _scored_positions(patcher, mine, shared)
             reference = patcher.prepare(names, patcher.baseline, reference)
             found.append(
@@ -125,6 +126,28 @@ def _own_task(sets: list[UnitSet], positions: Any) -> str | None:
         raise MismatchError(f"The units were found for the tasks {sorted(tasks)}. Pass task=.")
     unplaced = positions is None and any(each.position is None for each in sets)
     return "classification" if tasks == {"tokens"} and unplaced else next(iter(tasks), None)
+
+
+def _past_padding(patcher: Patcher, sets: list[UnitSet]) -> list[UnitSet]:
+    """Each sample's set with its positions on the same tokens, where the padding before them has changed."""
+    if not patcher.layout.padding.any and not any(each.padding for each in sets):
+        return sets
+
+    @cache
+    def pads(name: str) -> list[int]:
+        site = patcher.site(name)
+        if patcher.layout.axes(site).owners is not None:  # an expert's positions are not the tokens'
+            return [each.padding or 0 for each in sets]
+        return patcher.layout.tokens(site).real.byte().argmax(1).tolist()
+
+    def moved(units: UnitSet, sample: int) -> UnitSet:
+        if units.padding is None or not units.layers:
+            return units
+        by = {name: pads(name)[sample] - units.padding for name in units.layers}
+        position = None if units.position is None else units.position + (list(by.values())[-1])
+        return replace(units, layers={n: units.layers[n].moved(by[n]) for n in by}, position=position)
+
+    return [moved(units, sample) for sample, units in enumerate(sets)]
 
 
 def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Tensor | None:

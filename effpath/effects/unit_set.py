@@ -45,6 +45,12 @@ class LayerUnits(NamedTuple):
     def at_positions(self) -> bool:
         return self.position is not None and bool((self.position != EVERY).any())
 
+    def moved(self, by: int) -> LayerUnits:
+        """The same units, some positions further on."""
+        if self.position is None or not by:
+            return self
+        return self._replace(position=np.where(self.position == EVERY, EVERY, self.position + by))
+
     def mask(self, size: int, layer: str, kind: str) -> Tensor:
         """Truth values [unit]: the units that are chosen at any position."""
         if self.position is None:

@@ -11,11 +11,11 @@ from torch import nn
 
 from effpath.analysis.editing.outcome import outcome
 from effpath.analysis.editing.repair import choose_repair
-from effpath.core.errors import MismatchError
-from effpath.core.fingerprints import model_fingerprint
+from effpath.core.fingerprints import ModelId
 from effpath.core.messages import InputError
 from effpath.explaining.explainer import Explainer
 from effpath.paths.batch import STANDING_ALONE
+from effpath.paths.together import check_together
 from effpath.sources.data import Data
 from effpath.sources.data.labels import find_class
 from effpath.sources.models import LoadedModel
@@ -26,12 +26,9 @@ _ATTACKED, _CLEAN = 50, 200
 
 def check_ranked_for(model: LoadedModel, found: Any) -> None:
     """Class paths of a whole training run have mixed weights on purpose."""
-    own = model_fingerprint(model.module)
-    if any(each.fingerprint != own and not each.fingerprint.startswith("mixed") for each in found.origins):
-        raise MismatchError(
-            "The ranking comes from other model weights, whose channels mean something else. Make it anew "
-            "with this model."
-        )
+    refusal = "The ranking comes from other model weights or layers, whose channels mean something else"
+    mixed = all(each.fingerprint.startswith("mixed") for each in found.origins)
+    check_together(found, ModelId.of(model.module), refusal, ["fingerprint"] * mixed)
 
 
 def undoing(

@@ -137,7 +137,7 @@ class SampleFacts(NamedTuple):
     number: Array
     """The sample's place in the input. A sample has several paths if it has several labels or positions."""
     padding: Array
-    """For a relevance path, how many pad tokens come before the sample's first."""
+    """For a relevance path, how many pad tokens come before the sample's first. -1 if its inputs differ in that."""
     near_tie: Array
     """Whether a contrast's terms all but cancel, so that it kept only a few. It serves a warning, and is not stored."""
 

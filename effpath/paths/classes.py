@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -26,6 +27,7 @@ from effpath.paths.results import ByClass
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.paths.tally import Sum
+from effpath.paths.together import MODEL, mismatches
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader
 
@@ -177,6 +179,9 @@ class ClassPaths(ByClass[ClassPath]):
         unit = self.header.layers.unit_or_default(unit)
         check_kept(unit, self.units)
         paths = SamplePaths.of(paths)
+        mixed = MODEL if self.header.origin.fingerprint.startswith("mixed") else ()
+        if found := mismatches(self, paths, ("direction", "against", *mixed)):
+            warnings.warn(f"The class paths and these paths differ in {'; '.join(found)}.", stacklevel=2)
         if against is not None and np.ndim(against) == 0:
             against = [against] * len(paths)
         keys = [

@@ -173,7 +173,8 @@ class SamplePath(Combinable, Result):
         table, origin = relevance.neuron_table(self._relevance_layers(), self._found()), self.batch.origin
         table.attrs = {name: getattr(origin, name) for name in ("task", "stand_in", "fingerprint")}
         table.attrs |= {"position": self.position, "key": self.key, "layers": self.weighted_layers}
-        table.attrs["padding"] = int(self.batch.samples.padding[self.row])
+        if (padding := int(self.batch.samples.padding[self.row])) >= 0:
+            table.attrs["padding"] = padding
         return table
 
     def top(self, count: int) -> pd.DataFrame:

@@ -124,7 +124,8 @@ class RelevancePaths:
         if question.position is not None:
             columns["position"] = question.position
         if self.layout.padding.any and (first := self._inputs[0].parts[0]).axes.owners is None:
-            columns["padding"] = self.layout.tokens(first.site).real.byte().argmax(1)
+            pads = self.layout.tokens(first.site).real.byte().argmax(1)
+            columns["padding"] = pads if len(self._inputs) == 1 else -pads.sign()  # a decoder has its own
         facts = SampleFacts.new(key=keys, **{name: each.cpu().numpy() for name, each in columns.items()})
         return (
             Assembly(effects.of_inputs(), critical, explained.score, synapses),

@@ -9,6 +9,7 @@ from torch import nn
 import effpath
 from tests.effects.models import outputs
 from tests.helpers import has_hooks
+from tests.sources.tiny import gpt2
 
 SIZES = {"vocab_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16}
 
@@ -170,3 +171,18 @@ def test_mistakes_are_named():
             effpath.describe(model, units, data, **options)
     model[0].bias.data[0] = -99
     assert "never fires" in repr(effpath.describe(model, {"1": [0]}, x)[0])
+
+
+def test_texts_go_in_as_strings_and_tokens_come_out_readable(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, tokenizer = gpt2()
+    prompts, layer = ["a <b> c", "Zürich<|endoftext|>", "xyz"], "transformer.h.0.mlp.act"
+    found = effpath.describe(effpath.load_model("hf:model"), {layer: range(32)}, prompts, examples=3)
+    alone = [outputs(model, torch.tensor([tokenizer.encode(each)]), [layer])[0][layer][0] for each in prompts]
+    peaks = torch.stack([alone[0][1:].amax(0), alone[1][1:-1].amax(0), alone[2][1:].amax(0)]).amax(0)
+    strengths = [each.examples[0].strength if each.examples else 0 for each in found]
+    assert strengths == pytest.approx(peaks.clamp(min=0).tolist(), abs=1e-5)
+    assert {"".join(example.tokens) for each in found for example in each.examples} == set(prompts)
+    best = found[0].promotes[0]
+    assert best.text == effpath.load_model("hf:model").class_names[best.id]
+    assert "&lt;" in found._repr_html_() and "<b> c" not in found._repr_html_()

@@ -214,6 +214,10 @@ def test_a_relevance_path_steers_its_prompt_however_either_is_padded():
     expected = effpath.patch(model, ids[:1, 2:], alone.top(5)).float()
     assert not expected.allclose(generated(model, ids[:1, 2:])[:, 0], atol=0.01)
     for path in (alone, padded):
+        for x in ({"input_ids": ids, "attention_mask": mask}, ids[:1, 2:]):
+            torch.testing.assert_close(
+                effpath.patch(model, x, path.top(5))[:1].float(), expected, atol=1e-4, rtol=0
+            )
         with effpath.steer(model, path.top(5), scale=0):
             static = generated(model, ids, mask, cache_implementation="static")
             for found in (generated(model, ids, mask)[:1], static[:1], generated(model, ids[:1, 2:])):

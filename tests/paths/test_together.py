@@ -77,3 +77,10 @@ def test_units_from_other_weights_get_a_warning(form):
             function(other, x, units)
         with warnings.catch_warnings(action="error"):
             function(model, x, units)
+
+
+def test_samples_are_scored_against_classes_of_other_settings_only_with_a_warning():
+    model, x = mlp(nn.ReLU()), torch.randn(20, 8)
+    classes = effpath.ClassPaths.from_paths(effpath.extract(model, x, theta=0.5))
+    with pytest.warns(UserWarning, match="selection"):
+        classes.similarity(effpath.extract(model, x, theta=0.9))
