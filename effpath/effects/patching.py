@@ -162,7 +162,7 @@ def _scored_positions(patcher: Patcher, sets: list[UnitSet], shared: bool) -> Te
         and patcher.keys() != [sets[0].key]
     ):
         last = one_question(patcher.layout, request).position
-        if last is not None and (last != own[0]).any():
+        if last is not None and set(last.tolist()) != {own[0]}:
             warnings.warn(
                 f"The units were found for the scores after position {own[0]}, and these are the scores after "
                 "each sample's last token. Pass positions= to choose.",
@@ -264,7 +264,7 @@ class Patcher:
 
         Those come from ``prepare`` or, with ``own_stand_ins``, from the sets' rows.
         """
-        edits = {}
+        edits: dict[Site, Edit] = {}
         for name in dict.fromkeys(name for chosen in each for name in chosen.layers):
             layer = [chosen.layers.get(name) for chosen in each]
             own = own_stand_ins and any(units and units.stand_in is not None for units in layer)

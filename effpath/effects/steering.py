@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.hooks import observing
 from effpath.capture.inputs import parameters_of
-from effpath.capture.names import module_names, unwrap
+from effpath.capture.names import children, module_names, unwrap
 from effpath.capture.running import evaluating
 from effpath.capture.tracer import quiet
 from effpath.core.errors import MismatchError, UnsupportedError, unknown_layer
@@ -243,15 +243,17 @@ class _Steering(Observer):
         step, name = value.base.step, call.name
         heads = self._heads.get(step)
         if name not in self._names:
+            owner = call.owner
             if (
-                call.module is not None
-                or call.owner is None
-                or not heads
-                or any(call.owner.module.children())
+                not heads
+                or call.module is not None
+                or not owner
+                or owner.module is None
+                or children(owner.module)
             ):
                 return None
-            name = call.owner.name
-            self._done.add(call.owner)
+            name = owner.name
+            self._done.add(owner)
         if heads:
             return Site(("", 0), "head", step.output, step, name, lead=heads[0], features=heads[1])
         return Site(("", 0), "channel", value.base, step, name)

@@ -8,14 +8,13 @@ from numbers import Integral
 from typing import Any
 
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from effpath.analysis.describing.describe import Asked, described
 from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.describing.strongest import Vocabulary
 from effpath.capture.batches import shown
 from effpath.capture.running import evaluating
-from effpath.core.models import Model
 from effpath.sources.data import Data, load_data
 from effpath.sources.models import load_model
 from effpath.sources.models.loaded import LoadedModel
@@ -24,7 +23,7 @@ from effpath.walk.request import Request
 
 
 def describe(
-    model: Model | str,
+    model: nn.Module | LoadedModel | str,
     units: Any,
     data: Any,
     *,

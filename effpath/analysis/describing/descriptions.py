@@ -69,9 +69,10 @@ class Descriptions(Sequence[Description]):
         return len(self._members)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, Integral | slice):
-            chosen = list(self._members.values())[index]  # type: ignore[call-overload]
-            return Descriptions(chosen, self.samples) if isinstance(index, slice) else chosen
+        if isinstance(index, slice):
+            return Descriptions(list(self._members.values())[index], self.samples)
+        if isinstance(index, Integral):
+            return list(self._members.values())[int(index)]
         if index not in self._members:
             raise KeyError(f"{index!r} is not the layer and the index of a unit that was described.")
         return self._members[index]

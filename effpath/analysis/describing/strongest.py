@@ -120,7 +120,8 @@ class Strongest:
         if not values[counted].isfinite().all():
             raise NonFiniteError(f"The data gives NaN or infinity in layer {site.name!r}.")
         sample = np.arange(len(values)) if axes.owners is None else axes.owners.numpy()
-        places, texts = torch.arange(values.shape[2]).expand(len(values), -1), [None] * len(keys)
+        places = torch.arange(values.shape[2]).expand(len(values), -1)
+        texts: list[Any] = [None] * len(keys)
         if axes.owners is not None or not axes.positions:
             places = torch.full_like(places, -1)
         elif (tokens.id >= 0).any():  # an encoder and a decoder have other tokens, and so other keys
