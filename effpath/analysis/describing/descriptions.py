@@ -122,7 +122,7 @@ def _example_html(example: Example) -> str:
     title = escape(f"{example.id}: {example.strength:.3g}")
     if parts := quoted(example):
         before, token, after = (escape(each.replace("\n", "↵")) for each in parts)
-        return f'<div title="{title}" style="white-space:pre-wrap">{before}<mark>{token}</mark>{after}</div>'
+        return f'<div title="{title}" style="white-space:pre">{before}<mark>{token}</mark>{after}</div>'
     if (crop := example.crop) is None:
         return f"<div>{title}</div>"
     kind = "png" if max(crop.shape[:2]) <= SMALL else "jpeg"
