@@ -13,7 +13,7 @@ from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.names import children
 from effpath.capture.tracer import Tracer
 from effpath.core.structure import map_tensors, tensors
-from effpath.effects.neurons import could_be_neurons, handed_to_weights
+from effpath.effects.neurons import ROUTED, could_be_neurons, handed_to_weights, is_routed
 from effpath.trace import Step, Value
 
 Key = tuple[str, int]
@@ -49,7 +49,7 @@ class Site:
     @property
     def routed(self) -> bool:
         """Whether its rows are tokens sorted by expert, and so are other tokens for another input."""
-        return self.value.base.step.kind == "experts"
+        return self.value.base.step.kind == "experts" or self.name.endswith(ROUTED)
 
     @property
     def described(self) -> str:
@@ -142,8 +142,9 @@ class SiteFinder(Observer):
                 site.data = None
                 continue
             self.neurons.append(site)
-            if (weights := reader.name.rpartition(".")[0]).endswith("]"):  # which experts run varies
-                site.given_name = f"{weights}.input"
+            if is_routed(site.value, trace):  # which experts run varies, and only their weights keep a name
+                weights = reader.name.rpartition(".")[0]
+                site.given_name = (weights if weights.endswith("]") else reader.name) + ROUTED
             elif trace.outputs.get(site.given_name, site.value).base is not site.value.base:
                 site.given_name = ""
 

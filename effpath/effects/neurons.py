@@ -8,10 +8,13 @@ from effpath.capture.forward import Call
 from effpath.capture.tracer import Tracer
 from effpath.core.structure import tensors
 from effpath.trace import Step, Trace, Value
-from effpath.trace.graph import MOVES
+from effpath.trace.graph import MOVES, WEIGHTED
 
 _HANDS_ON = MOVES | {"affine", "max_pool", "resample", "reduce", "activation"}
 """What may lie between a neuron and its weighted layer: dropout, a norm or pooling, but no residual sum."""
+_INSIDE_MLP = _HANDS_ON | WEIGHTED | {"product"}
+ROUTED = ".routed"
+"""The end of the name of a layer of experts' neurons."""
 
 
 def could_be_neurons(call: Call, made: Sequence[Step], tracer: Tracer) -> bool:
@@ -38,6 +41,17 @@ def _is_nonlinearity(step: Step) -> bool:
     if function.startswith("clamp"):
         return step.args["off"] is not None
     return not any(part in function for part in ("softmax", "quantize", "nan_to_num"))
+
+
+def is_routed(neurons: Value, trace: Trace) -> bool:
+    """Whether their rows are tokens that a router has picked for its experts, after taking each token's best."""
+    step = neurons.step
+    while step.kind != "gather" and step.kind in _INSIDE_MLP:
+        step = step.inputs[0].step
+    if step.kind != "gather" or len(neurons.shape) != 2:
+        return False
+    tokens = step.inputs[0].base.step.index
+    return any(each.op in ("topk", "max", "argmax", "sort") for each in trace.steps[tokens : step.index])
 
 
 def handed_to_weights(trace: Trace, candidates: Container[Value]) -> dict[Value, Step]:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from effpath.capture.names import module_names, unwrap
-from effpath.core.errors import MismatchError
+from effpath.core.errors import MismatchError, UnsupportedError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.models import Model
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import ClassCircuits
+from effpath.effects.neurons import ROUTED
 from effpath.effects.reference import Reference
 from effpath.kernels.jit import Array
 from effpath.paths.base import Path
@@ -261,6 +262,11 @@ def _whole_numbers(column: Any, name: str, rows: int) -> Array:
 
 def _layer_name(given: Any, model: Model) -> str:
     """Readers of CSV turn the names of ``nn.Sequential`` into numbers, and "0.10" is then "0.1" too."""
+    if str(given).endswith(ROUTED):
+        raise UnsupportedError(
+            f"The neurons of {given!r} are those of routed experts, which get other tokens once anything changes. "
+            "Leave those rows out."
+        )
     if not isinstance(given, Real):
         return str(given)
     names = module_names(unwrap(model)).values()

@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from effpath import __version__
 from effpath.capture.hooks import observing
 from effpath.capture.names import module_names, unwrap
+from effpath.core.errors import NotRecordedError
 from effpath.core.fingerprints import architecture_digest, model_fingerprint
 from effpath.core.interrupts import guarded
-from effpath.core.selection import Selection
+from effpath.core.selection import Relevance, Selection
 from effpath.recording.array_stores import ArrayStore, FileStore, MemoryStore
 from effpath.recording.calls import RecordedCall
 from effpath.recording.contents import Contents
@@ -29,7 +30,7 @@ from effpath.recording.recorder import Recorder, Settings
 from effpath.recording.run import Run
 from effpath.store.files import IfExists, json_array
 from effpath.store.journal import Journalled
-from effpath.walk.request import Request, Task
+from effpath.walk.request import NEEDS_MODEL, Request, Task
 
 
 @guarded
@@ -82,6 +83,8 @@ def record(
         raise ValueError(
             f"{idle[0]}= says which paths to select. Add paths=True, or pass it to extract later."
         )
+    if isinstance(select, Relevance):
+        raise NotRecordedError(NEEDS_MODEL)
     request = Request.of(theta=theta, select=select, scores=scores, start=start, task=task, **asked)
     model = unwrap(model)
     names = module_names(model)

@@ -68,24 +68,24 @@ class Effects:
             (n, *self._strongest[key]) for n, key in enumerate(self._neurons) if key in self._strongest
         ]
         device = reached[0][1].device
-        index, effect = (torch.cat([each[i].to(device) for each in reached], 1) for i in (1, 2))
+        element, effect = (torch.cat([each[i].to(device) for each in reached], 1) for i in (1, 2))
         number = torch.cat([torch.full(each.shape[1:], n, device=device) for n, each, _ in reached])
         best = effect.abs().topk(min(self._count, effect.shape[1])).indices
         sample, rank = effect.gather(1, best).nonzero(as_tuple=True)
         column = best[sample, rank]
-        number, index, effect = number[column], index[sample, column], effect[sample, column]
+        number, element, effect = number[column], element[sample, column], effect[sample, column]
         if len(broken := number[~effect.isfinite()]):
             raise NonFiniteError(
                 f"The effects of layer {layers[int(broken.max())].site.name!r} are NaN or infinite, although "
                 "the scores are not. An op after it has no finite gradient there, such as a square root at 0."
             )
-        order = (number * len(best) + sample).mul_(1 << 31).add_(index).argsort()
-        sizes = number.bincount(minlength=len(layers)).tolist()
-        found = []
-        for layer, *columns in zip(
-            layers, *(each[order].split(sizes) for each in (sample, index, effect, rank))
-        ):
-            columns = [each.to(layer.values.device) for each in columns]
-            element = layer.elements(*columns[:2])
-            found.append(Critical(*columns, element, *layer.at(element)))
-        return found
+        order, sizes = number.argsort(), number.bincount(minlength=len(layers)).tolist()
+        columns = (each[order].split(sizes) for each in (sample, effect, rank, element))
+        return [_in_order(layer, *mine) for layer, *mine in zip(layers, *columns)]
+
+
+def _in_order(layer: NeuronLayer, *columns: Tensor) -> Critical:
+    sample, effect, rank, element = (each.to(layer.values.device) for each in columns)
+    index = layer.index_of(element)
+    order = (sample * (1 << 31) + index).argsort()
+    return Critical(*(each[order] for each in (sample, index, effect, rank, element, *layer.at(element))))

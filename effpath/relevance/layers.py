@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from effpath.core.errors import UnsupportedError
 from effpath.effects.activation_sites import Site
 from effpath.effects.axes import POSITION, SAMPLE
 from effpath.effects.passes import Layout
@@ -30,6 +31,8 @@ class Watched:
         self.values = self.axes.split(site.data)
         self.stand_ins = stand_ins.at(site, self.axes, site.data).to(working(site.data.dtype))
         self._zero, self._padding = stand_ins.kind == "zero", None
+        if layout.padding.any and not (real := layout.tokens(site).real).all():
+            self._padding = self.axes.spread(~real.to(site.data.device), SAMPLE, POSITION)
         self.own_rows = self._own_rows()
         """Where samples have unequal shares: [sample, place], the rows of each. -1 fills it up."""
 
@@ -59,27 +62,27 @@ class NeuronLayer(Watched):
     """A sample's neurons are counted as the paper's walk counts them: flat, within the sample's share."""
 
     def strongest(self, gradient: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """[sample, count]: the indices and the effects of the neurons with the largest absolute effects."""
+        """[sample, count]: the elements with the largest absolute effects, flat in the whole tensor, and those."""
         effects = self.by_sample(self.axes.rows(self.effects(gradient)))
-        size = effects.shape[1]
-        if size % _BLOCK or size <= 4 * _BLOCK * count:
-            index = effects.abs().topk(min(count, size), sorted=False).indices
-            return index, effects.gather(1, index)
-        blocks = effects.view(
-            len(effects), -1, _BLOCK
-        )  # the largest lie in the blocks with the largest peaks
-        best = blocks.amax(2).maximum(-blocks.amin(2)).topk(count, sorted=False).indices
-        index = (best[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=best.device)).flatten(1)
-        index = index.gather(1, effects.gather(1, index).abs().topk(count, sorted=False).indices)
-        return index, effects.gather(1, index)
-
-    def elements(self, sample: Tensor, index: Tensor) -> Tensor:
-        """Where some samples' neurons lie in the layer's whole tensor, flat."""
-        stride, rows = self.axes.sample
+        index, (stride, rows) = _largest(effects, count), self.axes.sample
+        sample, found = torch.arange(self.samples, device=index.device)[:, None], effects.gather(1, index)
         if self.own_rows is not None:
-            width = self.values.numel() // rows
-            sample, index = self.own_rows[sample, index // width], index % width
-        return index // stride * stride * rows + sample * stride + index % stride
+            sample, index = self.own_rows[sample, index // self._width].clamp(min=0), index % self._width
+        return index // stride * stride * rows + sample * stride + index % stride, found
+
+    @property
+    def _width(self) -> int:
+        return self.values.numel() // self.axes.sample.size
+
+    def index_of(self, elements: Tensor) -> Tensor:
+        """The numbers that those elements have within their samples."""
+        stride, rows = self.axes.sample
+        index = elements // (stride * rows) * stride + elements % stride
+        if self.own_rows is None:
+            return index
+        places = self.own_rows.new_empty(rows + 1)
+        places[self.own_rows] = torch.arange(self.own_rows.shape[1], device=places.device)
+        return places[elements // stride % rows] * self._width + index
 
     def at(self, elements: Tensor) -> tuple[Tensor, Tensor]:
         """Their values and their stand-ins."""
@@ -90,6 +93,43 @@ class NeuronLayer(Watched):
         axes = self.axes
         shape, channel = sample_shape(axes.shape, axes.sample), sample_channels(axes.unit, axes.sample)
         return LayerOutput(self.site.name, (*self.rows_of(sample), *shape), channel.size, channel.stride)
+
+
+class ExpertLayer(NeuronLayer):
+    """Neurons whose rows a router has picked. They are counted by token, and each expert has channels of its own."""
+
+    def __init__(self, site: Site, layout: Layout, stand_ins: StandIns) -> None:
+        super().__init__(site, layout, stand_ins)
+        (rows, self._units), device = site.value.shape, self.values.device
+        tokens = layout.padding.at(site.value, torch.arange(rows) * self._units)
+        if tokens is None or (tokens.position < 0).any():
+            raise UnsupportedError(
+                f"It cannot be told which tokens the experts of layer {site.name!r} were given."
+            )
+        readers = (
+            s for s in layout.trace.steps if s.kind == "experts" and s.inputs[0].base is site.value.base
+        )
+        ends = torch.tensor(next((step.args["ends"] for step in readers), [rows]))
+        expert = torch.bucketize(torch.arange(rows), ends, right=True)
+        self._slots = (tokens.position * len(ends) + expert).to(device)
+        self._shape = int(tokens.position.max()) + 1, len(ends) * self._units
+
+    def index_of(self, elements: Tensor) -> Tensor:
+        return self._slots[elements // self._units] * self._units + elements % self._units
+
+    def output(self, sample: int) -> LayerOutput:
+        return LayerOutput(self.site.name, self._shape, self._shape[1], 1)
+
+
+def _largest(effects: Tensor, count: int) -> Tensor:
+    """Where each row's largest absolute values are. They lie in the blocks with the largest peaks."""
+    size = effects.shape[1]
+    if size % _BLOCK or size <= 4 * _BLOCK * count:
+        return effects.abs().topk(min(count, size), sorted=False).indices
+    blocks = effects.view(len(effects), -1, _BLOCK)
+    best = blocks.amax(2).maximum(-blocks.amin(2)).topk(count, sorted=False).indices
+    index = (best[:, :, None] * _BLOCK + torch.arange(_BLOCK, device=best.device)).flatten(1)
+    return index.gather(1, effects.gather(1, index).abs().topk(count, sorted=False).indices)
 
 
 class InputLayer(NamedTuple):

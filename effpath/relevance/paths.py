@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +23,7 @@ from effpath.paths.batch import LayerPaths, Origin, PathBatch, SampleFacts
 from effpath.paths.layers import Layers
 from effpath.relevance.assembly import Assembly, layer_table
 from effpath.relevance.effects import Effects
-from effpath.relevance.layers import NeuronLayer, input_layers
+from effpath.relevance.layers import ExpertLayer, NeuronLayer, input_layers
 from effpath.relevance.synapses import Synapses
 from effpath.relevance.watcher import NeuronWatcher
 from effpath.walk.question import Question, questions
@@ -67,6 +68,12 @@ class RelevancePaths:
         )
         answers = [[self._answer(each, keys, memory) for each in some] for some in asked]
         self.first.finder.warn_of_uncovered()
+        if origin.stand_in == "zero" and writes_text(self._model, request):
+            warnings.warn(
+                "Against stand-ins of zero, a language model's strongest neurons are often those of its attention "
+                "sink, whatever the prompt. Pass a baseline= prompt, or some texts as reference=.",
+                stacklevel=7,
+            )
         return [
             [
                 _batch(layers, samples, some, replace(origin, rank=rank))
@@ -96,7 +103,9 @@ class RelevancePaths:
         self._passes.stand_ins = stand_ins
         embeddings = [s for s in self.first.sites if s.kind == "embedding" and s.value in layout.placements]
         self._inputs = input_layers([*input_sites(self.first), *embeddings], layout, stand_ins)
-        self._neurons = [NeuronLayer(site, layout, stand_ins) for site in sites]
+        self._neurons = [
+            (ExpertLayer if site.routed else NeuronLayer)(site, layout, stand_ins) for site in sites
+        ]
 
     def _runs(self) -> Iterator[tuple[Layers, list[int]]]:
         table = partial(layer_table, self._inputs, self._neurons, connected=bool(self._select.synapses))

@@ -21,7 +21,7 @@ from effpath.walk.plan import Plan
 from effpath.walk.scores import scores_value
 
 Task = Literal["classification", "regression", "multi-label", "tokens", "next-token"]
-_NEEDS_MODEL = (
+NEEDS_MODEL = (
     "A relevance path takes a backward pass of its own, under rules that a recording does not hold. Give the model "
     "and its inputs to extract or profile."
 )
@@ -160,7 +160,7 @@ class Request:
 
     def plan(self, tracer: Tracer, output: Any) -> Plan:
         if isinstance(self.select, Relevance):
-            raise NotRecordedError(_NEEDS_MODEL)
+            raise NotRecordedError(NEEDS_MODEL)
         scores = scores_value(tracer, output, self.scores, self.start)
         return Plan(tracer.trace, scores, self.select, self.start is not None, self.per_token)
 

@@ -58,5 +58,9 @@ if __name__ == "__main__":
             "sampler": DataLoader(odd, 2, sampler=DistributedSampler(odd)),
             "one-batch": [odd[:]],
         }
+        by_relevance = {"select": effpath.Relevance(20), "against": "rest", "reference": data[:][0]}
+        effpath.profile(
+            model, DataLoader(data, 3), out=out.with_name("relevance.h5"), **options, **by_relevance
+        )
         for name, loader in loaders.items():
             effpath.profile(model, loader, **options).save(out.with_name(f"{name}-{rank}.h5"))

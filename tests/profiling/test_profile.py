@@ -104,6 +104,8 @@ def test_two_processes_count_what_one_does(tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr
     model, data = example()
     assert effpath.load(tmp_path / "shared.h5") == profile(model, DataLoader(data, 3))
+    by_relevance = {"select": effpath.Relevance(20), "against": "rest", "reference": data[:][0]}
+    assert effpath.load(tmp_path / "relevance.h5") == profile(model, DataLoader(data, 3), **by_relevance)
     expected = profile(model, [data[:15]])
     for name in ("shuffled", "sampler", "one-batch"):
         assert effpath.load(tmp_path / f"{name}-0.h5") == effpath.load(tmp_path / f"{name}-1.h5") == expected
