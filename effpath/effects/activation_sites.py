@@ -13,7 +13,7 @@ from effpath.capture.forward import Call, ForwardPass, Observer
 from effpath.capture.names import children
 from effpath.capture.tracer import Tracer
 from effpath.core.structure import map_tensors, tensors
-from effpath.effects.neurons import ROUTED, could_be_neurons, handed_to_weights, is_routed
+from effpath.effects.neurons import ROUTED, could_be_neurons, handed_to_weights, routing
 from effpath.trace import Step, Value
 
 Key = tuple[str, int]
@@ -142,7 +142,7 @@ class SiteFinder(Observer):
                 site.data = None
                 continue
             self.neurons.append(site)
-            if is_routed(site.value, trace):  # which experts run varies, and only their weights keep a name
+            if routing(site.value, trace):  # which experts run varies, and only their weights keep a name
                 weights = reader.name.rpartition(".")[0]
                 site.given_name = (weights if weights.endswith("]") else reader.name) + ROUTED
             elif trace.outputs.get(site.given_name, site.value).base is not site.value.base:

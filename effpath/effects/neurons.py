@@ -43,15 +43,15 @@ def _is_nonlinearity(step: Step) -> bool:
     return not any(part in function for part in ("softmax", "quantize", "nan_to_num"))
 
 
-def is_routed(neurons: Value, trace: Trace) -> bool:
-    """Whether their rows are tokens that a router has picked for its experts, after taking each token's best."""
+def routing(neurons: Value, trace: Trace) -> Step | None:
+    """If their rows are tokens that a router has picked for its experts, the step that gathers those."""
     step = neurons.step
     while step.kind != "gather" and step.kind in _INSIDE_MLP:
         step = step.inputs[0].step
     if step.kind != "gather" or len(neurons.shape) != 2:
-        return False
-    tokens = step.inputs[0].base.step.index
-    return any(each.op in ("topk", "max", "argmax", "sort") for each in trace.steps[tokens : step.index])
+        return None
+    between = trace.steps[step.inputs[0].base.step.index : step.index]
+    return step if any(each.op in ("topk", "max", "argmax", "sort") for each in between) else None
 
 
 def handed_to_weights(trace: Trace, candidates: Container[Value]) -> dict[Value, Step]:

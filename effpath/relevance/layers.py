@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from effpath.core.errors import UnsupportedError
 from effpath.effects.activation_sites import Site
 from effpath.effects.axes import POSITION, SAMPLE
+from effpath.effects.neurons import routing
 from effpath.effects.passes import Layout
 from effpath.effects.stand_ins import StandIns
 from effpath.paths.layers import LayerOutput
@@ -101,8 +102,9 @@ class ExpertLayer(NeuronLayer):
     def __init__(self, site: Site, layout: Layout, stand_ins: StandIns) -> None:
         super().__init__(site, layout, stand_ins)
         (rows, self._units), device = site.value.shape, self.values.device
-        tokens = layout.padding.at(site.value, torch.arange(rows) * self._units)
-        if tokens is None or (tokens.position < 0).any():
+        gathered = routing(site.value, layout.trace)
+        tokens = gathered and layout.padding.at(gathered.inputs[0], gathered.args["index"][:, 0].long())
+        if not tokens or (tokens.position < 0).any():
             raise UnsupportedError(
                 f"It cannot be told which tokens the experts of layer {site.name!r} were given."
             )
