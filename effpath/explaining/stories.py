@@ -15,8 +15,6 @@ from effpath.analysis.faithfulness.deletion import deletion_test
 from effpath.analysis.faithfulness.measure import faithfulness
 from effpath.analysis.faithfulness.neurons import Neuron, replaced_alone
 from effpath.analysis.faithfulness.trials import Trial
-from effpath.analysis.groups.differences import differences
-from effpath.analysis.groups.outliers import outliers
 from effpath.core.errors import EffpathError
 from effpath.core.messages import warn
 from effpath.core.models import Model
@@ -92,6 +90,12 @@ class Told(NamedTuple):
 
 
 def with_groups(content: Content) -> Content:
+    if content.classes is None and content.other is None:
+        return content
+    # scikit-learn and scipy.stats take a second or two to import, which one sample's page is spared.
+    from effpath.analysis.groups.differences import differences
+    from effpath.analysis.groups.outliers import outliers
+
     if content.classes is not None:
         content = added(content, "outliers", lambda: outliers(content.paths))
     if content.other is not None:
