@@ -232,3 +232,11 @@ def test_a_sink_keeps_its_own_mean_with_a_cache_too():
         torch.testing.assert_close(generated(model, ids, use_cache=False), found)
     expected = effpath.patch(model, ids, units, reference=others, task="next-token")
     torch.testing.assert_close(found[:, 0], expected.float())
+
+
+def test_extract_sees_the_steered_model_although_it_knows_the_plain_one():
+    model, x = convnet(), images()
+    plain = [effpath.extract(model, x, target=0).logits for _ in range(3)][-1]
+    with effpath.steer(model, {"first": [1, 3]}, scale=-3):
+        expected, found = model(x)[:, 0].tolist(), effpath.extract(model, x, target=0).logits
+    assert found == pytest.approx(expected, abs=1e-5) and found != pytest.approx(plain, abs=1e-5)

@@ -154,3 +154,21 @@ def test_a_bias_that_is_added_apart_is_switched_off_too(layer, mean):
     expected = hooked(model, x, {module: lambda out: out.index_fill(2, torch.tensor(3), level)}).logits
     edited = effpath.switch_off(model, x, {name: [3]}, reference=x if mean else None)
     torch.testing.assert_close(edited(x).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_relevance_paths_channels_are_switched_off_before_a_pool_or_in_their_reader():
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 3), nn.ReLU()
+    model = nn.Sequential(*layers, nn.Conv2d(4, 3, 3), nn.Flatten()).eval()
+    x = torch.randn(2, 1, 12, 12)
+    model[1].bias.data += 1
+    table = (
+        effpath.extract(model, x, select=effpath.Relevance(neurons=999))[0].table().groupby("layer").head(1)
+    )
+    edits = {
+        n: lambda out, u=u: out.index_fill(1, torch.tensor(u), 0)
+        for n, u in zip(table["layer"], table["unit"])
+    }
+    assert set(edits) == {"2", "5"}
+    torch.testing.assert_close(effpath.switch_off(model, x, table)(x), hooked(model, x, edits))
+    with pytest.raises(effpath.UnsupportedError, match="name those"):
+        effpath.switch_off(model, x, table, reference=x)

@@ -59,22 +59,21 @@ def switch_off(
 
     def editor_for(inner: nn.Module, inputs: ModelInputs, request: Request) -> tuple[_WeightEditor, Request]:
         finder = _Finder(parameter_names(inner))
-        return _WeightEditor(
-            Pass(inner, inputs, finder, request), finder, WeightEdits(module_of(model))
-        ), request
+        run = Pass(inner, inputs, finder, request)
+        return _WeightEditor(run, finder, WeightEdits(module_of(model))), request
 
     with evaluating(model) as inner:
         editor, request = for_any_task(
             partial(editor_for, inner, first_batch(x, inner)), Request.of(scores=scores)
         )
-        chosen = [(editor.site(name), each) for name, each in wanted.layers.items() if np.size(each.unit)]
+        named = {name: each for name, each in wanted.layers.items() if np.size(each.unit)}
+        chosen = [(editor.site(name, reference is None), each) for name, each in named.items()]
         unusual = any(site.given_name for site, _ in chosen)
         means = reference_of(
             inner, reference, [site.name for site, _ in chosen] if unusual else None, request
         )
-        chosen.sort(
-            key=lambda each: each[0].kind != "head" and not each[0].given_name
-        )  # their means go into biases
+        # The means of heads and neurons go into biases, which a channel that is switched off then sets.
+        chosen.sort(key=lambda each: each[0].kind != "head" and not each[0].given_name)
         for site, each in chosen:
             editor.switch_off(site, each, means)
     with torch.inference_mode(False):
@@ -134,7 +133,7 @@ class _WeightEditor:
             for each in step.inputs if step.kind != "reshape" else ():
                 self._readers[each.base].append(step)
 
-    def site(self, name: str) -> Site:
+    def site(self, name: str, to_zero: bool) -> Site:
         known = {site.name: site for site in self._sites.values()}
         if name in known:
             return known[name]
@@ -150,11 +149,29 @@ class _WeightEditor:
         readers = [step for step, _ in self._readers_after_views(value)]
         if value in self.finder.made_by and readers and all(map(self._is_plain_product, readers)):
             return Site(self.finder.made_by[value], "channel", value, value.step, given_name=name)
+        if to_zero and (maker := self._rectified_in(value.step)):
+            return maker
         writers = ", ".join(repr(site.name) for site in self._writers(values[name])) or "no weighted layer"
         raise UnsupportedError(
             f"Layer {name!r} is no weighted layer and no attention step, and not only weighted layers read it, "
             f"so no weights belong to its channels. They come from {writers}: name those, or use effpath.patch."
         )
+
+    def _rectified_in(self, step: Step) -> Site | None:
+        """The layer whose channels a ReLU alone reads, perhaps after a batch norm. Their zero is the ReLU's."""
+        if step.kind != "activation" or step.args["function"] not in (
+            "relu",
+            "relu6",
+            "leaky_relu",
+            "gelu",
+            "silu",
+        ):
+            return None
+        read = step.inputs[0].base
+        normed = read not in self._sites and len(read.step.inputs) == 1
+        site = self._sites.get(read.step.inputs[0].base if normed else read)
+        fits = site and site.kind == "channel" and (not normed or self._batch_norm_after(site)[1] is not None)
+        return site if fits and self._readers[read] == [step] else None
 
     def _readers_after_views(
         self, value: Value, views: tuple[Step, ...] = ()
