@@ -48,7 +48,11 @@ def hooked(model, x, units, axis=1, reference=None, inputs=False):
 
     means = {}
     if reference is not None:
-        run(reference, lambda name, t: means.update({name: t.movedim(axis, -1).flatten(0, -2).mean(0)}))
+        first = int(hasattr(model, "generate"))  # a language model's first token is a sink
+        run(
+            reference,
+            lambda name, t: means.update({name: t[:, first:].movedim(axis, -1).flatten(0, -2).mean(0)}),
+        )
     return run(x, replace)
 
 

@@ -52,7 +52,7 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*still get the target")
+@pytest.mark.filterwarnings("ignore:.*(still get the target|other weights)")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_units_goes_into_every_function(form):
     model, x = mlp(), torch.randn(12, 8)
@@ -150,7 +150,7 @@ def test_a_bias_that_is_added_apart_is_switched_off_too(layer, mean):
         nn.init.normal_(weight, std=0.4)
     name = f"transformer.h.0.mlp.{layer}"
     module = name.removesuffix(".matmul")
-    level = outputs(model, x, [module])[0][module][..., 3].mean().item() * mean
+    level = outputs(model, x, [module])[0][module][:, 1:, 3].mean().item() * mean
     expected = hooked(model, x, {module: lambda out: out.index_fill(2, torch.tensor(3), level)}).logits
     edited = effpath.switch_off(model, x, {name: [3]}, reference=x if mean else None)
     torch.testing.assert_close(edited(x).logits, expected, atol=1e-4, rtol=1e-4)

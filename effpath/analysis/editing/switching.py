@@ -85,10 +85,7 @@ def switch_off(
 def chosen_units(units: Any, model: Model) -> UnitSet:
     if isinstance(units, Circuit) and units.chosen is None:
         raise ValueError("A whole circuit holds every unit. Choose some, as in circuit.top(5).")
-    sets, shared = unit_sets(units, model)
-    if not shared:
-        raise TypeError(f"units must be a table, a mapping, a circuit or a path, not {type(units).__name__}.")
-    return sets[0]
+    return unit_sets([units], model)[0][0]
 
 
 def held_at(units: UnitSet, reference: Any) -> Any:
