@@ -34,11 +34,13 @@ from effpath.report.samples import rows_with_stories
 from effpath.sources.data import Data
 
 #: How many samples give the class circuits, and how many are tested.
-_FOR_CLASSES, _FOR_TESTS = 64, 8
+_FOR_CLASSES, _FOR_EACH_CLASS, _FOR_TESTS = 64, 16, 8
 #: How many samples are searched for a unit's examples, and how many neurons are replaced alone in all stories.
 _FOR_EXAMPLES, _FOR_REPLACING = 128, 80
 _FEWEST_REPLACED, _MOST_REPLACED = 2, 10
 _SHARES = (0.001, 0.005, 0.02, 0.1)
+#: Each share takes eight passes of the tested samples.
+_SHARES_OF_PATHS = (0.15, 1)
 _MOST_POSITIONS = 2**21
 _NODES_DRAWN = 40
 _STEPS_WITH_ATTENTION = 5
@@ -188,7 +190,9 @@ class Stories:
     def _class_circuits(self) -> ClassCircuits:
         against = self.explainer.against if isinstance(self.explainer.against, str | None) else "rest"
         explainer = replace(self.explainer, target=LABEL if self._data.labelled else None, against=against)
-        explainer, some = explainer.drawn(self._data, _FOR_CLASSES)
+        met = int((self._content.classes.samples > 0).sum())
+        most = min(_FOR_CLASSES, _FOR_EACH_CLASS * met) if self._relevance else _FOR_CLASSES
+        explainer, some = explainer.drawn(self._data, most)
         return explainer.class_circuits(some, **self._gradients)
 
     @cached_property
@@ -213,7 +217,8 @@ class Stories:
         """Of what ranks a story's units."""
         told = self._tested
         if self._relevance:
-            return faithfulness(self._model, told.x, told.paths, **self._test_options)
+            shares = _SHARES_OF_PATHS if len(told.paths) > 1 else None
+            return faithfulness(self._model, told.x, told.paths, shares=shares, **self._test_options)
         found = told.circuits(self._model, self._means, by_position=False, **self._gradients)
         return faithfulness(self._model, told.x, found, shares=_SHARES, **self._test_options)
 
