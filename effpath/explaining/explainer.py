@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -156,6 +157,10 @@ class Explainer:
     def bar(self, batches: Iterable[Any], title: str, total: int | None = None) -> Iterable[Any]:
         """A progress bar, once the work has taken a moment."""
         return tqdm(batches, title, total, unit="step", delay=_SECONDS_UNTIL_A_BAR, disable=not self.progress)
+
+    def stage(self, title: str) -> AbstractContextManager[Any]:
+        """Shows what is being done, for work that has no batches to count."""
+        return tqdm(desc=title, bar_format="{desc} ...", leave=False, disable=not self.progress)
 
     def drawn(self, data: Data, count: int) -> tuple[Explainer, Data]:
         """Some of the samples, and what is asked of those."""

@@ -93,7 +93,8 @@ def class_paths_of(explainer: Explainer, found: Scored, out: FilePath | None, ex
     ):
         return explainer.class_paths(found.whole, examples=kept, out=out, if_exists="replace")
     more = (ranks[0] for ranks in explainer.stream(rest)) if rest else ()
-    classes = counted(chain([paths], more), comparable_units(found.whole), kept)
+    known = (SamplePaths([batch]) for batch in explainer.bar(paths.batches, "count"))
+    classes = counted(chain(known, more), comparable_units(found.whole), kept)
     if out is not None:
         classes.save(out, if_exists="replace")
     return classes

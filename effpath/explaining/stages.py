@@ -81,7 +81,9 @@ def explained(content: Content, sides: list[Side], plan: Plan) -> Explanation:
     for side in others:
         more = scored(replace(side.explainer, reference=explainer.reference), side.samples, plan.samples)
         content = replace(content, other=more.paths, other_runner_up=more.runner_up)
-    content = content if plan.brief else with_groups(content)
+    if not plan.brief and not alone:
+        with explainer.stage("outliers and differences"):
+            content = with_groups(content)
     if isinstance(data, Data):
         stories = Stories(content, explainer, [side.samples for side in sides], relevance)
         content, explainer = stories.told(plan.brief), stories.explainer

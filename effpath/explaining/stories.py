@@ -92,8 +92,6 @@ class Told(NamedTuple):
 
 
 def with_groups(content: Content) -> Content:
-    if content.classes is None and content.other is None:
-        return content
     # scikit-learn and scipy.stats take a second or two to import, which one sample's page is spared.
     from effpath.analysis.groups.differences import differences
     from effpath.analysis.groups.outliers import outliers
@@ -144,8 +142,9 @@ class Stories:
             content = added(content, "class_circuits", self._class_circuits)
         if content.circuits is not None or self._relevance:
             tests = {"faithfulness": self._faithfulness, "deletion": self._deletion}
-            for field, test in explainer.bar(tests.items(), "tests"):
-                content = added(content, field, test)
+            for field, test in tests.items():
+                with explainer.stage(f"{field} test"):
+                    content = added(content, field, test)
         if self._relevance:
             content = added(content, "replaced", partial(self._replaced, content))
         if isinstance(examples, Data) and len(examples.samples) > 1:
