@@ -27,6 +27,8 @@ def _plain(tensor: Tensor) -> Tensor:
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """A tensor's bits in row-major order."""
+    if tensor.dtype == torch.float32 and tensor.is_cpu and tensor.layout == torch.strided:  # by fewer ops
+        return tensor.numpy(force=True).ravel().view(np.uint8)
     tensor = _plain(tensor).cpu().contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
@@ -75,13 +77,15 @@ def model_fingerprint(model: nn.Module) -> str:
     """A digest of what a checkpoint would hold, the same on every device. Passing caches do not count."""
     saved, digest = list(_saved_tensors(model)), xxhash.xxh3_128()
     states = iter(device_states([each for each in saved if not each.is_cpu]))
-    on_host = [each for each in saved if each.is_cpu]
-    shares = [on_host[i : i + 32] for i in range(0, len(on_host), 32)]
+    on_host = list({id(each): each for each in saved if each.is_cpu}.values())  # tied weights are read once
     large = sum(each.numel() for each in on_host) > 4_000_000
-    digests = chain(*in_threads(lambda share: list(map(tensor_digest, share)), shares, large))
+    shares = [on_host[i::16] for i in range(16)]
+    digests = dict(
+        chain(*in_threads(lambda share: [(id(t), tensor_digest(t)) for t in share], shares, large))
+    )
     for tensor in saved:
         if tensor.is_cpu:
-            digest.update(next(digests).encode())
+            digest.update(digests[id(tensor)].encode())
             continue
         state = next(states)  # copying weights off a GPU costs more than a forward pass
         if _on_device.get(tensor, (None,))[0] != state:

@@ -1,7 +1,7 @@
 """The back end for the CPU: numba kernels over NumPy views of the tensors."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,12 @@ def select(terms: Terms, neurons: Tensor, direction: Tensor, cut: Cut) -> Picked
     reach = np.arange(width // terms.windows.shape[1]) * terms.channel_stride
     arrays = (tensor.contiguous().numpy() for tensor in (terms.values, weights, terms.windows))
     job = (*arrays, _axes(tuple(terms.axes), width), reach, terms.ordered, *cut)
-    if not _in_bounds(job, int(neurons.numpy()[-1])):
+    index, signs = neurons.numpy(), direction.numpy()
+    if not _in_bounds(job, int(index[-1])):
         raise IndexError("A sum reaches outside its tensors, so its step does not match its data.")
-    with processes(len(neurons) >= 64 and len(neurons) * max(width, BLOCK) > _PARALLEL_TERMS) as threads:
-        if threads == 1:
-            columns = select_serial(job, neurons.numpy(), direction.numpy())
-        else:
-            columns = select_parallel(job, neurons.numpy(), direction.numpy(), threads)
+    with processes(len(index) >= 64 and len(index) * max(width, BLOCK) > _PARALLEL_TERMS) as threads:
+        kernel = select_serial if threads == 1 else partial(select_parallel, threads=threads)
+        columns = kernel(job, index, signs)
     return Picked(*map(torch.from_numpy, columns))
 
 
@@ -171,6 +170,21 @@ def _collect(up: Array, down: Array) -> tuple[Array, Array]:
     return index, direction
 
 
+def directions(value: Tensor, asked: Tensor | None) -> Tensor:
+    """The directions that were asked and, where they are 0 or none was, each value's own sign."""
+    return torch.from_numpy(_directions(value.numpy(), None if asked is None else asked.numpy()))
+
+
+@compiled
+def _directions(value: Array, asked: Array | None) -> Array:
+    found = np.empty(len(value), np.int8)
+    for i in range(len(value)):
+        found[i] = 1 if value[i] >= 0 else -1
+        if asked is not None:
+            found[i] = asked[i] if asked[i] else found[i]
+    return found
+
+
 def kept(keep: Tensor) -> Tensor | None:
     """Where a mask holds, or ``None`` if that is everywhere."""
     return None if keep.numpy().all() else torch.from_numpy(np.flatnonzero(keep.numpy()))
@@ -178,4 +192,5 @@ def kept(keep: Tensor) -> Tensor | None:
 
 def rows_by_operand(operand: Tensor, operands: int) -> Sequence[Tensor]:
     """For each operand's number, the rising rows that hold it."""
-    return [torch.from_numpy(np.flatnonzero(operand.numpy() == number)) for number in range(operands)]
+    numbers = operand.numpy()
+    return [torch.from_numpy((numbers == number).nonzero()[0]) for number in range(operands)]

@@ -84,6 +84,12 @@ def settle(asks: Sequence[Ask], size: int) -> Ask:
     return Ask(distinct, (total.sign() * (total.abs() == count)).to(torch.int8), True)
 
 
+def directions(value: Tensor, asked: Tensor | None) -> Tensor:
+    """The directions that were asked and, where they are 0 or none was, each value's own sign."""
+    own = (value >= 0).view(torch.int8).mul_(2).sub_(1)
+    return own if asked is None else asked + (asked == 0) * own
+
+
 def kept(keep: Tensor) -> Tensor | None:
     """Where a mask holds, or ``None`` if that is everywhere."""
     rows = keep.nonzero()[:, 0]

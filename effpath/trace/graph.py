@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from effpath.trace.indexing import constants_at, take, unbroadcast, working
+from effpath.trace.indexing import cast, constants_at, scaled, take, unbroadcast, working
 
 MOVES = frozenset({"reshape", "view", "concatenate", "gather", "where"})
 WEIGHTED = frozenset({"linear", "convolution", "experts"})
@@ -36,9 +36,8 @@ class Value:
     _read_ahead: tuple[Tensor, Tensor] | None = field(init=False, default=None)
     """An index and its elements, read to recompute a consumer. The walk asks for them next, and they are scattered."""
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
 
     @property
     def base(self) -> Value:
@@ -69,20 +68,24 @@ class Value:
         if (known := self._read_ahead) and known[0] is index:
             return known[1]
         if self.data is not None:
-            return take(self.data, index).to(working(self.dtype))
+            return cast(take(self.data, index), working(self.dtype))
         step = self.step
         if step.kind == "reshape":
-            return step.inputs[0].at(index).to(self.dtype).to(working(self.dtype))
+            return self._rounded(step.inputs[0].at(index))
         operands = [each.at(unbroadcast(index, self.shape, each.shape)) for each in step.inputs]
         for each, elements in zip(step.inputs, operands):
-            if len(index) < each.size == self.size:
+            if index.numel() < each.size == self.size:
                 each._read_ahead = index, elements
         if step.kind == "add":
-            result = operands[0] * step.args["factors"][0] + operands[1] * step.args["factors"][1]
+            left, right = map(scaled, operands, step.args["factors"])
+            result = left + right
         else:
             scale, shift = constants_at((step.args["scale"], step.args["shift"]), index, self.shape)
             result = operands[0] * scale + shift
-        return result.to(self.dtype).to(working(self.dtype))
+        return self._rounded(result)
+
+    def _rounded(self, elements: Tensor) -> Tensor:
+        return cast(cast(elements, self.dtype), working(self.dtype))
 
     def forget_read(self) -> None:
         self._read_ahead = None
@@ -92,7 +95,7 @@ class Value:
         if self.data is not None:
             return self.data
         if self.step.kind == "reshape":
-            return self.step.inputs[0].dense().reshape(self.shape).to(self.dtype)
+            return cast(self.step.inputs[0].dense().reshape(self.shape), self.dtype)
         return self.at(torch.arange(self.size, device=self.device)).view(self.shape).to(self.dtype)
 
     @property

@@ -50,9 +50,18 @@ def take(tensor: Tensor, index: Tensor) -> Tensor:
     """Elements by flat index, whatever the memory format."""
     if tensor.device != index.device:
         tensor = tensor.to(index.device)
-    if tensor.is_contiguous() or tensor.is_mps:  # MPS has no kernel for take
+    if (index.numel() > 1024 and tensor.is_contiguous()) or tensor.is_mps:  # MPS has no kernel for take
         return tensor.reshape(-1).index_select(0, index)
-    return tensor.take(index)
+    return tensor.take(cast(index, torch.int64))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``Tensor.to``, without the cost of a call where there is nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor
 
 
 def constants_at(

@@ -95,6 +95,8 @@ class Collector:
         if value not in self._plan.placements.strided:
             raise samples_lost(value, self._plan.placements)
         stride, samples = self._plan.placements.strided[value]
+        if samples == 1:
+            return np.array([0, index.numel()]), None
         flat = index.numpy()
         if stride * samples == value.size:
             return flat.searchsorted(np.arange(samples + 1) * stride), None
@@ -106,6 +108,8 @@ class Collector:
         self, step: Step, values: list[Value], offsets: Array, index: Array, operand: Array = _NO_OPERAND
     ) -> Array:
         batch, samples = self._plan.placements.strided, self._plan.samples
+        if samples == 1 and not len(operand):
+            return index.astype(np.int32)
         geometry = np.array([(batch[v].stride, v.size // samples) if v in batch else (0, 0) for v in values])
         local = np.empty(len(index), np.int32)
         if (stray := _localise(offsets, index, operand, geometry, local)) >= 0:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from effpath import kernels
 from effpath.core.errors import UnsupportedError
@@ -92,7 +91,7 @@ class Walk:
         if links is None or (step in self.opening and step.kind in PASSED):
             return
         for operand, ask in zip(step.inputs, _asks_by_operand(links, len(step.inputs))):
-            if len(ask.index):
+            if ask.index.numel():
                 self._asks[operand.base].append(ask)
 
     def _critical(self, step: Step) -> Critical | None:
@@ -102,7 +101,7 @@ class Walk:
         by_rule = step.weighted and step.index >= self._stop and step.output is not self._start
         if by_rule and isinstance(choice, Forward):
             asks = [Ask((step.output.dense() > choice.threshold).reshape(-1).nonzero()[:, 0], None, True)]
-        asks = [ask for ask in asks if len(ask.index)]
+        asks = [ask for ask in asks if ask.index.numel()]
         if not asks:
             return None
         ask = asks[0]
@@ -110,15 +109,9 @@ class Walk:
             ask = kernels.backend(ask.index).settle(asks, step.output.size)
         value = step.output.at(ask.index)
         direction = ask.direction
-        if direction is None:
-            direction = _own_sign(value)
-        elif ask is not asks[0]:
-            direction = direction + (direction == 0) * _own_sign(value)
+        if direction is None or ask is not asks[0]:
+            direction = kernels.backend(value).directions(value, direction)
         return Critical(ask.index, value, direction, _cut(choice))
-
-
-def _own_sign(value: Tensor) -> Tensor:
-    return (value >= 0).view(torch.int8).mul_(2).sub_(1)
 
 
 def _cut(choice: Selection) -> Cut:

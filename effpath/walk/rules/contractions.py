@@ -6,6 +6,7 @@ Axes carry integer labels, as in ``einsum``. A label that the output lacks is su
 import itertools
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -24,25 +25,31 @@ def _strides(shape: Sequence[int], labels: Sequence[int]) -> dict[int, int]:
 
 def contract(critical: Critical, values: Tensor, weights: Tensor, labels: Labels) -> Picked:
     """Select in a product of ``values`` and ``weights``. ``labels`` are theirs, then the output's."""
+    order, width, windows, axes, channel_stride = _geometry(
+        values.shape, weights.shape, tuple(map(tuple, labels)), values.device
+    )
+    rows = (weights if order == sorted(order) else weights.permute(order)).reshape(-1, width)
+    picked = critical.select(Terms(values.reshape(-1), rows, windows, axes, channel_stride))
+    return picked._replace(weight=unpermute(picked.weight, weights.shape, order))
+
+
+@lru_cache(1024)
+def _geometry(
+    values: torch.Size, weights: torch.Size, labels: Labels, device: torch.device
+) -> tuple[list[int], int, Tensor, tuple[Axis, ...], int]:
+    """The order that makes rows of the weights, their width, and the rest of the ``Terms`` for these shapes."""
     of_values, of_weights, of_output = labels
     summed = [label for label in of_values if label not in of_output]
     free = [label for label in of_weights if label in of_output]
     order = [of_weights.index(label) for label in free + summed]
-    arranged = weights.permute(order)
-    sizes = {label: size for label, size in zip(of_values, values.shape)}
-    sizes |= {label: size for label, size in zip(of_weights, weights.shape) if sizes.get(label, 1) == 1}
-    steps, rows = _strides(values.shape, of_values), _strides(arranged.shape[: len(free)], free)
+    sizes = dict(zip(of_values, values))
+    sizes |= {label: size for label, size in zip(of_weights, weights) if sizes.get(label, 1) == 1}
+    steps, rows = _strides(values, of_values), _strides([weights[a] for a in order[: len(free)]], free)
     inner = [sizes[label] for label in summed[1:]]
-    every = torch.arange(math.prod(inner), device=values.device)
-    terms = Terms(
-        values=values.reshape(-1),
-        weights=arranged.reshape(-1, math.prod(sizes[label] for label in summed)),
-        windows=restride(every, inner, [steps.get(label, 0) for label in summed[1:]])[None],
-        axes=[Axis(sizes[label], steps.get(label, 0), 0, rows.get(label, 0)) for label in of_output],
-        channel_stride=steps.get(summed[0], 0),
-    )
-    picked = critical.select(terms)
-    return picked._replace(weight=unpermute(picked.weight, weights.shape, order))
+    every = torch.arange(math.prod(inner), device=device)
+    windows = restride(every, inner, [steps.get(label, 0) for label in summed[1:]])[None]
+    axes = tuple(Axis(sizes[label], steps.get(label, 0), 0, rows.get(label, 0)) for label in of_output)
+    return order, math.prod(sizes[label] for label in summed), windows, axes, steps.get(summed[0], 0)
 
 
 @rule("linear", "mix")

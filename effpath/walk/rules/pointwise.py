@@ -6,7 +6,7 @@ from torch import Tensor
 from effpath import kernels
 from effpath.core.errors import UnsupportedError
 from effpath.trace import Step
-from effpath.trace.indexing import constants_at, unbroadcast
+from effpath.trace.indexing import cast, constants_at, scaled, unbroadcast
 from effpath.walk.rules.registry import Critical, Links, hand_on, rule
 
 
@@ -40,7 +40,7 @@ def affine(step: Step, critical: Critical) -> Links:
     """A norm, scale or shift: the same element, turned round by a negative scale, cut off by a zero one."""
     scale, shift = constants_at((step.args["scale"], step.args["shift"]), critical.index, step.output.shape)
     (source,) = _sources(step, critical)
-    term = (critical.value - shift).to(critical.value.dtype)
+    term = cast(critical.value - shift, critical.value.dtype)
     return hand_on(critical, source, sign=scale, contribution=term, distinct=_unbroadcast(step))
 
 
@@ -61,7 +61,7 @@ def add(step: Step, critical: Critical) -> Links:
     """A sum of two terms."""
     sources = _sources(step, critical)
     terms = [
-        (each.at(at) if factor == 1 else each.at(at) * factor).to(critical.value.dtype)
+        cast(scaled(each.at(at), factor), critical.value.dtype)
         for each, at, factor in zip(step.inputs, sources, step.args["factors"])
     ]
     row, operand, term = kernels.backend(critical.index).select_pair(*terms, critical.direction, critical.cut)

@@ -10,7 +10,7 @@ from torch import Tensor
 from effpath import kernels
 from effpath.kernels.terms import Axis, Cut, Picked, Terms
 from effpath.trace import Step, Value
-from effpath.trace.indexing import working
+from effpath.trace.indexing import cast, working
 
 
 @dataclass(frozen=True)
@@ -106,4 +106,4 @@ def as_computed(operand: Value | Tensor, step: Step) -> Tensor:
     """An operand as the op saw it, rounded as autocast may have, in the type that terms are computed in."""
     tensor = operand.dense() if isinstance(operand, Value) else operand
     dtype = step.output.dtype
-    return (tensor.to(dtype) if dtype.is_floating_point else tensor).to(working(dtype))
+    return cast(cast(tensor, dtype) if dtype.is_floating_point else tensor, working(dtype))
