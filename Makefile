@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=8
 
-.PHONY: demo test test-slow lint gpu
+.PHONY: demo test test-slow test-lowest lint gpu
 
 demo: .venv/has-base
 	$(BIN)/effpath demo --force
@@ -13,6 +13,11 @@ test: .venv/has-test
 # Downloads three pretrained models, and needs Chromium and Fashion-MNIST: see data/README.md.
 test-slow: .venv/has-dev
 	$(PYTEST) -m slow
+
+# The tests at the oldest version of each package that setup.cfg allows, in an environment of their own.
+test-lowest: BIN := .venv-lowest/bin
+test-lowest: .venv-lowest/installed
+	$(PYTEST)
 
 # The tests on CUDA, then the benchmark: make gpu PHOTOS=folder, with at least 64 photos.
 gpu: .venv/has-dev
@@ -25,6 +30,12 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+.venv-lowest/installed: setup.cfg
+	$(PYTHON) -m venv --clear $(@D)
+	sed -nE 's/.* ([a-z0-9-]+)>=([0-9.]+)$$/\1==\2/p' setup.cfg > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/lowest.txt --editable ".[test,timm]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

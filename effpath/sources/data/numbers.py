@@ -1,14 +1,12 @@
 """Numbers in a table's cells, in the way of writing them that fits the table."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable
 
-from babel import Locale
-from babel.numbers import get_group_symbol, parse_decimal
-
-#: 1,234.5 and 1.234,5. In both, a space may part the thousands.
-_LOCALES = tuple(map(Locale, ("en", "de")))
+#: The marks that group thousands and begin decimals, as in 1,234.5 and 1.234,5. A space may part thousands too.
+_STYLES = ((",", "."), (".", ","))
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -21,7 +19,7 @@ def read_numbers(cells: Iterable[str]) -> dict[str, float]:
     plain = {cell: _value(text, None) for cell, text in texts.items()}
     if _read(plain) == len(plain):
         return plain
-    readings = [{cell: _value(text, locale) for cell, text in texts.items()} for locale in _LOCALES]
+    readings = [{cell: _value(text, style) for cell, text in texts.items()} for style in _STYLES]
     most = max(map(_read, readings))
     if _read(plain) >= most:
         return plain
@@ -33,7 +31,7 @@ def read_numbers(cells: Iterable[str]) -> dict[str, float]:
 
 
 def is_number(cell: str) -> bool:
-    return any(math.isfinite(_value(_tidied(cell), locale)) for locale in (None, *_LOCALES))
+    return any(math.isfinite(_value(_tidied(cell), style)) for style in (None, *_STYLES))
 
 
 def _tidied(cell: str) -> str:
@@ -41,12 +39,16 @@ def _tidied(cell: str) -> str:
     return _TRUTHS.get(text.lower(), text)
 
 
-def _value(text: str, locale: Locale | None) -> float:
+def _value(text: str, style: tuple[str, str] | None) -> float:
+    if style:
+        group, point = style
+        text = text.replace(" ", group)
+        if group in text and not re.fullmatch(rf"[-+]?[1-9]\d?\d?([{group}]\d\d\d)+([{point}]\d*)?", text):
+            return math.nan
+        text = text.replace(group, "").replace(point, ".")
     try:
-        if locale is None:
-            return float(text)
-        return float(parse_decimal(text.replace(" ", get_group_symbol(locale)), locale, strict=True))
-    except (ValueError, ArithmeticError):
+        return float(text)
+    except ValueError:
         return math.nan
 
 
