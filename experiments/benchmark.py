@@ -3,7 +3,8 @@
     python -m experiments.benchmark --photos FOLDER
 
 Each workload runs in a process of its own. There the `no_grad` forward pass and `extract`, its forward pass
-included, take turns on the same batch and threads. The baseline is the same walk with the sort-based back end.
+included, take turns on the same batch and threads. "First call" is `extract` on a shape that the model has not had,
+which is traced. The baseline is the same walk with the sort-based back end.
 """
 
 import argparse
@@ -20,12 +21,15 @@ from torch import Tensor, nn
 
 import effpath
 from effpath import kernels
-from effpath.extraction import live
+from effpath.capture.tape import Tape
+from effpath.core import fingerprints
+from effpath.extraction import known_passes, live
 from effpath.walk import collect, rules
-from effpath.walk.request import Request
+from effpath.walk.plan import Plan
 from experiments import fashion, measuring, photos
 from experiments.tables import Results
 
+TOKENS = {"openai-community/gpt2": 16, "HuggingFaceTB/SmolLM2-135M-Instruct": 12}
 WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ResNet-18": ("resnet18.a1_in1k", 8, {}),
     "ResNet-50": ("resnet50.a1_in1k", 8, {}),
@@ -34,15 +38,17 @@ WORKLOADS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "LeNet": ("lenet", 1000, {}),
     "ViT-B/16": ("google/vit-base-patch16-224", 4, {}),
     "GPT-2": ("openai-community/gpt2", 16, {"scores": lambda out: out.logits[:, -1], "direction": 1}),
+    "SmolLM2, one prompt": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, {"task": "next-token"}),
 }
 SENTENCE = (
     "When the teacher and the doctor went to the store, the doctor gave a drink to the teacher, who thanked her "
     "for it and went home to read a book."
 )
 PHASES = {
-    "fingerprint": (live, "model_fingerprint"),
-    "traced forward": (live, "traced"),
-    "plan": (Request, "plan"),
+    "fingerprint": (fingerprints, "model_fingerprint"),
+    "forward pass, checked": (Tape, "play"),
+    "forward pass, traced": (live, "traced"),
+    "check for NaN": (Plan, "read_data"),
     "selection": (rules.Critical, "select"),
     "per-sample arrays": (collect.Collector, "_by_sample"),
 }
@@ -51,11 +57,12 @@ PHASES = {
 def prepare(name: str, batch: int, arguments: argparse.Namespace) -> tuple[nn.Module, Tensor]:
     if name == "lenet":
         return fashion.lenet(), fashion.load("test", arguments.fashion)[0][:batch]
-    if "gpt2" in name:
+    if name in TOKENS:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         tokens = AutoTokenizer.from_pretrained(name)(SENTENCE, return_tensors="pt")["input_ids"][0]
-        return AutoModelForCausalLM.from_pretrained(name).eval(), tokens.unfold(0, 16, 1)[:batch]
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model.eval(), tokens.unfold(0, TOKENS[name], 1)[:batch]
     images = photos.load(
         arguments.photos, 224, stride=max(1, len(list(arguments.photos.glob("*/*"))) // batch)
     )[0][:batch]
@@ -67,7 +74,7 @@ def prepare(name: str, batch: int, arguments: argparse.Namespace) -> tuple[nn.Mo
 
 
 def phases(job: Callable[[], Any]) -> dict[str, str]:
-    spent: Counter[str] = Counter()
+    spent = Counter(dict.fromkeys(PHASES, 0.0))
 
     def timed(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any) -> Any:
@@ -87,7 +94,7 @@ def phases(job: Callable[[], Any]) -> dict[str, str]:
 
 def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]]:
     name, batch, options = WORKLOADS[workload]
-    if arguments.batch and name != "lenet" and "gpt2" not in name:
+    if arguments.batch and name != "lenet" and name not in TOKENS:
         batch = arguments.batch
     model, x = (each.to(arguments.device) for each in prepare(name, batch, arguments))
     extract = partial(effpath.extract, model, x, **options)
@@ -97,6 +104,10 @@ def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]
             model(x)
         torch.get_device_module(arguments.device).synchronize()
 
+    def first_call() -> None:
+        with mock.patch.dict(known_passes._entries, clear=True):
+            extract()
+
     def sort_based() -> None:
         with kernels.using(kernels.portable):
             extract()
@@ -105,6 +116,7 @@ def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]
     paths = extract()
     classes = effpath.ClassPaths.from_paths(paths)
     time = measuring.interleaved({"forward": forward, "extract": extract}, arguments.rounds)
+    first = measuring.interleaved({"forward": forward, "extract": first_call}, max(1, arguments.rounds // 2))
     jobs = {
         "extract": extract,
         "ranks 1 and 2": partial(extract, rank=(1, 2)),
@@ -118,6 +130,7 @@ def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]
         "synapses per sample": f"{sum(path.size() for path in paths) // batch:,}",
         "forward": f"{time['forward'] * 1000:,.0f} ms",
         "extract": f"{time['extract'] / time['forward']:.2f}×",
+        "first call": f"{first['extract'] / first['forward']:.2f}×",
         "sort-based": f"{measuring.seconds(sort_based) / time['forward']:.1f}×" if arguments.baseline else "",
         "peak MB, forward / extract": f"{memory[0]:,.0f} / {memory[1]:,.0f}",
     }
@@ -126,7 +139,7 @@ def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=Path, help="an image folder; without it, only LeNet runs")
+    parser.add_argument("--photos", type=Path, help="an image folder; without it, only LeNet runs by default")
     parser.add_argument("--fashion", type=Path, default=fashion.FOLDER)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS)
     parser.add_argument("--batch", type=int, help="photos in a batch, in place of each workload's own number")

@@ -60,7 +60,7 @@ class Waits(TorchFunctionMode):
 def count(model: nn.Module, x: Tensor) -> Waits:
     with kernels.using(portable):
         effpath.extract(model, x)  # fills the caches of convolutions' windows
-    with mock.patch("effpath.extraction.live.model_fingerprint", return_value=""):  # on a GPU, one wait
+    with mock.patch("effpath.core.fingerprints.model_fingerprint", return_value=""):  # on a GPU, one wait
         return Waits(lambda: effpath.extract(model, x))
 
 
