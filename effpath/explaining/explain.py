@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from effpath.core.messages import InputError
-from effpath.core.selection import Selection, chosen
+from effpath.core.selection import Relevance, Selection, chosen
 from effpath.effects.reference import Reference
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.explanation import Explanation
+from effpath.explaining.language.prompts import Prompts, one_by_one
+from effpath.explaining.language.questions import Asked
 from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels
 from effpath.explaining.stages import Plan, Side, explained
 from effpath.paths.classes import ClassPaths
@@ -31,6 +33,7 @@ def explain(
     *,
     target: Any = None,
     against: Any = USUAL,
+    generate: int | None = None,
     baseline: Any = None,
     reference: Any = None,
     select: Selection | None = None,
@@ -54,12 +57,14 @@ def explain(
         model: A module, a loaded model, or a name for ``load_model``. A recording or stored paths need none.
         data: Whatever ``load_data`` takes, a recording, or sample paths.
         target: The class to explain, by name or index; one for each sample; or ``"label"``. The default is
-            the predicted class.
+            the predicted class. For a language model, a text of any number of tokens.
         against: Why this class and not others: ``"rest"``, ``"runner-up"``, a class, one for each sample, or
             ``None`` for the logit alone. The default is the contrast of any stored paths, or else ``"rest"``.
+        generate: Explain the answer that a language model writes, up to so many tokens. The default is one
+            token, and for messages or an encoder-decoder 16.
         baseline: A paired input for each sample, on which the units' values are their stand-ins.
         reference: Samples over which each unit's mean is its stand-in. The default is ``data``, or zero for
-            one sample.
+            one sample. For up to 8 prompts of a language model, it is short texts that the model writes.
         select, theta, task, positions: As for ``extract``.
         class_names: As for ``load_model``.
         other: A second set, such as attacked inputs, to show beside the first.
@@ -116,6 +121,19 @@ def explain(
         )
         if first is None:
             return Explanation(content, classes, progress=progress)
+        pairs, means = (load_more(each, labelled=False) for each in (baseline, reference))
+        plan = Plan(select, samples, brief, classes_out, checkpoint)
+        question = Asked(target, "rest" if against is USUAL else against, generate, positions, pairs)
+        compared = any(each is not None for each in (like, other, checkpoint, classes_out))
+        if not compared and isinstance(select, Relevance | None) and one_by_one(loaded, first, question):
+            assert loaded is not None
+            content = Prompts(loaded, first, question, means, plan).told(content, progress)
+            return Explanation(content, progress=progress)
+        if generate is not None:
+            raise InputError(
+                "generate= takes a language model and its prompts as text, and gives relevance paths. It goes "
+                "with no theta=, other=, checkpoint=, classes= or detector=."
+            )
         asked = partial(
             Explainer.of,
             loaded,
@@ -126,14 +144,13 @@ def explain(
             select=select,
             task=task,
             positions=positions,
-            baseline=load_more(baseline, labelled=False),
-            reference=load_more(reference, labelled=False),
+            baseline=pairs,
+            reference=means,
             progress=progress,
         )
         sides = [
             Side(asked(each), each, name) for each, name in zip((first, second), names) if each is not None
         ]
-        plan = Plan(select, samples, brief, classes_out, checkpoint)
         return explained(content, sides, plan)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from effpath.analysis.faithfulness.verdict import judged
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePaths
-from effpath.report.content import Content
+from effpath.report.content import Answer, Content, Steering
 from effpath.report.page import Page, render
 from effpath.report.write import save
 from effpath.store.files import FilePath, IfExists
@@ -45,6 +45,16 @@ class Explanation:
     def verdict(self) -> str:
         """Whether the explanation beat its controls when the model was really changed."""
         return str(judged(self.content.faithfulness, self.content.deletion))
+
+    @property
+    def answers(self) -> Sequence[Answer]:
+        """For each prompt of a language model, its answer's tokens with their probabilities and rows of ``paths``."""
+        return self.content.answers
+
+    @property
+    def steering(self) -> Mapping[int, Steering]:
+        """By row of ``paths``: the likeliest tokens before and after the top neurons were reversed."""
+        return self.content.steering
 
     @cached_property
     def _page(self) -> Page:

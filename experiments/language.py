@@ -1,0 +1,152 @@
+"""Whether the map of a fact leads to its subject, for each kind of stand-in, and whether steering changes a capital.
+
+python -m experiments.language MODEL [chosen | reported | first | steering]
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import effpath
+from effpath.explaining.language.own_texts import OwnTexts
+from effpath.sources.models import LoadedModel
+from experiments.facts import CHOSEN_ON, REPORTED_ON, SUBJECT_FIRST, Fact
+from experiments.tables import Results
+
+CAPITALS = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo"}
+KNOWN_AMONG = 5
+
+
+def first_token(model: LoadedModel, fact: Fact) -> int:
+    return model.tokenizer.continuation(fact.prompt, fact.answer)[0]
+
+
+def batch(model: LoadedModel, *prompts: str | list[int]) -> dict[str, torch.Tensor]:
+    return model.tokenizer.stack(list(map(model.tokenizer, prompts)))
+
+
+def at_the_end(model: LoadedModel, x: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The logits after each prompt's last token, in a batch that is padded on the right."""
+    lengths = x["attention_mask"].sum(1)
+    return model.scores(x)[range(len(lengths)), lengths - 1]
+
+
+def log_odds(logits: torch.Tensor, token: int) -> torch.Tensor:
+    return logits[:, token] - logits.index_fill(1, torch.tensor(token), -torch.inf).logsumexp(1)
+
+
+def known(model: LoadedModel, facts: Sequence[Fact]) -> list[Fact]:
+    x = batch(model, *(fact.prompt for fact in facts))
+    likeliest = at_the_end(model, x).topk(KNOWN_AMONG).indices
+    return [fact for fact, tokens in zip(facts, likeliest) if first_token(model, fact) in tokens]
+
+
+def on_subject(model: LoadedModel, fact: Fact, effects: np.ndarray) -> bool:
+    """Whether the token of largest absolute effect is one of the subject's, and raises the score."""
+    ends = np.cumsum(list(map(len, model.tokenizer.readable(model.tokenizer.encode(fact.prompt)))))
+    top = np.abs(effects).argmax()
+    return bool(ends[top] - 1 in fact.subject and effects[top] > 0)
+
+
+def left_out(model: LoadedModel, fact: Fact) -> np.ndarray:
+    """What the score loses without each token."""
+    ids, token = model.tokenizer.encode(fact.prompt), first_token(model, fact)
+    x = batch(model, ids, *(ids[:place] + ids[place + 1 :] for place in range(len(ids))))
+    scores = log_odds(at_the_end(model, x), token)
+    return (scores[0] - scores[1:]).numpy()
+
+
+def explained(model: LoadedModel, facts: Sequence[Fact], **options: object) -> Iterator[effpath.SamplePath]:
+    for low in range(0, len(facts), 8):
+        some = facts[low : low + 8]
+        targets = [[first_token(model, fact)] for fact in some]
+        prompts = [fact.prompt for fact in some]
+        yield from effpath.explain(
+            model, prompts, target=targets, brief=True, progress=False, **options
+        ).paths
+
+
+def extracted(model: LoadedModel, facts: Sequence[Fact], **options: object) -> Iterator[effpath.SamplePath]:
+    x, targets = batch(model, *(fact.prompt for fact in facts)), [first_token(model, fact) for fact in facts]
+    return iter(effpath.extract(model, x, target=targets, against="rest", **options))
+
+
+def figures(model: LoadedModel, facts: Sequence[Fact], paths: Sequence[effpath.SamplePath]) -> dict[str, str]:
+    def count(hits: Iterator[bool]) -> str:
+        return f"{sum(hits)} of {len(facts)}"
+
+    return {
+        "The subject tops the map": count(
+            on_subject(model, f, p.input_effects()) for f, p in zip(facts, paths)
+        ),
+        "A sink is among the first 5 neurons": count(0 in set(p.table()["position"][:5]) for p in paths),
+    }
+
+
+def maps(model: LoadedModel, facts: Sequence[Fact], choosing: bool) -> dict[str, dict[str, str]]:
+    facts = known(model, facts)
+    methods: dict[str, Callable[..., Iterator[effpath.SamplePath]]] = {
+        "`explain`": explained,
+        "Gradient × input": partial(extracted, select=effpath.Relevance(rule="gradient")),
+    }
+    if choosing:
+        means = effpath.means(model, OwnTexts(model).batch())
+        methods |= {
+            "attnlrp, with plain means of the same texts": partial(
+                extracted, select=effpath.Relevance(rule="attnlrp"), reference=means
+            ),
+            "relp, with plain means of the same texts": partial(
+                extracted, select=effpath.Relevance(), reference=means
+            ),
+            "relp, with zero": partial(extracted, select=effpath.Relevance()),
+        }
+    rows = {name: figures(model, facts, list(find(model, facts))) for name, find in methods.items()}
+    hits = sum(on_subject(model, fact, left_out(model, fact)) for fact in facts)
+    columns = list(rows["`explain`"])
+    return rows | {
+        "Leaving one token out": dict.fromkeys(columns, "") | {columns[0]: f"{hits} of {len(facts)}"}
+    }
+
+
+def steering(model: LoadedModel) -> dict[str, dict[str, str]]:
+    """For each pair of countries: does the other's capital come first, once the top neurons are reversed?"""
+    pairs = [(one, other) for one in CAPITALS for other in CAPITALS if one != other][:8]
+    prompt, rows = "The capital of {} is".format, {}
+    for name, paired in (("With the other country as baseline", True), ("With no baseline", False)):
+        wins = dict.fromkeys(product((-1, -3), (5, 30, 100)), 0)
+        for low in range(0, len(pairs), 8):
+            ones, others = zip(*pairs[low : low + 8])
+            why = effpath.explain(
+                model,
+                list(map(prompt, ones)),
+                target=[f" {CAPITALS[each]}" for each in ones],
+                against=[f" {CAPITALS[each]}" for each in others],
+                baseline=list(map(prompt, others)) if paired else None,
+                brief=True,
+                progress=False,
+            )
+            for scale, count in wins:
+                with effpath.steer(model, [path.top(count) for path in why.paths], scale=scale):
+                    first = model.scores(batch(model, *map(prompt, ones)))[:, -1].argmax(1)
+                wins[scale, count] += int((first.numpy() == why.paths.column("against")).sum())
+        rows[name] = {f"{n} at {scale}": f"{hits} of {len(pairs)}" for (scale, n), hits in wins.items()}
+    return rows
+
+
+@torch.no_grad()
+def main(name: str, *parts: str) -> None:
+    model = effpath.load_model(f"hf:{name}")
+    results = Results(Path("experiments/out"), f"language-{Path(name).name}")
+    sets = {"chosen": CHOSEN_ON, "reported": REPORTED_ON, "first": SUBJECT_FIRST}
+    for part in parts or (*sets, "steering"):
+        rows = steering(model) if part == "steering" else maps(model, sets[part], choosing=part == "chosen")
+        results.table(f"{name}: {part}", rows)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
