@@ -36,7 +36,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"number": number, "percent": percent, "counted": counted, "signed": signed}
     environment.filters |= {"link": _link, "shade": _shade, "plural": plural}
-    environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": graph_layout.NODE}
+    environment.globals |= {"FOR": FOR, "AGAINST": AGAINST, "NODE": graph_layout.NODE, "zip": zip}
     environment.tests["special"] = lambda word: isinstance(word, Marker)
     return environment
 
