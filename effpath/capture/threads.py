@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -24,18 +24,14 @@ _claims: list[_Claim] = []
 _released = threading.Condition()
 
 
-@contextmanager
-def exclusive(model: nn.Module) -> Iterator[None]:
+def exclusive(model: nn.Module) -> AbstractContextManager[None]:
     """For effpath's own use of a model: wait until no other thread uses any of its modules, and hold them."""
-    with _holding(_Claim(frozenset(model.modules()), own_work=True)):
-        yield
+    return _holding(_Claim(frozenset(model.modules()), own_work=True))
 
 
-@contextmanager
-def calling(modules: Iterable[nn.Module]) -> Iterator[None]:
+def calling(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
     """Hold modules for one watched call. It is refused and not kept waiting, which could deadlock its caller."""
-    with _holding(_Claim(frozenset(modules), own_work=False)):
-        yield
+    return _holding(_Claim(frozenset(modules), own_work=False))
 
 
 def in_own_work(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from effpath.kernels.jit import Array, U, compiled
 from effpath.kernels.select import select_parallel, select_serial
 from effpath.kernels.simd import BLOCK, bit_count, lowest_bit
 from effpath.kernels.terms import Ask, Axis, Cut, Picked, Terms
-from effpath.kernels.threads import processes
+from effpath.kernels.threads import numba_threads
 
 _PARALLEL_TERMS = 20_000  # below this, waking other threads costs more than they save
 
@@ -27,7 +27,7 @@ def select(terms: Terms, neurons: Tensor, direction: Tensor, cut: Cut) -> Picked
     index, signs = neurons.numpy(), direction.numpy()
     if not _in_bounds(job, int(index[-1])):
         raise IndexError("A sum reaches outside its tensors, so its step does not match its data.")
-    with processes(len(index) >= 64 and len(index) * max(width, BLOCK) > _PARALLEL_TERMS) as threads:
+    with numba_threads(len(index) >= 64 and len(index) * max(width, BLOCK) > _PARALLEL_TERMS) as threads:
         kernel = select_serial if threads == 1 else partial(select_parallel, threads=threads)
         columns = kernel(job, index, signs)
     return Picked(*map(torch.from_numpy, columns))

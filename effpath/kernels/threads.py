@@ -17,7 +17,7 @@ _owner: int | None = None
 
 
 @contextmanager
-def processes(worthwhile: bool) -> Iterator[int]:
+def numba_threads(worthwhile: bool) -> Iterator[int]:
     """Yield the number of threads for a parallel loop. With 1, the caller must not enter one."""
     global _owner
     wanted = torch.get_num_threads()

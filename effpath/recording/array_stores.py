@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -60,9 +60,8 @@ class ArrayStore(ABC):
         with self.checking():
             return json.loads(self.array(name).item())
 
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        yield
+    def checking(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:  # noqa: B027
         """Let go of any file."""
@@ -138,10 +137,8 @@ class FileStore(ArrayStore):
         with self.checking():
             return torch.from_numpy(self._reader.array(name, index)).view(dtype)
 
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        with self._reader.checking():
-            yield
+    def checking(self) -> AbstractContextManager[None]:
+        return self._reader.checking()
 
     def close(self) -> None:
         if isinstance(self.source, Reader):

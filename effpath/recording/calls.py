@@ -80,7 +80,7 @@ class RecordedCall:
         if self._chosen is not None:
             raise NotRecordedError("Autograd gives parameter gradients for whole batches, not for samples.")
         numbers = [self._batch.number] if self._batch else self._contents.index.having(self.name)
-        batches = [batch for batch in self._batches(numbers) if self.name in batch]
+        batches = [batch for batch in map(self._batch_at, numbers) if self.name in batch]
         totals: dict[str, Tensor] = {}
         counted = set()
         for batch in batches:
@@ -123,9 +123,6 @@ class RecordedCall:
     def _numbers(self) -> Sequence[int]:
         return [self._batch.number] if self._batch else self._contents.index.spanned_by(self.name)
 
-    def _batches(self, numbers: Sequence[int]) -> list[StoredBatch]:
-        return list(map(self._batch_at, numbers))
-
     def _batch_at(self, number: int) -> StoredBatch:
         return self._batch or StoredBatch(self._contents, int(number))
 
@@ -142,15 +139,14 @@ class RecordedCall:
         """The batches to read, each with a run of its samples or ``None`` for all."""
         numbers = self._numbers()
         if self._chosen is None:
-            return [(batch, None) for batch in self._batches(numbers)]
+            return [(self._batch_at(number), None) for number in numbers]
         starts, chosen = np.cumsum([0, *self._sizes()]), np.atleast_1d(self._chosen)
         which = starts.searchsorted(chosen, side="right") - 1
         within = (chosen - starts[which]).tolist()
         breaks = np.flatnonzero((np.diff(chosen) != 1) | (np.diff(which) != 0)) + 1
-        runs = list(itertools.pairwise([0, *breaks, len(chosen)]))
-        batches = self._batches([numbers[which[low]] for low, _ in runs])
         return [
-            (batch, range(within[low], within[high - 1] + 1)) for batch, (low, high) in zip(batches, runs)
+            (self._batch_at(numbers[which[low]]), range(within[low], within[high - 1] + 1))
+            for low, high in itertools.pairwise([0, *breaks, len(chosen)])
         ]
 
     def _read(self, field: str) -> Any:

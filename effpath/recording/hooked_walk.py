@@ -22,7 +22,7 @@ from effpath.walk.request import Request
 
 
 class HookedWalk:
-    """One batch's walks. When autograd reaches an op, all its consumers have had their turn, and so it is due."""
+    """One batch's walks. When autograd reaches an op, the walk has passed all its consumers, and visits it."""
 
     def __init__(self, hooks: GradientHooks) -> None:
         self._hooks = hooks
@@ -36,8 +36,8 @@ class HookedWalk:
                     (output.grad_fn, output.output_nr), partial(self._back_to, call.first_step)
                 )
 
-    def begin(self, answers: BatchWalks, trace: Trace, model: ModelId, keys: np.ndarray) -> None:
-        self._running = answers, trace, (model, keys)
+    def begin(self, walks: BatchWalks, trace: Trace, model: ModelId, keys: np.ndarray) -> None:
+        self._running = walks, trace, (model, keys)
 
     def _back_to(self, step: int, _: Tensor) -> None:
         if running := self._running:
@@ -49,8 +49,8 @@ class HookedWalk:
         """Each rank's paths, once. What autograd has not passed, such as frozen layers, is walked now."""
         if self._running is None:
             return []
-        (answers, trace, origin), self._running = self._running, None
-        found = answers.finish(*origin)
+        (walks, trace, origin), self._running = self._running, None
+        found = walks.finish(*origin)
         trace.release()
         return [list(pieces) for pieces in zip(*found)]
 

@@ -16,7 +16,7 @@ from effpath.capture.tracer import Tracer
 from effpath.core import structure
 from effpath.recording import quantised
 from effpath.recording.array_stores import Item
-from effpath.recording.ownership import Ownership
+from effpath.recording.placements import Placements
 from effpath.store.files import json_array
 from effpath.trace import Value, codec
 
@@ -122,7 +122,7 @@ class ForwardGroup:
             self._add(tensor_name("", "trace", i), tensor, key not in activations)
             self._trace["dtypes"].append(codec.dtype_name(tensor.dtype))
 
-    def add_calls(self, calls: dict[str, SeenCall], ownership: Ownership, part: str | None) -> None:
+    def add_calls(self, calls: dict[str, SeenCall], placements: Placements, part: str | None) -> None:
         """Keep the calls' tensors, and finish the manifest."""
         described = {}
         for name, seen in calls.items():
@@ -131,16 +131,16 @@ class ForwardGroup:
             for side, snapshot in seen.sides().items():
                 described[name] |= {
                     side: snapshot.plain,
-                    f"{side}s": self._add_snapshot(name, side, snapshot, ownership),
+                    f"{side}s": self._add_snapshot(name, side, snapshot, placements),
                     f"no_grad_{side}": snapshot.no_gradient,
                 }
-        head = {"samples": ownership.samples, "batch_axis": ownership.axis, "part": part}
+        head = {"samples": placements.samples, "batch_axis": placements.axis, "part": part}
         self.items["manifest"] = json_array(head | {"calls": described, "trace": self._trace})
 
-    def _add_snapshot(self, call: str, side: str, snapshot: Snapshot, ownership: Ownership) -> list[Any]:
+    def _add_snapshot(self, call: str, side: str, snapshot: Snapshot, placements: Placements) -> list[Any]:
         described = []
-        placements = ownership.place(snapshot.plain, snapshot.tensors, snapshot.values)
-        for i, (tensor, value, placement) in enumerate(zip(snapshot.tensors, snapshot.values, placements)):
+        placed = placements.place(snapshot.plain, snapshot.tensors, snapshot.values)
+        for i, (tensor, value, placement) in enumerate(zip(snapshot.tensors, snapshot.values, placed)):
             stored, grid = quantised.taken_apart(tensor)
             self._add(tensor_name(call, side, i), stored, value is None)
             if placement.row_samples is not None:

@@ -30,7 +30,7 @@ from effpath.recording.hooked_walk import HookedWalk, Requests
 from effpath.recording.layer_choice import Choice
 from effpath.recording.manifest import ForwardGroup, SeenCall
 from effpath.recording.open_batch import OpenBatch
-from effpath.recording.ownership import Ownership
+from effpath.recording.placements import Placements
 from effpath.store.files import json_array
 from effpath.trace import Trace, Value
 from effpath.trace.samples import SampleLayout
@@ -61,7 +61,7 @@ class Settings:
 
 
 @dataclass
-class _ForwardPass:
+class _CurrentBatch:
     """The latest forward pass."""
 
     number: int
@@ -80,9 +80,9 @@ class _ForwardPass:
 class Recorder(Observer):
     def __init__(self, model: nn.Module, contents: Contents, settings: Settings) -> None:
         self._model, self._contents, self._store, self._settings = model, contents, contents.store, settings
-        self._requests, self._cautions = Requests(settings.request, settings.ranked), PathWarnings()
+        self._requests, self._warnings = Requests(settings.request, settings.ranked), PathWarnings()
         self._parameters, self._heap = ParameterGradients(), Heap()
-        self._pass: _ForwardPass | None = None
+        self._pass: _CurrentBatch | None = None
         self._live_batches: dict[str | None, int] = {}
         self._stored_paths: dict[str, PathBatch] = {}
         """The paths of the model's latest batch by their group, for ``annotate`` to label."""
@@ -102,7 +102,7 @@ class Recorder(Observer):
     def warn(self, stacklevel: int) -> None:
         """Once the recording is safe: say what may not be as the user meant it."""
         self._settings.choice.warn_of_unmet(stacklevel + 1)
-        self._cautions.warn(stacklevel + 1)
+        self._warnings.warn(stacklevel + 1)
         try:
             self._settings.request.check_samples(self._requests.samples)
         except ValueError as error:
@@ -119,7 +119,7 @@ class Recorder(Observer):
         self._contents.live.pop(self._live_batches.pop(part, -1), None)
         keeps_trace, walks = part is None and settings.choice.everything, part is None and settings.paths
         gradients = BatchGradients(self, number, self._parameters)
-        self._pass = _ForwardPass(
+        self._pass = _CurrentBatch(
             number,
             call.name,
             part,
@@ -143,7 +143,7 @@ class Recorder(Observer):
                 current.walk.cancel()
 
     @property
-    def _current(self) -> _ForwardPass:
+    def _current(self) -> _CurrentBatch:
         assert self._pass is not None
         return self._pass
 
@@ -201,7 +201,7 @@ class Recorder(Observer):
                 calls.setdefault("", calls[current.outermost].unlisted())
         scores = self._scores(tracer, output)
         layout, keys = self._samples(tracer.trace, scores, inputs)
-        group.add_calls(calls, Ownership(layout), current.part)
+        group.add_calls(calls, Placements(layout), current.part)
         items = group.items | {"fingerprint": json_array(current.fingerprint), "sample_keys": keys}
         self._store.put(f"batches/{current.number}/forward", items, group.recurring, current.part or "")
         self._contents.index.count += 1
@@ -251,11 +251,11 @@ class Recorder(Observer):
                 "The last layers that ran do not lead to the scores, or hold NaN. Record with layers='*', "
                 "which keeps every layer."
             ) from None
-        answers = BatchWalks(plan, request)
-        self._classes = answers.classes
+        walks = BatchWalks(plan, request)
+        self._classes = walks.classes
         known = self._contents.provenance
         model = ModelId(known["model"], str(self._current.fingerprint), known["architecture"])
-        walk.begin(answers, tracer.trace, model, keys)
+        walk.begin(walks, tracer.trace, model, keys)
 
     def finish_walk(self, batch: int | None = None) -> None:
         """Finish the latest batch's walk and store its paths, unless that is done or ``batch`` is another."""
@@ -270,7 +270,7 @@ class Recorder(Observer):
         annotations = Batch(self._contents, current.number).annotations if found else {}
         for group, paths in reversed(found.items()):  # the first group says that all are there
             self._store.put(group, encode_batch(paths.annotated_by_sample(annotations)))
-            self._cautions.note(paths)
+            self._warnings.note(paths)
         self._stored_paths |= found
 
     def annotate(self, given: dict[str, Any], class_names: Sequence[str] | None) -> None:

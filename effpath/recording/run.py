@@ -20,10 +20,10 @@ from effpath.recording.array_stores import FileStore
 from effpath.recording.batch import Batch, Batches
 from effpath.recording.calls import RecordedCall
 from effpath.recording.contents import Contents, first_call
-from effpath.recording.replay import replay
+from effpath.recording.stored_trace import read_trace
 from effpath.store.files import IfExists
-from effpath.store.journal import rebuild
 from effpath.store.reading import Reader
+from effpath.store.recovery import rebuild
 
 
 class Run:
@@ -146,7 +146,7 @@ class Run:
                     "weights and the other layers' tensors, which paths need: record again without layers=."
                 )
             with self._contents.store.checking():
-                tracer, output = replay(
+                tracer, output = read_trace(
                     self._contents.store, f"{batch._group}/forward", batch._manifest["trace"]
                 )
             inputs = tracer.trace.inputs

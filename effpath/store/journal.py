@@ -21,10 +21,8 @@ import xxhash
 from effpath.store.disk import NewFile, make_folder
 from effpath.store.files import FilePath, checked_destination, publish
 from effpath.store.reading import Reader
-from effpath.store.recovery import DATA, JOURNAL, rebuild
+from effpath.store.recovery import DATA, JOURNAL
 from effpath.store.writer import NewHDF5
-
-__all__ = ["Journalled", "rebuild"]
 
 
 class Journalled:

@@ -17,8 +17,8 @@ from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 from effpath import __version__
 from effpath.core.interrupts import uninterrupted
 from effpath.store import checksums, chunks
-from effpath.store.deferred_errors import ShieldedFile
 from effpath.store.disk import NewFile
+from effpath.store.shielded_file import ShieldedFile
 
 FORMAT_VERSION = 3
 _LAYOUT = ("v110", "v110")  # the oldest in which all of HDF5's own records carry checksums

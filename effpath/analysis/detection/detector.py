@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from effpath.analysis.detection.features import Features
 from effpath.analysis.detection.files import OPTIONS, StoredDetector, read_detector, write_detector
 from effpath.analysis.detection.inputs import input_batches, is_stored, path_batches
+from effpath.analysis.detection.pooled_pass import small_parts
 from effpath.analysis.detection.reference import MARGINS, CleanReference
 from effpath.analysis.detection.scorers import Forest, Gaussian, Linear, Scaling, Scorer
-from effpath.analysis.detection.values import small_parts
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.fingerprints import model_fingerprint

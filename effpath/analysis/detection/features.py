@@ -47,7 +47,7 @@ class Column(NamedTuple):
         return f"{self.layer}, rank {self.rank}: {self.unit} {self.measure}{against}"
 
 
-class _Reference(NamedTuple):
+class _Comparison(NamedTuple):
     """The group that each sample of a batch is compared with."""
 
     rows: dict[Group | None, np.ndarray]
@@ -80,11 +80,11 @@ class Features:
 
     def __call__(self, paths: Sequence[PathBatch]) -> np.ndarray:
         """The features of one batch, from its paths of each rank. What cannot be measured is 0."""
-        references = self._references(paths)
+        comparisons = self._comparisons(paths)
         values: dict[Column, np.ndarray] = {}
         for layer in self.layers:
-            values |= self._of_layer(layer, paths, references)
-        known = [references[rank].others > 0 for rank in self.ranks]
+            values |= self._of_layer(layer, paths, comparisons)
+        known = [comparisons[rank].others > 0 for rank in self.ranks]
         features = np.column_stack([*(values[column] for column in self.columns), *known])
         features[:, : len(self.columns)][self._undefined(features)] = 0
         return features
@@ -108,8 +108,8 @@ class Features:
                 undefined[:, place] |= features[:, len(places) + self.ranks.index(column.against)] == 0
         return undefined
 
-    def _references(self, paths: Sequence[PathBatch]) -> dict[int, _Reference]:
-        counts, references = self._tables.counts, {}
+    def _comparisons(self, paths: Sequence[PathBatch]) -> dict[int, _Comparison]:
+        counts, comparisons = self._tables.counts, {}
         samples = counts.header.samples
         for rank, batch in zip(self.ranks, paths):
             compared(counts.header.layers, batch.layers, self._unit, None)
@@ -117,13 +117,13 @@ class Features:
             rows = {group: found for group, found in rows_by_group(groups).items() if group in samples}
             member = members(counts, paths[0], rows)
             others = np.array([samples.get(group, 0) for group in groups]) - member
-            references[rank] = _Reference({group: found for group, found in rows.items()}, member, others)
-        member = np.sum([reference.member for reference in references.values()], 0)
-        everyone = _Reference({None: np.arange(len(member))}, member, sum(samples.values()) - member)
-        return references | {ALL_CLASSES: everyone}
+            comparisons[rank] = _Comparison(rows, member, others)
+        member = np.sum([each.member for each in comparisons.values()], 0)
+        everyone = _Comparison({None: np.arange(len(member))}, member, sum(samples.values()) - member)
+        return comparisons | {ALL_CLASSES: everyone}
 
     def _of_layer(
-        self, layer: str, paths: Sequence[PathBatch], references: dict[int, _Reference]
+        self, layer: str, paths: Sequence[PathBatch], comparisons: dict[int, _Comparison]
     ) -> dict[Column, np.ndarray]:
         by_unit = {self._unit: [DistinctUnits.of(batch, layer, self._unit) for batch in paths]}
         if "source" in self._units:
@@ -136,9 +136,9 @@ class Features:
                 values[Column(layer, rank, unit, "size")] = np.log1p(size)
                 values[Column(layer, rank, unit, "contribution")] = np.log(np.where(weight > 0, weight, 1))
                 # A profiled sample added its rank-1 path to the counts, and is scored without it.
-                own = units.count_in(by_rank[0]) if references[ALL_CLASSES].member.any() else None
-                for against in [rank] if self._measure == "overlap" else references:
-                    rows, member, others = references[against]
+                own = units.count_in(by_rank[0]) if comparisons[ALL_CLASSES].member.any() else None
+                for against in [rank] if self._measure == "overlap" else comparisons:
+                    rows, member, others = comparisons[against]
                     counts = self._tables.look_up(layer, unit, units, rows)
                     if own is not None:
                         counts = (counts - own * member[units.row]).clip(min=0)

@@ -28,9 +28,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from effpath.analysis.detection import neighbours as detector_neighbours
-from effpath.analysis.detection.neighbours import Neighbours
-from effpath.analysis.detection.values import Values, small_parts
+from effpath.analysis.detection.neighbours import MEASURES, Neighbours
+from effpath.analysis.detection.pooled_pass import PooledPass, small_parts
 from effpath.capture.batches import InputBatch, batches_of
 from effpath.capture.inputs import ModelInputs
 from effpath.core.class_indices import class_indices, whole_numbers
@@ -93,7 +92,7 @@ class CleanReference:
         labels, keys, values = [], [], defaultdict(list)
         sums: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for part, truth in labelled_parts():
-            seen = Values.of(model, part, request)
+            seen = PooledPass.of(model, part, request)
             if len(truth) != len(seen.margin):
                 raise ValueError(
                     f"A batch of reference has {len(truth)} labels for {len(seen.margin)} samples."
@@ -134,12 +133,12 @@ class CleanReference:
         return [
             *((last, measure) for measure in MARGINS),
             *((layer, measure) for layer in self.circuits for measure in EFFECTS),
-            *((layer, measure) for layer in self.neighbours for measure in detector_neighbours.MEASURES),
+            *((layer, measure) for layer in self.neighbours for measure in MEASURES),
         ]
 
     def features(self, model: nn.Module, inputs: ModelInputs, request: Request) -> np.ndarray:
         """[sample, feature] for one small batch. What cannot be measured is 0."""
-        seen = Values.of(model, inputs, request)
+        seen = PooledPass.of(model, inputs, request)
         places = np.searchsorted(self.classes, seen.classes).clip(max=len(self.classes) - 1)
         groups = np.where(self.classes[places] == seen.classes, places, -1)
         found = _circuits(model, inputs, request, self.stand_ins, by_position=True)
@@ -175,12 +174,12 @@ class CleanReference:
                 [np.log(size), total, total / size, cosines, np.log(size_by_place), spread]
             )
 
-    def _neighbours(self, seen: Values, groups: np.ndarray, itself: np.ndarray) -> Iterator[np.ndarray]:
+    def _neighbours(self, seen: PooledPass, groups: np.ndarray, itself: np.ndarray) -> Iterator[np.ndarray]:
         of_class = groups[..., None] == self.groups
         candidates = torch.from_numpy(np.concatenate([of_class, ~of_class[:, :1]], 1) & ~itself[:, None])
         for layer, known in self.neighbours.items():
             if (values := seen.layers.get(layer)) is None:
-                yield np.zeros((len(groups), len(detector_neighbours.MEASURES)))
+                yield np.zeros((len(groups), len(MEASURES)))
             elif values.shape[1] != len(known.centre):
                 raise MismatchError(
                     f"Layer {layer!r} pools to {values.shape[1]} values for these inputs, and to "

@@ -1,7 +1,7 @@
 """The models that turn a detector's features into one score.
 
 scikit-learn fits them. What is kept is plain arrays, so a file needs no pickle and outlives scikit-learn's
-versions. Each score is an ``offset`` plus one term per feature, which is what a detector's account adds up.
+versions. Each score is an ``offset`` plus one term per feature, which ``Detector.explain`` adds up by layer.
 """
 
 from __future__ import annotations

@@ -41,9 +41,7 @@ def without_weights(
         tracer.trace.release()
         rows = []
         for i, path in enumerate(paths):
-            editor.explained_score(
-                {name: mask ^ keep for name, mask in _masks(path, plan.layers, names).items()}
-            )
+            editor.set_masks({name: mask ^ keep for name, mask in _masks(path, plan.layers, names).items()})
             part = inputs if shared else inputs.part(i, i + 1, plan.samples, plan.batch_axis)
             args, kwargs = part.fresh_for(model)
             rows.append((request.scores or default_scores)(model(*args, **kwargs)))
@@ -77,7 +75,7 @@ class _Editor(Observer):
         self._edits: dict[str, tuple[Step, Tensor]] | None = None
         self._unmet: set[str] = set()
 
-    def explained_score(self, masks: dict[str, Tensor]) -> None:
+    def set_masks(self, masks: dict[str, Tensor]) -> None:
         self._unmet = set(masks)
         self._edits = {
             call: (step, masks[step.name]) for step, call in self._made_by.items() if step.name in masks

@@ -38,7 +38,7 @@ class Placement:
         return usual | {name: each for name, each in rare.items() if each is not None}
 
 
-class Ownership:
+class Placements:
     """Turns what the trace says of a batch's samples into placements."""
 
     def __init__(self, layout: SampleLayout) -> None:

@@ -17,7 +17,7 @@ from effpath.trace import codec
 from effpath.walk.rules import RULES
 
 
-def replay(store: ArrayStore, group: str, trace: dict[str, Any]) -> tuple[Tracer, Any]:
+def read_trace(store: ArrayStore, group: str, trace: dict[str, Any]) -> tuple[Tracer, Any]:
     """The tracer and the model's output, as if the pass whose datasets lie in ``group`` had just run."""
 
     def read(number: int) -> Tensor:

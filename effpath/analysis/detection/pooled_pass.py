@@ -1,4 +1,4 @@
-"""What a detector with a reference reads from a forward pass: the scores, and each layer's values in brief."""
+"""What a detector with a reference reads from a forward pass: the scores, and each layer's pooled output."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PART_SAMPLES, _PART_ELEMENTS = 64, 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Values:
+class PooledPass:
     """One batch's forward pass."""
 
     classes: np.ndarray
@@ -33,7 +33,7 @@ class Values:
     """Each weighted layer's output, pooled to [sample, width]."""
 
     @staticmethod
-    def of(model: nn.Module, inputs: ModelInputs, request: Request) -> Values:
+    def of(model: nn.Module, inputs: ModelInputs, request: Request) -> PooledPass:
         """Use it inside ``evaluating``."""
         run = Pass(model, inputs, Keeper(parameter_names(model)), request)
         layout = run.layout
@@ -48,7 +48,7 @@ class Values:
             for site in run.sites
             if site.kind == "channel" and site.data is not None and layout.sample_of(site.value)
         }
-        return Values(classes.numpy(), (best[:, 0] - best[:, 1]).numpy(), layers)
+        return PooledPass(classes.numpy(), (best[:, 0] - best[:, 1]).numpy(), layers)
 
 
 def _pooled(data: Tensor, axes: Axes, real: Tensor) -> Tensor:
