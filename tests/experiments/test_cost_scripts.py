@@ -12,6 +12,7 @@ from torch import nn
 import effpath
 
 pytest.importorskip("timm")
+pytest.importorskip("matplotlib")
 from experiments import benchmark_report, benchmark_scale, benchmark_waiting, measuring, photos
 from tests.sources import tiny
 
