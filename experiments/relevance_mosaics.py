@@ -21,7 +21,7 @@ from experiments.tables import Results
 
 MODEL = "hf:google/vit-base-patch16-224"
 QUESTION = {"target": 309, "against": 310}
-PATCH, DELETED = 16, 20
+PATCH, DELETED, REPLACED = 16, 20, 100
 
 
 def mosaics(folder: Path, count: int) -> torch.Tensor:
@@ -32,6 +32,10 @@ def mosaics(folder: Path, count: int) -> torch.Tensor:
         sides = [images[random.choice(np.flatnonzero(labels == k), 2, replace=False)] for k in (0, 1)]
         found.append(torch.cat([torch.cat(tuple(each), 1) for each in sides[:: -1 if number % 2 else 1]], 2))
     return 2 * torch.stack(found) - 1
+
+
+def score_of(logits: torch.Tensor) -> float:
+    return float(logits[QUESTION["target"]] - logits[QUESTION["against"]])
 
 
 def on_asked_side(values: np.ndarray, bees_left: bool) -> float:
@@ -56,9 +60,11 @@ def main() -> None:
     folder = options.photos / ("train" if options.choose else "val")
     for number, x in enumerate(mosaics(folder, options.samples).split(1)):
         maps = {}
-        for name, select in methods.selections(options.choose).items():
+        for name, select in methods.selections(choose=False).items():
             (path,) = effpath.extract(model, x, select=select, **QUESTION)
             maps[name] = path.input_map(signed=True)
+            logits = effpath.patch(model, x, path.top(REPLACED))[0]
+            table[name][f"fall of the score without {REPLACED} neurons"].append(path.score - score_of(logits))
             pixels = path.input_effects()
             table[name]["from the pixels' effects"].append(on_asked_side(pixels, number % 2 == 0))
         if not options.choose:
@@ -67,8 +73,7 @@ def main() -> None:
         for name, values in maps.items():
             table[name]["on the asked side"].append(on_asked_side(values, number % 2 == 0))
             with torch.no_grad():
-                logits = model.module(without_top(x, values)).logits[0]
-            fall = path.score - float(logits[QUESTION["target"]] - logits[QUESTION["against"]])
+                fall = path.score - score_of(model.module(without_top(x, values)).logits[0])
             table[name][f"fall of the score without {DELETED} patches"].append(fall)
     columns = sorted(table[methods.GRADIENT], reverse=True)
     rows = {

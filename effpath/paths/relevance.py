@@ -64,12 +64,14 @@ def relevance_map(layers: Layers, found: Sequence[LayerPaths], layer: str | None
 
 
 def _over_picture(layers: Layers, found: Sequence[LayerPaths], height: int, width: int) -> Array:
-    picture = np.zeros((height, width))
+    """The later half of the layers. In earlier ones, ViT's strongest neurons build attention sinks on background."""
+    picture, placed = np.zeros((height, width)), []
     for name, each in unit_layers(layers).items():
-        mine = found[layers.index(name)]
-        if not len(mine.neuron) or (tiling := each.over_picture(width / height)) is None:
-            continue
-        skipped, rows, columns = tiling
+        if tiling := each.over_picture(width / height):
+            placed.append((each, found[layers.index(name)], tiling))
+    for number, (each, mine, (skipped, rows, columns)) in reversed(list(enumerate(placed))):
+        if number < len(placed) // 2 and picture.any():
+            break
         place = each.place_of(mine.neuron) - skipped
         y, x = np.divmod(place[place >= 0], columns)
         down, across = min(rows, _FINEST_GRID, height), min(columns, _FINEST_GRID, width)

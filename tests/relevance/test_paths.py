@@ -22,8 +22,8 @@ def mlp():
     return nn.Sequential(*layers).double()
 
 
-def vit():
-    sizes = dict(hidden_size=8, intermediate_size=12, num_hidden_layers=2, num_attention_heads=2)
+def vit(layers=2):
+    sizes = dict(hidden_size=8, intermediate_size=12, num_hidden_layers=layers, num_attention_heads=2)
     config = transformers.ViTConfig(image_size=12, patch_size=4, num_labels=3, initializer_range=0.5, **sizes)
     return transformers.ViTForImageClassification(config).double().eval()
 
@@ -171,9 +171,10 @@ def test_patching_a_last_layer_s_top_neurons_takes_away_their_effects():
     assert float(after[1] - after[2]) == pytest.approx(path.score - top.effect.sum(), abs=1e-5)
 
 
-def test_a_picture_s_map_holds_the_effects_of_each_patch_s_neurons():
-    (path,) = relevance(vit(), torch.randn(1, 3, 12, 12).double(), "attnlrp", neurons=60)
+def test_a_picture_s_map_holds_the_effects_of_each_patch_s_later_neurons():
+    (path,) = relevance(vit(layers=4), torch.randn(1, 3, 12, 12).double(), "attnlrp", neurons=200)
     table = path.table().query("position > 0")
+    table = table[table.layer.isin(path.weighted_layers[2:])]
     expected = np.bincount(table.position - 1, table.effect, 9).reshape(3, 3)
     found = path.input_map(signed=True)
     np.testing.assert_allclose(found.reshape(3, 4, 3, 4).sum((1, 3)), expected / np.abs(expected).sum())
