@@ -27,11 +27,18 @@ _PITCH, _ROW, _ACROSS, _WIDTH, _TOP = 23, 25, 6, 700, 64
 
 
 def neurons_drawn(path: SamplePath, positions: Positions, count: int) -> pd.DataFrame:
-    """The path's strongest neurons. Those of special tokens and the model's head come last, and take at most half."""
+    """The path's strongest neurons, spread so that no attention sink takes the whole graph.
+
+    Those of special tokens and of the model's head come last. Where there are others, they take at most half, and
+    one patch of a picture a fifth.
+    """
     table = path.table()
-    content = np.array([positions.all[each].is_content for each in _positions_of(table, positions)], bool)
-    crowding = ~content & (np.cumsum(~content) > max(count // 2, count - content.sum()))
-    rows = np.flatnonzero(~crowding)[:count]
+    at = np.array(_positions_of(table, positions), int)
+    content = np.array([positions.all[each].is_content for each in at], bool)
+    patch = np.array([positions.all[each].box is not None for each in at], bool)
+    crowding = ~content & (np.cumsum(~content) > count // 2)
+    crowding |= patch & (table.groupby(at).cumcount().to_numpy() >= max(count // 5, 1))
+    rows = np.sort(np.argsort(crowding, kind="stable")[:count])
     return table.iloc[rows[np.argsort(~content[rows], kind="stable")]]
 
 
@@ -91,6 +98,8 @@ class Synapse(NamedTuple):
     """The numbers of the drawn neurons at its ends."""
     weak: bool
     """A weak one shows only when one of its neurons is chosen."""
+    indirect: bool = False
+    """It stands for all routes from a neuron to the score, where the graph has none of them."""
 
 
 class NeuronGraph:
@@ -136,7 +145,7 @@ class NeuronGraph:
         self.score = min(max(top, 110), self.width - 110), 16
         points = {("neuron", row): node[:2] for row, node in zip(drawn.index, self.nodes)}
         points |= {("input", position): (across, self.foot) for position, across in x.items()}
-        self.synapses = _curves(points | {SCORE: self.score}, len(drawn), synapses)
+        self.synapses = _curves(points | {SCORE: self.score}, drawn["effect"].tolist(), synapses)
 
     def _columns(
         self, positions: Positions, cells: Mapping[tuple[str, int], int]
@@ -173,9 +182,12 @@ def _width(positions: Positions, number: int | None, cells: Mapping[tuple[str, i
 
 
 def _curves(
-    points: Mapping[End, tuple[float, float]], neurons: int, synapses: Mapping[tuple[End, End], float]
+    points: Mapping[End, tuple[float, float]],
+    effects: Sequence[float],
+    synapses: Mapping[tuple[End, End], float],
 ) -> list[Synapse]:
     """Each node's strongest synapses and some weaker ones, the thinnest first. ``points`` starts with the neurons."""
+    neurons = len(effects)
     numbers, at = {end: number for number, end in enumerate(points)}, list(points.values())
     edges = [
         Edge(numbers[source], numbers[target], value, "")
@@ -185,7 +197,15 @@ def _curves(
     edges.sort(key=lambda edge: -abs(edge.weight))
     strong = set(strongest(edges, 2 * neurons + 10))
     widest, found = abs(edges[min(2, len(edges) - 1)].weight) if edges else 1, []
-    for rank, edge in enumerate(edges):
+    leading = {
+        edge.source
+        for edge in edges
+        if edge.source >= neurons or abs(edge.weight) > abs(effects[edge.source]) / 50
+    }
+    rest = [
+        Edge(n, len(at) - 1, effect, "rest") for n, effect in enumerate(effects) if edges and n not in leading
+    ]
+    for rank, edge in [*enumerate(edges), *enumerate(rest)]:
         if edge in strong or rank < 5 * neurons:
             (x0, y0), (x1, y1) = at[edge.source], at[edge.reader]
             bend = (y0 - y1) / 7 if abs(x0 - x1) < _PITCH else 0  # or it would run behind the nodes between
@@ -193,5 +213,9 @@ def _curves(
             curve = f"M{x0} {y0}Q{(x0 + x1) / 2 + bend:.0f} {(y0 + y1) / 2:.0f} {x1} {y1}"
             width = round(0.6 + 4.4 * min(abs(edge.weight) / widest, 1.4) ** 0.8, 1)
             ends = " ".join(str(each) for each in edge[:2] if each < neurons)
-            found.append(Synapse(curve, width, edge.weight, ends, edge not in strong))
+            found.append(
+                Synapse(curve, 1, edge.weight, ends, False, True)
+                if edge.text
+                else Synapse(curve, width, edge.weight, ends, edge not in strong)
+            )
     return found[::-1]

@@ -103,6 +103,13 @@ class Attribution:
     """Of the critical neurons' absolute effects, that of those in the graph."""
     stand_in: str
 
+    @property
+    def confirmed(self) -> float:
+        """What replacing neurons one at a time did to the score, over what was estimated. 1 if none was."""
+        pairs = [(each.lost, each.effect) for each in self.neurons if each.lost is not None]
+        real = sum(lost * np.sign(effect) for lost, effect in pairs)
+        return real / sum(abs(effect) for _, effect in pairs) if pairs else 1
+
 
 def units_to_describe(content: Content) -> pd.DataFrame:
     """The neurons that the page draws or, with none, the decisive units with few examples in the class paths."""
@@ -145,6 +152,7 @@ def relevance_story(measured: Measured, units: ShownUnits) -> Story:
     neurons = []
     for row, at in zip(drawn.itertuples(), graph.at):
         unit, end = UnitId(row.layer, int(row.unit)), ("neuron", row.Index)
+        least = abs(row.effect) / 200
         promotes, suppresses = units.lens(unit, row.value - row.stand_in)
         neurons.append(
             ShownNeuron(
@@ -158,8 +166,8 @@ def relevance_story(measured: Measured, units: ShownUnits) -> Story:
                 excerpts=units.excerpts(unit, _EXCERPTS, path.key),
                 promotes=promotes[:_TOKENS],
                 suppresses=suppresses[:_TOKENS],
-                sources=[link(*each) for each in incoming[end][:_SYNAPSES]],
-                targets=[link(*each) for each in outgoing[end][:_SYNAPSES]],
+                sources=[link(*each) for each in incoming[end][:_SYNAPSES] if abs(each[1]) > least],
+                targets=[link(*each) for each in outgoing[end][:_SYNAPSES] if abs(each[1]) > least],
                 left_out=row.effect - sum(value for _, value in outgoing[end]),
             )
         )

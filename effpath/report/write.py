@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
+from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.detection.detector import Detector
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.core.spreadsheets import write_csv
@@ -39,6 +40,8 @@ def write_report(
     set_names: Sequence[str] = ("clean", "other"),
     detector: Detector | FilePath | None = None,
     opposite: PathsOrFile = None,
+    relevance: PathsOrFile = None,
+    descriptions: Descriptions | None = None,
     circuits: Iterable[Circuit] | FilePath | None = None,
     class_circuits: ClassCircuits | FilePath | None = None,
     faithfulness: Faithfulness | None = None,
@@ -66,6 +69,9 @@ def write_report(
         set_names: What to call the two sets.
         detector: A fitted detector, to score the samples with.
         opposite: For some or all of the samples, the paths with ``direction=-1``. Maps then show both sides.
+        relevance: For some or all of the samples, relevance paths, which then tell their stories. ``paths`` and
+            ``classes`` may be relevance paths too.
+        descriptions: From ``effpath.describe``: what some units respond to, and which tokens they promote.
         circuits: The circuits of some or all of the samples. Their effects then choose the decisive units.
         class_circuits: One circuit for each class, as from ``circuits.mean("label")``.
         faithfulness: What ``effpath.faithfulness`` measured, to say how far the explanations can be trusted.

@@ -116,6 +116,14 @@ def test_shuffled_samples_get_a_warning_and_noisy_ones_none(explain, recwarn):
         effpath.faithfulness(model, x.flip(0), found, shares=0.5, batch_size=2)
 
 
+def test_an_explanation_from_other_weights_gets_a_warning():
+    model, x = convnet(), images()
+    found = effpath.circuits(model, x, edges=False)
+    next(model.parameters()).data *= 2
+    with pytest.warns(UserWarning, match="another model. They differ in model weights"):
+        effpath.faithfulness(model, x, found, shares=0.5)
+
+
 def test_heads_alone_and_all_of_them():
     model, x, other = transformer(), tokens(), tokens()
     found = effpath.circuits(model, x, baseline=other, edges=False)

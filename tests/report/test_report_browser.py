@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 import effpath
+from effpath.report.page import render
+from effpath.report.relevance_stories import drawn_tables
+from effpath.report.write import save
 from tests.report.digits import LAYERS, MISLABELLED, SCRIPT, SHOWN, digits
+from tests.report.transformers import answered, heads_that_differ
 from tests.report.unusual import UNUSUAL, many_classes, sentences_of_any_length_and_an_empty_layer
 
 pytestmark = pytest.mark.slow
@@ -270,6 +274,74 @@ def test_reports_that_lack_something_still_work(case, visit, tmp_path):
         choose(page, matrix_layer=str(given["classes"].weighted_layers.index("idle")))
         assert page.inner_text("#matrix-note").startswith("No class path enters this layer")
         assert not page.is_visible("#plot-matrix")
+
+
+def test_choosing_a_neuron_or_a_token_of_the_answer_shows_its_own(visit, tmp_path):
+    content = answered()
+    save(render(content), tmp_path / "r.html")
+    page = visit(tmp_path / "r.html")
+    assert page.locator(".answer [aria-current]").inner_text().strip() == "w7"  # the one that was steered
+    page.locator(".answer a").first.click()
+    assert "“ w6”" in page.inner_text(".question h3") and not page.locator("[data-name=steering]").count()
+    table = drawn_tables(content)[0, 0]
+    page.locator('[data-neuron="4"]').click()
+    panel = page.locator(".neuron").locator("visible=true")
+    assert f"neuron {table.unit.iloc[4]}" in panel.locator("h3").inner_text()
+    lines = page.locator("path.chosen").evaluate_all(
+        "lines => lines.map((each) => each.dataset.ends.split(' '))"
+    )
+    assert lines and all("4" in ends for ends in lines)
+    page.reload()
+    assert f"neuron {table.unit.iloc[4]}" in panel.locator("h3").inner_text()
+    with page.expect_download() as download:
+        page.locator("[data-name=graph] .save").click()
+    assert "w6" in download.value.suggested_filename
+    assert len(list(ElementTree.parse(download.value.path()).iter(f"{SVG}circle"))) == len(table)
+
+
+def test_a_page_works_in_a_notebooks_frame_and_leaves_its_history_alone(visit, tmp_path):
+    (tmp_path / "cell.html").write_text(render(answered())._repr_html_(), "utf-8")
+    page = visit(tmp_path / "cell.html", plots=False)
+    frame, steps = page.frame_locator("iframe"), page.evaluate("history.length")
+    frame.locator('[data-neuron="2"]').click()
+    assert frame.locator('[data-panel="2"]').is_visible()
+    assert page.evaluate("history.length") == steps
+
+
+def test_differences_of_heads_and_a_class_circuits_graph_lead_to_their_heads(visit, tmp_path):
+    given = heads_that_differ()
+    effpath.write_report(out=tmp_path / "r.html", **given)
+    page = visit(tmp_path / "r.html", plots=False)
+    table = given["differences"]
+    first = table.iloc[(table.p >= 0.05).to_numpy().argsort(kind="stable")[0]]
+    row = page.locator(".differences tr").nth(1)
+    assert row.locator("td").nth(1).inner_text() == f"{first.difference:+.2f}".replace("-", "−")
+    assert "mean effect on the score" in page.inner_text("#differences .lead")
+    row.locator("a").click()
+    assert page.inner_text("#unit-title").endswith(f".{first.unit} of {first.layer}")
+
+    page.select_option("#circuit", "1")
+    assert page.locator("#circuits .graph path").count() > 3
+    head = page.locator("#circuits .graph a", has_text="head").first
+    name = head.locator("text[font-weight]").text_content()
+    head.click()
+    assert page.inner_text("#unit-title").startswith(f"{name} of ")
+
+
+def test_many_long_names_stay_within_a_narrow_page_and_a_saved_text_within_its_figure(visit, tmp_path):
+    given = many_classes(40, lambda number: f"class {number} " + "with a name that goes on" * 4)
+    effpath.write_report(out=tmp_path / "r.html", **given)
+    page = visit(tmp_path / "r.html", viewport={"width": 390, "height": 760})
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert len(set(page.locator("#plot-matrix").evaluate("plot => plot.data[0].x"))) == 40
+    with page.expect_download() as download:
+        page.locator("#unit-view .save").click()
+    assert len(download.value.suggested_filename) < 130
+    root = ElementTree.parse(download.value.path()).getroot()
+    left, _, width, _ = map(float, root.get("viewBox").split())
+    unclipped = [each for each in root if each.tag == f"{SVG}text"]
+    assert all(float(each.get("x")) + float(each.get("textLength")) < left + width for each in unclipped)
+    assert any("goes on" in each.text for each in root.iterfind(f"{SVG}svg/{SVG}text"))
 
 
 def test_a_thousand_classes_stay_under_15_mb(visit, tmp_path):

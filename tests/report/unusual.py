@@ -56,10 +56,11 @@ UNUSUAL = [
 ]
 
 
-def many_classes(count):
+def many_classes(count, name=str):
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, count))
     x = torch.randn(2 * count, 16)
-    classes = from_paths(effpath.extract(model, x, target=np.arange(2 * count) % count))
+    names = list(map(name, range(count)))
+    classes = from_paths(effpath.extract(model, x, target=np.arange(2 * count) % count, class_names=names))
     return dict(
         zip(("paths", "runner_up"), effpath.extract(model, x[:100] + 1, rank=(1, 2))), classes=classes
     )

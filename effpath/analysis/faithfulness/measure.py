@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,11 +17,13 @@ from effpath.analysis.faithfulness.rankings import JudgedExplanation, merits
 from effpath.analysis.faithfulness.trials import Choices, ScoredBatch, TrialPlan, pinned
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError
+from effpath.core.fingerprints import ModelId
 from effpath.effects.attribution import matching
 from effpath.effects.circuit import Circuit
 from effpath.effects.passes import Pass
 from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.paths.sample import SamplePath
+from effpath.paths.together import mismatches
 from effpath.paths.unit_layers import unit_layers
 from effpath.walk.request import Request
 
@@ -77,6 +80,14 @@ def faithfulness(
     generator = torch.Generator().manual_seed(seed)
     with evaluating(model) as inner:
         parts = explanation.scored_batches(inner, x, baseline, batch_size, request)
+        if (
+            explanation.origin
+            and "mixed" not in explanation.origin.fingerprint
+            and (differ := mismatches(explanation.origin, ModelId.of(inner)))
+        ):
+            warnings.warn(
+                f"The explanation is of another model. They differ in {'; '.join(differ)}.", stacklevel=2
+            )
         ranked = _ranked_layers(explanation, parts, unit, layers)
         names = list(ranked)
         own_layers = isinstance(first, Circuit) and first.settings.own_layers

@@ -14,6 +14,7 @@ from effpath.kernels.jit import Array
 ENOUGH_SAMPLES = 8
 CHANCE = 0.1
 """The highest p-value at which random choices count as beaten."""
+_CLEAR_LEAD = 0.2
 _BROKE = "That broke the model, and so does not count."
 Status = Literal["passed", "failed", "undecided"]
 
@@ -80,8 +81,11 @@ def _chance(wins: Array) -> float:
 def _of_one_sample(trial: Trial) -> str:
     """Counts say little of one sample, so this gives the scores themselves."""
 
+    scale = max(abs(trial.before.score[0]), abs(trial.emptied[0]), 1e-9)
+    digits = max(1, 1 - int(np.floor(np.log10(scale))))
+
     def score(value: float) -> str:
-        return f"{value:.2g}".replace("-", "−") if abs(value) < 1 else f"{value:.1f}".replace("-", "−")
+        return f"{value:z.{digits}f}".replace("-", "−")
 
     ranked, random = trial.at_step("ranked"), trial.random
     best = random.score[np.nan_to_num(trial.share(random)).argmax(), 0]
@@ -116,8 +120,11 @@ def _units(trial: Trial) -> Check:
     caveats = []
     if "gradient" in trial.rankings:
         simple = trial.passed(trial.at_step("gradient"))
+        lead = np.median((trial.share(trial.at_step("gradient")) - trial.share(ranked))[usable])
         counts["gradient × value"] = _count(simple, usable)
-        caveats += ["Plain gradient × value does better."] * bool(simple.sum() > passed.sum())
+        caveats += ["Plain gradient × value does better."] * bool(
+            simple.sum() > passed.sum() or lead > _CLEAR_LEAD
+        )
     if wrecked := int((trial.met(ranked) & ranked.broken).sum()):
         caveats.append(
             _BROKE if len(passed) == 1 else f"In {wrecked} more it broke the model, which does not count."
