@@ -11,7 +11,7 @@ from effpath.report.page import render
 from effpath.report.relevance_stories import drawn_tables
 from effpath.report.write import save
 from tests.report.digits import LAYERS, MISLABELLED, SCRIPT, SHOWN, digits
-from tests.report.transformers import answered, heads_that_differ
+from tests.report.tiny_transformer import answered, heads_that_differ
 from tests.report.unusual import UNUSUAL, many_classes, sentences_of_any_length_and_an_empty_layer
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from effpath.report.units import ShownUnits
 from effpath.report.write import save
 from tests.helpers import Lambda
 from tests.report.parsing import Parsed
-from tests.report.transformers import VOCABULARY, answered, classifier, language_model
+from tests.report.tiny_transformer import VOCABULARY, answered, classifier, language_model
 
 
 def story_of(content):

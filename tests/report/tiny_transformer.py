@@ -32,10 +32,10 @@ def answered():
     """A prompt of four tokens, and the paths of its answer " w6 w7"."""
     model, x = language_model(), torch.tensor([[0, 1, 3, 4, 6, 7]] * 2)
     asked = {"task": "next-token", "positions": [[3], [4]], "target": [6, 7], "against": "rest"}
+    texts = torch.randint(2, 12, (6, 5), generator=torch.Generator().manual_seed(0))
     select = effpath.Relevance(60, synapses=True)
-    paths = effpath.extract(model, x, select=select, class_names=VOCABULARY, **asked)
+    paths = effpath.extract(model, x, select=select, class_names=VOCABULARY, reference=texts, **asked)
     paths = paths.annotate(tokens=[[VOCABULARY[each] for each in row] for row in x])
-    texts = torch.randint(2, 12, (6, 5))
     tokens = [[VOCABULARY[each] for each in row] for row in texts]
     described = effpath.describe(model, paths[0].table(), [(texts, None, {"tokens": tokens})])
     replaced = replaced_alone(model, x, paths, [path.table() for path in paths])
