@@ -35,8 +35,12 @@ class InputBatch:
     baseline: ModelInputs | None = None
     rows: int | None = None
     """How many rows were cut from a larger batch along an axis, which has yet to prove to be the samples'."""
+    whole: int = 0
+    """The size of the batch that it was cut from, if it was."""
 
-    def part(self, span: slice, cut: Callable[[ModelInputs], ModelInputs], rows: int | None) -> InputBatch:
+    def part(
+        self, span: slice, cut: Callable[[ModelInputs], ModelInputs], rows: int | None, whole: int
+    ) -> InputBatch:
         """The samples in ``span``, which ``cut`` takes from the inputs and the baseline."""
         return InputBatch(
             cut(self.inputs),
@@ -44,6 +48,7 @@ class InputBatch:
             {name: each[span] for name, each in self.about.items()},
             self.baseline and cut(self.baseline),
             rows,
+            self.whole or whole,
         )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from effpath.effects.activation_sites import Key
 from effpath.effects.attribution import Attribution
 from effpath.effects.axes import SAMPLE, UNIT, Axes
-from effpath.effects.channel_edges import channel_edges, is_plain
+from effpath.effects.channel_edges import ChannelEdges, is_plain, pushed_channels
 from effpath.effects.circuit_data import Edges
 from effpath.effects.graph_cuts import QUERY, Cutter, GraphCut, pull, pusher
 from effpath.effects.matrices import each_times_matrix, times_matrix
@@ -42,6 +42,9 @@ class EdgeSums:
         self._nodes: dict[Key, Tensor] = {}
         """For each layer of nodes, those that some sample wants."""
         self._whole: set[Key] = set()
+        self._own: dict[Key, Tensor] = {}
+        """Where samples want different nodes: [sample, place], each one's own among ``_nodes``, and then others."""
+        differing = wanted is not None and not (wanted == wanted[0]).all()
         for site in sums.reached():
             layer, first = units.named(site.name), units.node_starts[units.numbers[site.name]]
             if layer.nodes:
@@ -49,12 +52,16 @@ class EdgeSums:
                     np.ones(layer.nodes) if wanted is None else wanted[:, first : first + layer.nodes].any(0)
                 )
                 self._first[site.key], self._nodes[site.key] = first, torch.from_numpy(np.flatnonzero(mine))
+                if differing and wanted is not None:
+                    own = wanted[:, first + np.flatnonzero(mine)]
+                    order = np.argsort(~own, axis=1, kind="stable")
+                    self._own[site.key] = torch.from_numpy(order[:, : own.sum(1).max()])
             if layer.node in ("mlp", "embedding"):
                 self._whole.add(site.key)
         firsts = {first: key for key, first in reversed(self._first.items())}
         self._first_call = {key: firsts[first] for key, first in self._first.items()}
         self._blocks: dict[Link, Tensor] = {}
-        """[sample, reader, source]."""
+        """[sample, reader, source], with only each sample's own sources where those differ."""
         self._writes: dict[GraphCut, tuple[Key, Tensor]] = {}
         """For a block, and for the projection after some heads: the change [sample, node, element] of each node."""
 
@@ -71,7 +78,8 @@ class EdgeSums:
     def _change(self, key: Key) -> Tensor:
         return self._sums.change(self._sums.sites[key])
 
-    def are_few(self, cutter: Cutter) -> bool:
+    def are_few(self, cutter: Cutter, samples: int) -> bool:
+        """Whether the edges of this batch are, or those of a larger one of ``samples``."""
         sources: dict[GraphCut, set[Key]] = {}
         edges = held = 0
         for cut in cutter.cuts:
@@ -82,7 +90,8 @@ class EdgeSums:
                 readers, head = len(self._nodes[key]), self._kind(key) == "head"
                 edges += readers * (3 if head else 1) * sum(len(self._nodes[each]) for each in sources[cut])
                 held += cut.like.numel() * readers * head
-        return edges <= FEW_EDGES and 4 * (held + edges * self._sums.layout.samples) <= FEW_BYTES
+        own = self._sums.layout.samples
+        return edges <= FEW_EDGES and 4 * (held / own + edges) * max(own, samples) <= FEW_BYTES
 
     def add(self, cutter: Cutter) -> None:
         """Add the edges of a pass whose gradients have been taken."""
@@ -207,6 +216,8 @@ class EdgeSums:
 
     def _note(self, link: Link, rows: slice, effects: Tensor) -> None:
         link = self._first_call[link[0]], link[1] and self._first_call[link[1]], link[2]
+        if (own := self._own.get(link[0])) is not None:
+            effects = effects.gather(2, own.to(effects.device)[:, None].expand(-1, effects.shape[1], -1))
         if link not in self._blocks:
             readers = 1 if link[1] is None else len(self._nodes[link[1]])
             self._blocks[link] = effects.new_zeros(
@@ -220,42 +231,60 @@ class EdgeSums:
         channels = all(each and self._kind(each) == "channel" for each in sources.values())
         if not channels or self._axes(key).owners is not None or not is_plain(cut):
             return False
-        found: dict[Key, Tensor] = {}
+        found: dict[Key, ChannelEdges] = {}
         try:
             push = pusher(cut)
             for each, source in sources.items():
                 if source and len(self._nodes[source]):
-                    change = self._change(source)
-                    effects = channel_edges(
-                        cut, self._axes(key), gradient, partial(push, each), self._axes(source), change
+                    pushed = pushed_channels(
+                        cut, partial(push, each), self._axes(source), self._change(source)
                     )
-                    if effects is None:
+                    if pushed is None:
                         return False
-                    found[source] = effects[:, self._nodes[key][:, None], self._nodes[source]]
+                    found[source] = ChannelEdges(cut, self._axes(key), gradient, *pushed)
         except RuntimeError:  # from a push
             return False
-        for source, effects in found.items():
-            self._note((source, key, 0), slice(None), effects)
+        for source, edges in found.items():
+            for rows, effects in edges.among(
+                self._nodes[key], self._nodes[source], self._axes(source).unit.size
+            ):
+                self._note((source, key, 0), rows, effects)
         return True
 
     def edges(self) -> list[Edges]:
         """Each sample's edges, in the order of their ends."""
-        samples, score = self._sums.layout.samples, self._units.node_starts[-1:]
-        ends, columns = [np.empty((0, 3), np.int32)], [np.empty((samples, 0), np.float32)]
         order = {key: number for number, key in enumerate((*self._nodes, None))}
-        for link in sorted(self._blocks, key=lambda link: (order[link[1]], order[link[0]], link[2])):
+        links = sorted(self._blocks, key=lambda link: (order[link[1]], order[link[0]], link[2]))
+        samples = self._sums.layout.samples
+        if self._own:
+            each = [self._listed(links, sample) for sample in range(samples)]
+            return [Edges(ends, effects[0], False) for ends, effects in each]
+        ends, effects = self._listed(links, None)
+        return [Edges(ends, row, self._wanted is None) for row in effects]
+
+    def _listed(self, links: list[Link], sample: int | None) -> tuple[Array, Array]:
+        """The ends, and the effects [sample, edge], of one sample's own edges or of those that all share."""
+        count = self._sums.layout.samples if sample is None else 1
+        ends, columns = [np.empty((0, 3), np.int32)], [np.empty((count, 0), np.float32)]
+        for link in links:
             sources, readers = (
-                score if k is None else self._first[k] + self._nodes[k].numpy() for k in link[:2]
+                self._units.node_starts[-1:] if k is None else self._first[k] + self._nodes[k].numpy()
+                for k in link[:2]
             )
+            if sample is None:
+                block = self._blocks.pop(link).cpu().numpy()
+            else:
+                assert self._wanted is not None
+                wanted, sources = (
+                    np.append(self._wanted[sample], True),
+                    sources[self._own[link[0]][sample].numpy()],
+                )
+                block = self._blocks[link][sample].cpu().numpy()[None, wanted[readers]][..., wanted[sources]]
+                sources, readers = sources[wanted[sources]], np.asarray(readers)[wanted[readers]]
             grid = np.broadcast_arrays(sources[None], readers[:, None], np.int32(link[2]))
             ends.append(np.stack(grid, -1, dtype=np.int32).reshape(-1, 3))
-            columns.append(self._blocks.pop(link).flatten(1).cpu().numpy())
-        every, effects = np.concatenate(ends), np.concatenate(columns, 1)
-        if self._wanted is None or (self._wanted == self._wanted[0]).all():
-            return [Edges(every, row, self._wanted is None) for row in effects]
-        wanted = np.column_stack([self._wanted, np.ones(samples, bool)])
-        masks = (mine[every[:, 0]] & mine[every[:, 1]] for mine in wanted)
-        return [Edges(every[mask], row[mask], False) for mask, row in zip(masks, effects)]
+            columns.append(block.reshape(count, -1))
+        return np.concatenate(ends), np.concatenate(columns, 1)
 
 
 def _by_source(pulled: list[dict[GraphCut, Tensor]], port: int) -> Arrivals:

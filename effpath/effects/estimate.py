@@ -81,6 +81,9 @@ class Estimate(GradientPasses):
         self, sums: Attribution, settings: CircuitSettings, edges: Sequence[Edges] | None = None
     ) -> list[Circuit]:
         samples = self.layout.samples
+        if self.scale != 1:
+            sums.effects = {key: each / self.scale for key, each in sums.effects.items()}
+            edges = edges and [each._replace(effects=each.effects / self.scale) for each in edges]
         return sums.circuits(
             self.units(sums),
             replace(settings, classes=max(self.layout.outputs, 2)),
@@ -98,9 +101,12 @@ class Estimate(GradientPasses):
         return self.circuits(sums, settings)
 
     def with_edges(
-        self, settings: CircuitSettings, by_position: Any, wanted: Array | None, if_few: bool
+        self, settings: CircuitSettings, by_position: Any, wanted: Array | None, budgeted: int | None = None
     ) -> list[Circuit]:
-        """The circuits with the edges among the ``wanted`` nodes [sample, node], by default all."""
+        """The circuits with the edges among the ``wanted`` nodes [sample, node], by default all.
+
+        With ``budgeted``, there are edges only if those of so many samples are few.
+        """
         sums, edges = self.sums(by_position, settings.steps), None
         for number, (run, logits, seeds) in enumerate(self.points(self.question, settings.steps)):
             cutter = run.finder
@@ -108,7 +114,7 @@ class Estimate(GradientPasses):
             cutter.backward(logits, seeds, lambda site, gradient: sums.add(site.key, gradient, True))
             if not number:
                 edges = EdgeSums(sums, self.units(sums), wanted)
-                edges = None if if_few and not edges.are_few(cutter) else edges
+                edges = None if budgeted is not None and not edges.are_few(cutter, budgeted) else edges
             if edges:
                 edges.add(cutter)
             cutter.release()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
@@ -16,6 +18,7 @@ from effpath.effects.activation_sites import Site
 from effpath.effects.gradient_hooks import Blend, GradientWatcher
 from effpath.effects.passes import Pass
 from effpath.effects.stand_ins import StandIns, first_non_finite, input_sites
+from effpath.trace.lookups import arguments_behind, codes
 from effpath.walk.explained_score import ExplainedScore, explained_score
 from effpath.walk.question import Question
 from effpath.walk.request import Request
@@ -24,6 +27,9 @@ NO_GRADIENT = (
     "The score has no gradient with respect to any unit. The model or scores= detaches it, runs under no_grad, "
     "or passes through an op that has none, such as a quantised layer."
 )
+_PLACES = re.compile("position_(ids|emb)|embed_positions|token_type|cache_position|mask")
+_HALF_PEAK = 2048
+"""float16 ends at 65,504, and gradients between the sites may be larger than those at them."""
 
 
 class GradientPasses:
@@ -40,7 +46,12 @@ class GradientPasses:
         self._model, self.stand_ins, self._watcher = model, stand_ins, watcher
         self.first = self._run(inputs, request, None)
         self.layout = self.first.layout
-        self._embeddings = {site.key: site for site in self.first.sites if site.kind == "embedding"}
+        self.layout.warn_if_coupled()
+        self._embeddings = {
+            site.key: (site, site.data) for site in self.first.sites if site.kind == "embedding"
+        }
+        self.scale = 1.0
+        """What ``points`` multiplies its seeds by, and so what effects must be divided by."""
 
     def _run(self, inputs: ModelInputs, request: Request, blend: Any) -> Pass:
         recurrent = torch.cuda.is_initialized() and any(
@@ -62,7 +73,7 @@ class GradientPasses:
         return logits, explained
 
     def points(self, question: Question, steps: int) -> Iterable[tuple[Any, Tensor, Tensor]]:
-        """Each pass with its logits and their seeds, which are divided by ``steps``."""
+        """Each pass with its logits and their seeds, which are times ``scale`` and over ``steps``."""
         for step in range(steps, 0, -1):
             if step == steps:
                 run = self.first
@@ -73,7 +84,10 @@ class GradientPasses:
             if not logits.requires_grad:
                 raise ValueError(NO_GRADIENT)
             question = question.pinned(explained) if step == steps else question
-            yield run, logits, (explained.seeds / steps).to(logits)
+            seeds = explained.seeds / steps
+            if step == steps and logits.dtype == torch.float16:
+                self.scale = _loss_scale(run, logits, seeds)
+            yield run, logits, (seeds * self.scale).to(logits)
 
     def _toward_start(self, share: float) -> tuple[ModelInputs, Callable[[Site, Tensor], Tensor]]:
         """The inputs, and a function for the embeddings, at ``share`` of the way from the stand-in to the sample."""
@@ -84,15 +98,39 @@ class GradientPasses:
             return (start + share * (axes.split(tensor) - start)).reshape(tensor.shape)
 
         def embedding(site: Site, tensor: Tensor) -> Tensor:
-            mine = self._embeddings.get(site.key)
-            return blended(mine, tensor) if mine and mine.value in self.layout.placements else tensor
+            mine, data = self._embeddings.get(site.key, (None, None))
+            if mine is None or mine.value not in self.layout.placements or self._marks_places(mine):
+                return tensor
+            return blended(mine, data if data is not None and data.shape == tensor.shape else tensor)
+
+        def given(tensor: Tensor) -> Tensor:
+            """A code half way to another is no code. Its embedding moves instead."""
+            if (site := sites.get(id(tensor))) is None:
+                return tensor
+            fixed = codes(self.layout.trace, site.value).to(tensor.device)
+            return torch.where(fixed, tensor.detach(), blended(site, tensor.detach()))
 
         sites = {id(site.data): site for site in input_sites(self.first)}
         if not sites and not self._embeddings:
             raise ValueError(
                 "steps= needs an input of real numbers or an embedding, and this model has neither."
             )
-        inputs = copied(
-            self.first.inputs, lambda t: blended(sites[id(t)], t.detach()) if id(t) in sites else t
+        return copied(self.first.inputs, given), embedding
+
+    def _marks_places(self, site: Site) -> bool:
+        """Embeddings of positions and token types stay, as they do where the model makes them itself."""
+        if self.stand_ins.kind == "baseline":
+            return False
+        names = arguments_behind(self.layout.trace, site.value)
+        return all(map(_PLACES.search, names)) or (
+            len(self._embeddings) > 1 and bool(_PLACES.search(site.name))
         )
-        return inputs, embedding
+
+
+def _loss_scale(run: Pass, logits: Tensor, seeds: Tensor) -> float:
+    """Gradients below 6e-5 lose digits in float16. One more backward pass shows how far they can be raised."""
+    peaks = [seeds.abs().max()]
+    assert isinstance(run.finder, GradientWatcher)
+    run.finder.backward(logits, seeds.to(logits), lambda _, each: peaks.append(each.abs().max()), again=True)
+    peak = max(map(float, peaks))
+    return 2.0 ** max(0, math.floor(math.log2(_HALF_PEAK / peak))) if 0 < peak < math.inf else 1.0

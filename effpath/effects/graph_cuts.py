@@ -17,7 +17,7 @@ from effpath.core.errors import UnsupportedError
 from effpath.core.structure import map_tensors, tensors
 from effpath.effects.activation_sites import Key, Site
 from effpath.effects.circuit_data import PORTS
-from effpath.effects.gradient_hooks import Blend, GradientWatcher, is_in_place, watched
+from effpath.effects.gradient_hooks import Blend, GradientWatcher, Receiver, is_in_place, watched
 from effpath.effects.matrices import matrix_of
 from effpath.trace import Step
 
@@ -172,7 +172,7 @@ class Cutter(GradientWatcher):
         *of_factors, of_output = step.args["labels"]  # keys lie along the last axis
         return KEY if of_output[-1] in of_factors[operand is factors[1]] else QUERY
 
-    def backward(self, logits: Tensor, seeds: Tensor, receive: Callable[[Site, Tensor], None]) -> None:
+    def backward(self, logits: Tensor, seeds: Tensor, receive: Receiver, again: bool = True) -> None:
         """Each cut's whole gradient is the sum of what its readers send it."""
         start = get_gradient_edge(logits)
         self.from_score = pull(start, self.leading_to(start), seeds)

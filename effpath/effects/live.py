@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -84,21 +84,17 @@ class CircuitJob:
             check_part(part, layout.placements)
             return self.request.part(first, layout.samples, part.labels)
 
-        return self._estimated(
-            partial(Estimate, model, part.inputs, self.request, ask, stand_ins, chosen), settings
-        )
-
-    def _estimated(self, estimate: Callable[..., Estimate], settings: CircuitSettings) -> list[Circuit]:
+        estimate = partial(Estimate, model, part.inputs, self.request, ask, stand_ins, chosen)
         edges = self.edges
         plain, cutting = (partial(kind, rule=self.rule) for kind in (GradientWatcher, Cutter))
         if edges is False or (edges is None and self.layers is not None):
             return estimate(plain).unit_effects(settings, self.by_position)
         if edges is None or edges is True:
-            return estimate(cutting).with_edges(settings, self.by_position, None, if_few=edges is None)
+            return estimate(cutting).with_edges(
+                settings, self.by_position, None, None if edges else part.whole
+            )
         found = estimate(plain).unit_effects(settings, False)
-        return estimate(cutting).with_edges(
-            settings, self.by_position, _wanted_nodes(found, edges), if_few=False
-        )
+        return estimate(cutting).with_edges(settings, self.by_position, _wanted_nodes(found, edges))
 
 
 def _sharing(circuit: Circuit, earlier: Circuit | None) -> Circuit:

@@ -76,6 +76,8 @@ class Wiring:
         free -= {
             r for head in sites if head.kind == "head" for r in self.readers[head] if self.reads[r] == {head}
         }
+        for pair in filter(None, map(self._low_rank, sites)):
+            free -= set(pair) if not free.issuperset(pair) else set()  # an adapter of a projection
         blocks: dict[Site, list[Site]] = {}
         for site in (each for each in sites if each in free):
             hidden = self.reads[site]
@@ -96,6 +98,14 @@ class Wiring:
             name = names[site] if names[site] and counts[names[site]] == 1 and not holds_others else site.name
             nodes[site] = "mlp" if outside else "embedding", name
         return nodes
+
+    def _low_rank(self, site: Site) -> tuple[Site, Site] | None:
+        """The site and its only reader, if that is wider and reads nothing else, as in a low-rank adapter."""
+        if site.kind != "channel" or len(self.readers[site]) != 1:
+            return None
+        (up,) = self.readers[site]
+        alone = up.kind == "channel" and self.reads[up] == {site}
+        return (site, up) if alone and up.value.size > site.value.size else None
 
     def _parameters(self, site: Site, names: Mapping[int, str]) -> tuple[str | None, int | None, str | None]:
         """The weight that makes a layer's channels or reads its heads, that axis of it, and the bias."""

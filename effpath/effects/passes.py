@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,7 +31,7 @@ from effpath.walk.repeated_calls import tie_repeats
 from effpath.walk.request import Request
 from effpath.walk.samples import find_samples, mixes_samples, samples_lost
 from effpath.walk.score_layout import ScoreLayout
-from effpath.walk.scores import SAY_WHICH, before_closing, default_scores
+from effpath.walk.scores import SAY_WHICH, before_closing, default_scores, warn_of_lone_probability
 
 
 def parameter_names(model: nn.Module) -> dict[int, str]:
@@ -70,6 +71,16 @@ class Layout(ScoreLayout):
             flat = torch.arange(index.shape[1]).expand_as(index)
             return Tokens(flat >= 0, flat, flat, torch.full_like(index, -1))
         return found if several or axes.owners is not None else found._replace(real=index >= 0)
+
+    def warn_if_coupled(self) -> None:
+        """One backward pass serves all samples only if no gradient passes from one to another."""
+        coupled = (step for step in self.trace.steps if "batch_statistics" in step.args and self.samples > 1)
+        if step := next(coupled, None):
+            warnings.warn(
+                f"Layer {step.name!r} normalises by the statistics of the batch, so each sample's effects include "
+                "gradients of the other samples' scores. Give it running statistics, and use eval mode.",
+                stacklevel=2,
+            )
 
     def axes(self, site: Site) -> Axes:
         if site not in self._axes:
@@ -134,7 +145,7 @@ class Pass:
             raise ValueError(
                 "The score has no gradient: it does not depend on the input through torch ops in this thread."
             )
-        self._value = value
+        self._value, self._task = value, request.task
 
     @cached_property
     def layout(self) -> Layout:
@@ -151,9 +162,16 @@ class Pass:
         return self
 
     def logits(self, index: Tensor) -> Tensor:
-        """The scores at ``index`` or, if a softmax or sigmoid made them, the logits behind them."""
+        """The scores at ``index`` or, if a softmax or sigmoid made them, the logits behind them.
+
+        A regression explains its outputs as they are.
+        """
         index = index.to(self.scores.device)
+        if self._task == "regression":
+            return self.scores.reshape(-1)[index]
         start, behind = before_closing(self._value, index.flatten())
+        if start is not self._value and index.shape[-1] == 1:
+            warn_of_lone_probability(self.finder.own_tracer.trace, start)
         if start is self._value or start not in self.finder.logits:
             return self.scores.reshape(-1)[index]
         return self.finder.logits[start]().reshape(-1)[behind.view(index.shape)]

@@ -109,7 +109,10 @@ def _circuits(
     annotations = batch.annotations
     labels = annotations.get("labels")
     request, _, position = question = one_question(layout, job.request.part(first, layout.samples, labels))
-    start, index = before_closing(layout.scores, layout.score_index(position).flatten())
+    start, index = layout.scores, layout.score_index(position).flatten()
+    if request.task != "regression":
+        start, index = before_closing(start, index)
+    layout.warn_if_coupled()
     explained = explained_score(start.at(index).view(layout.samples, -1), request)
     scale = _multiples(
         _gradient(batch, layout, start), index.view(layout.samples, -1), explained.seeds, first

@@ -112,19 +112,30 @@ class Flow:
 
     def input_map(self, name: str | None, signed: bool) -> Array:
         layers, flows = self.layers, self.arriving(signed)
+
+        def at(end: Layer) -> Array:
+            return _over_positions(end, self.found[end.name].neuron, flows[end.name])
+
         if name is not None:
-            ends = [layers[layers.index(name, alias=True)]]
-        else:
-            ends = [layer for layer in layers if layer.kind in ENDS]
-            if not ends:
-                raise ValueError("The path stops before the input. Name one of its layers with layer=.")
-            alike = [e for e in ends if e.kind == "embedding" and e.output.shape == ends[0].output.shape]
-            ends = (
-                alike if ends[0] in alike else ends[:1]
-            )  # a token has a word, a position and a type embedding
-        return np.sum(
-            [_over_positions(end, self.found[end.name].neuron, flows[end.name]) for end in ends], axis=0
-        )
+            return at(layers[layers.index(name, alias=True)])
+        if not (ends := [layer for layer in layers if layer.kind in ENDS]):
+            raise ValueError("The path stops before the input. Name one of its layers with layer=.")
+        first, lookups = ends[0], layers.lookups
+        own = lookups.get(first.name)
+        table = own.input if own and own.width else first.name
+        if coded := [
+            (end, lookups[end.name])
+            for end in ends
+            if end.name in lookups and lookups[end.name].input == table
+        ]:
+            total = np.zeros(coded[0][1].width) if own else at(first)
+            for end, lookup in coded:  # a column of categories gets what ends at its embedding
+                np.add.at(total, lookup.columns, at(end).ravel())
+            return total
+        # A token has a word, a position and a type embedding. A decoder's are at other tokens.
+        alike = [e for e in ends if e.kind == "embedding" and e.output.shape == first.output.shape]
+        alike = [each for each in alike if lookups.get(each.name) == own]
+        return np.sum([at(end) for end in (alike if first in alike else [first])], axis=0)
 
 
 def _sign(values: Array) -> Array:

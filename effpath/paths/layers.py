@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -50,6 +50,14 @@ class LayerOutput(NamedTuple):
 
     def channel_of(self, index: np.ndarray) -> np.ndarray:
         return index // self.channel_stride % self.channels
+
+
+class Lookup(NamedTuple):
+    """Where an embedding's indices come from: some ``columns`` of a table of this ``width``, or a decoder's input."""
+
+    input: str
+    width: int = 0
+    columns: Sequence[int] = ()
 
 
 class Layer(NamedTuple):
@@ -124,6 +132,8 @@ class Layers:
 
     all: tuple[Layer, ...]
     aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
+    lookups: Mapping[str, Lookup] = field(default_factory=dict, compare=False)
+    """For the embeddings that do not lie at the positions of the first input."""
 
     def __post_init__(self) -> None:
         for layer in self.all:
@@ -208,7 +218,9 @@ class Layers:
             del rest["output"]
             return layer.output._asdict() | rest
 
-        return {"layers": list(map(plain, self.all)), "aliases": dict(self.aliases)}
+        return {"layers": list(map(plain, self.all)), "aliases": dict(self.aliases)} | (
+            {"lookups": {name: each._asdict() for name, each in self.lookups.items()}} if self.lookups else {}
+        )
 
     @staticmethod
     def from_json(plain: Mapping[str, Any]) -> Layers:
@@ -224,7 +236,8 @@ class Layers:
             sources = tuple(map(port, entry["sources"]))
             return Layer(port(entry), entry["kind"], sources, weights, entry["connections"], entry["repeats"])
 
-        return Layers(tuple(map(layer, plain["layers"])), dict(plain["aliases"]))
+        lookups = {name: Lookup(**each) for name, each in plain.get("lookups", {}).items()}
+        return Layers(tuple(map(layer, plain["layers"])), dict(plain["aliases"]), lookups)
 
 
 def check_match(first: Layers, second: Layers, positions: bool, only: tuple[str, ...] | None = None) -> None:

@@ -21,7 +21,7 @@ from effpath.trace.samples import SampleLayout
 from effpath.trace.token_axes import ADDED, TokenAxis, token_axes
 
 _MASK = re.compile(r"(?!global_|cross_|memory_)(\w+_)?(attention_mask|key_padding_mask)")
-_DECODER = ("decoder_", "tgt", "trg", "target", "labels")
+DECODER = ("decoder_", "tgt", "trg", "target", "labels")
 
 
 def unmasked(name: str, mask: Tensor) -> Tensor | None:
@@ -91,7 +91,7 @@ class Padding:
         for name, real in sorted(masks.items(), key=lambda each: -len(_prefix(each[0]))):
             prefix, length = _prefix(name), real.shape[1]
             free = [each for each in inputs if each[1] not in self._inputs and each[0] != "labels"]
-            side = [each for each in free if each[0].startswith(_DECODER) == name.startswith(_DECODER)]
+            side = [each for each in free if each[0].startswith(DECODER) == name.startswith(DECODER)]
             named = [each for each in free if prefix and each[0].startswith(prefix)] or side
             fitting = [(value, a) for _, value in named if (a := self._axis(value, length)) is not None]
             cached = [(v, a) for n, v in named if _has_tokens(n, v) and (a := self._axis(v)) is not None]

@@ -75,9 +75,9 @@ def split(
         span = slice(low, high if high < samples else None)  # a label too many must not go unnoticed
         limits = {"low": low, "high": high, "samples": samples, "shared": shared}
         if items:
-            yield batch.part(span, partial(ModelInputs.items, **limits), None)
+            yield batch.part(span, partial(ModelInputs.items, **limits), None, samples)
         else:
-            yield batch.part(span, partial(ModelInputs.part, axis=axis, **limits), high - low)
+            yield batch.part(span, partial(ModelInputs.part, axis=axis, **limits), high - low, samples)
 
 
 def check_part(part: InputBatch, found: SampleLayout, axis: int = 0) -> None:

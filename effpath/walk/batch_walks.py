@@ -15,6 +15,7 @@ from effpath.walk.layer_table import Piece
 from effpath.walk.plan import Plan
 from effpath.walk.question import Question, questions
 from effpath.walk.request import Request
+from effpath.walk.scores import warn_of_lone_probability
 from effpath.walk.start import Start
 
 
@@ -34,6 +35,8 @@ class BatchWalks:
                 ]
                 for rank in request.ranks
             ]
+        if plan.start is not plan.scores and (plan.outputs == 1 or request.task == "regression"):
+            warn_of_lone_probability(plan.trace, plan.start)
         single = plan.outputs == 1 and not plan.hidden and request.competing
         self.classes = 2 if single else plan.outputs
 

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from effpath.paths.layers import Layer, LayerOutput, Layers
+from effpath.paths.layers import Layer, LayerOutput, Layers, Lookup
 from effpath.trace import Step, Trace, Value
 from effpath.trace.layout import Coordinate, axis_holding, sample_channels, sample_shape
+from effpath.trace.lookups import arguments_behind, taken_from
+from effpath.trace.padding import DECODER
 from effpath.trace.samples import SampleLayout
 from effpath.walk.rules.windows import connections
 
@@ -53,13 +55,15 @@ class LayerTable:
         self.sources = {name: self._sources(name) for name in self.names}
         """The layers that each layer reads, in the order in which its sources are counted."""
         aliases = _aliases(trace, names)
+        embeddings = (step for step in placed if step.kind == "embedding" and step.inputs)
+        lookups = {step.name: found for step in embeddings if (found := _lookup(trace, step, samples))}
         uneven = any(step.output in samples.indexed for name in names for step in self.members[name])
         tables = [self._layers(sample) for sample in range(samples.count if uneven else 1)]
         self.pieces: list[Piece] = []
         for table, run in itertools.groupby(range(len(tables)), tables.__getitem__):
             numbers = list(run)
             rows = range(numbers[0], numbers[-1] + 1 if uneven else samples.count)
-            self.pieces.append(Piece(Layers(table, aliases), rows))
+            self.pieces.append(Piece(Layers(table, aliases, lookups), rows))
 
     def is_tied(self, step: Step) -> bool:
         """Whether a layer that it reads through several operands counts as one source."""
@@ -127,6 +131,19 @@ class LayerTable:
         sizes = zip(shape[len(shape) - len(of_weight) :], of_weight)  # experts have one more axis, in front
         fan_in = math.prod(size for size, label in sizes if label not in of_output)
         return Layer(output, step.kind, sources, shape, output.size * fan_in)
+
+
+def _lookup(trace: Trace, embedding: Step, samples: SampleLayout) -> Lookup | None:
+    ids = embedding.inputs[0]
+    if (taken := taken_from(ids)) and "bag" not in embedding.args and ids in samples.strided:
+        table, index = taken
+        coded = table.dtype.is_floating_point or ids.size == samples.count < table.size
+        if coded and len(table.shape) == 2 and len(index) and table.shape[0] == samples.count:
+            first = index[index < table.shape[1]].tolist()
+            if len(first) * samples.count == len(index):
+                return Lookup(table.step.name, table.shape[1], first)
+    names = arguments_behind(trace, ids)
+    return Lookup("decoder") if any(name.startswith(DECODER) for name in names) else None
 
 
 def _read_by(step: Step) -> list[Step]:

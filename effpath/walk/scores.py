@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from effpath.capture.tracer import Tracer, quiet
 from effpath.core.errors import unknown_layer
 from effpath.core.structure import named_tensors
 from effpath.kernels.terms import Cut
-from effpath.trace import Step, Value
+from effpath.trace import Step, Trace, Value
 from effpath.trace.graph import MOVES
 from effpath.walk.rules import RULES, Critical
 
@@ -87,6 +88,17 @@ def before_closing(scores: Value, index: Tensor) -> tuple[Value, Tensor]:
         else:
             break
     return scores, index
+
+
+def warn_of_lone_probability(trace: Trace, logits: Value) -> None:
+    """For scores that do not compete. One probability of a softmax depends on every logit, and not on its own alone."""
+    later = trace.steps[logits.step.index :]
+    if any("softmax" in each.args.get("function", "") and each.inputs[0] is logits for each in later):
+        warnings.warn(
+            "The score is a probability from a softmax, or its logarithm, and only the logit under it is explained. "
+            'Let scores= give all classes, and pass target= with against="rest": those are its log odds.',
+            stacklevel=2,
+        )
 
 
 def _moved_from(step: Step, index: Tensor) -> tuple[Value, Tensor] | None:

@@ -190,3 +190,22 @@ def test_too_many_edges_are_left_out_by_default_with_advice(monkeypatch):
         found[0].table("edges")
     with pytest.raises(ValueError, match="threshold="):
         effpath.circuits(model, x, edges=True)[0].to_networkx(max_edges=5)
+
+
+def test_batch_size_does_not_lift_the_limit_on_default_edges(monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 20), nn.ReLU(), nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 3))
+    monkeypatch.setattr("effpath.effects.edges.FEW_BYTES", 4 * 400 * 10)
+    for samples, kept in ((10, True), (11, False)):
+        found = effpath.circuits(model, torch.randn(samples, 8), batch_size=4)
+        assert [each.edges is not None for each in found] == [kept] * samples
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_each_samples_own_edges_are_among_all_edges(groups, monkeypatch):
+    monkeypatch.setattr("effpath.effects.channel_edges._ELEMENTS", 2000)
+    layers = nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=groups), nn.ReLU(), nn.Flatten()
+    model, x = nn.Sequential(*layers, nn.Linear(64, 12), nn.ReLU(), nn.Linear(12, 3)), torch.randn(5, 1, 6, 6)
+    for few, every in zip(effpath.circuits(model, x, edges=15), effpath.circuits(model, x, edges=True)):
+        among = np.isin(every.edges.ends[:, :2], [*every.top(15).node_numbers(), 44]).all(1)
+        np.testing.assert_array_equal(few.edges.ends, every.edges.ends[among])
+        np.testing.assert_allclose(few.edges.effects, every.edges.effects[among], atol=1e-6)

@@ -196,3 +196,11 @@ def test_a_mask_of_unknown_meaning_gets_a_warning():
     ids = padded(torch.randint(3, 30, (3, 6)))
     with pytest.warns(UserWarning, match="cannot tell which tokens 'mask' marks"):
         effpath.circuits(Unclear(True), (ids, ids == 0), reference=(ids, ids == 0))
+
+
+def test_what_ends_at_a_decoders_tokens_is_not_on_the_sources_map():
+    ids = torch.randint(3, 30, (2, 6))
+    source = padded(ids[:, :3], 3)
+    x = {"input_ids": source, "attention_mask": (source > 0).long(), "decoder_input_ids": ids}
+    found = effpath.extract(t5(), x, task="next-token", against="rest", theta=0.9)[1].input_map()
+    assert found[:3].sum() > 0 and found[3:].tolist() == [0, 0, 0]

@@ -184,7 +184,10 @@ def batch_norm(
 ) -> None:
     op.only(x)
     statistics = (*op.outputs[1:3], None) if training else (mean, variance, eps)
-    _affine(op, x, *op.computed(_scale_and_shift, weight, bias, *statistics, x.ndim, working(x.dtype)))
+    noted = {"batch_statistics": True} if training and len(x) > 1 else {}  # an instance norm comes as one row
+    _affine(
+        op, x, *op.computed(_scale_and_shift, weight, bias, *statistics, x.ndim, working(x.dtype)), **noted
+    )
 
 
 def _scale_and_shift(
