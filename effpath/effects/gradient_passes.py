@@ -86,7 +86,7 @@ class GradientPasses:
             question = question.pinned(explained) if step == steps else question
             seeds = explained.seeds / steps
             if step == steps and logits.dtype == torch.float16:
-                self.scale = _loss_scale(run, logits, seeds)
+                self.scale = _loss_scale(run, logits, explained.seeds)
             yield run, logits, (seeds * self.scale).to(logits)
 
     def _toward_start(self, share: float) -> tuple[ModelInputs, Callable[[Site, Tensor], Tensor]]:

@@ -128,6 +128,12 @@ class RelevancePaths:
         for run, start, seeds in points() if synapses else ():
             most = select.neurons if select.synapses is True else select.synapses
             synapses.add(run.finder, start, seeds, most, memory)
+        of_inputs = effects.of_inputs()
+        if (scale := passes.scale) != 1:
+            of_inputs = [each / scale for each in of_inputs]
+            critical = [each._replace(effect=each.effect / scale) for each in critical]
+            if synapses:
+                synapses.blocks = {link: each / scale for link, each in synapses.blocks.items()}
         columns = {name: getattr(explained, name) for name in ("target", "predicted", "against", "score")}
         columns["logit"] = logits.detach().to(explained.score).gather(1, explained.columns[:, :1])[:, 0]
         if question.position is not None:
@@ -137,7 +143,7 @@ class RelevancePaths:
             columns["padding"] = pads if len(self._inputs) == 1 else -pads.sign()  # a decoder has its own
         facts = SampleFacts.new(key=keys, **{name: each.cpu().numpy() for name, each in columns.items()})
         return (
-            Assembly(effects.of_inputs(), critical, explained.score, synapses),
+            Assembly(of_inputs, critical, explained.score, synapses),
             facts,
             question.wanted.numpy(),
         )

@@ -116,9 +116,9 @@ def test_a_channels_edges_against_a_small_change_along_each(between):
 
 def test_the_quick_way_to_channels_edges_gives_what_one_reader_at_a_time_does(monkeypatch):
     model, x = convnet(), images()
-    results, quick_way = [], edges.channel_edges
+    results, quick_way = [], edges.pushed_channels
     monkeypatch.setattr(
-        edges, "channel_edges", lambda *given: results.append(quick_way(*given)) or results[-1]
+        edges, "pushed_channels", lambda *given: results.append(quick_way(*given)) or results[-1]
     )
     quick = effpath.circuits(model, x, reference=images(5))
     assert len(results) == 5 and all(each is not None for each in results)

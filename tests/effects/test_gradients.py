@@ -51,6 +51,18 @@ def test_float16_gradients_do_not_underflow(edges):
         np.testing.assert_allclose(found.edges.effects, exact.row, atol=0.01 * np.abs(exact.row).max())
 
 
+def test_a_float16_relevance_path_has_the_effects_and_synapses_of_float32():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)).half()
+    x, select = torch.randn(1, 4).half(), effpath.Relevance(neurons=16, synapses=True)
+    found, exact = (
+        effpath.extract(copy.deepcopy(model).to(dtype), x.to(dtype), select=select, target=0, against=1)[0]
+        for dtype in (torch.float16, torch.float32)
+    )
+    np.testing.assert_allclose(found.input_effects(), exact.input_effects(), atol=1e-3)
+    np.testing.assert_allclose(sorted(found.table().effect), sorted(exact.table().effect), atol=1e-3)
+    np.testing.assert_allclose(*(each.synapses("3").contribution for each in (found, exact)), atol=1e-3)
+
+
 def test_a_batch_norm_that_mixes_samples_gets_a_warning():
     def model(norm):
         return nn.Sequential(nn.Conv1d(2, 4, 1), norm, nn.ReLU(), nn.Flatten(), nn.Linear(12, 3))
@@ -124,5 +136,5 @@ def test_a_low_rank_adapter_of_attention_is_no_mlp_node(projection):
     (found,) = effpath.circuits(model, torch.randint(3, 30, (1, 5)), task="next-token")
     assert list(found.top(10, kind="mlp").nodes) == ["model.layers.0.mlp"]
     graph = found.to_networkx()
-    for node, effect in found.nodes.items():
+    for node, effect in ((name, graph.nodes[name]["effect"]) for name in found.nodes):
         assert sum(e for *_, e in graph.out_edges(node, data="effect")) == pytest.approx(effect, abs=1e-3)
