@@ -77,7 +77,9 @@ def steered(x):
 
 def repair(form):
     units = effpath.importance(circuits(), [0]).head(4)
-    return effpath.choose_repair(MODEL, form(), form(), units, target=0)[["unit", "fooled", "changed"]]
+    return effpath.choose_repair(
+        MODEL, form(), form(), units, target=0, until=float((Y == 0).sum() - 1) / 30
+    )[["unit", "fooled", "changed"]]
 
 
 FUNCTIONS = {
@@ -170,7 +172,7 @@ TABLES = {
     "relevance path": lambda: effpath.extract(MODEL, X, select=effpath.Relevance())[0].top(3),
     "describe": lambda: effpath.describe(MODEL, {"0": [1, 5], "2": [3]}, X).table(),
     "choose_repair": lambda: effpath.choose_repair(
-        MODEL, X, X, effpath.importance(circuits(), [0]), target=0
+        MODEL, X, X, effpath.importance(circuits(), [0]).head(3), target=0
     ),
 }
 

@@ -28,7 +28,7 @@ from effpath.effects.activation_sites import Site, attention_axes
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.gradient_hooks import is_in_place
 from effpath.effects.passes import site_axes
-from effpath.effects.patching import for_any_task, own_means
+from effpath.effects.patching import own_means
 from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import check_one_kind, reference_of
 from effpath.effects.unit_set import EVERY, LayerUnits, UnitSet, unit_sets
@@ -78,8 +78,7 @@ def steer(
         with evaluating(model) as inner:
             names = list(dict.fromkeys(name for each in sets for name in each.layers))
             request = Request.about(model, means, task=sets[0].task)
-            means = list(means) if isinstance(means, Iterator) else means
-            means = for_any_task(partial(reference_of, inner, means, names), request)
+            means = reference_of(inner, means, names, request)
     sets = list(map(_at_all_positions, sets)) if positions == "all" else sets
     steering = _Steering(unwrap(model), sets, float(scale), means)
     with (

@@ -162,7 +162,7 @@ def test_mistakes_are_named():
         "at least 2 adversarial": lambda: fresh.fit(data.clean, data.attacked[:1]),
         "at least 99 clean": lambda: detector.calibrate(data.clean[:98], false_positive_rate=0.01),
         "between 0 and 1": lambda: detector.calibrate(data.clean, false_positive_rate=5),
-        "input as a tensor": lambda: detector.suspicion(data.clean.numpy()),
+        "input as a tensor": lambda: effpath.Detector(None, data.classes).features(data.clean.numpy()),
         "different orders": lambda: detector.suspicion((first, second[::-1])),
         "differ in selection": lambda: detector.suspicion(
             effpath.extract(data.model, data.clean, rank=(1, 2))

@@ -116,9 +116,12 @@ class Detector:
         return [*(f"{layer}: {measure}" for layer, measure in self._reference_columns), *self._features.names]
 
     def features(self, x: Any) -> np.ndarray:
-        """A finite array [sample, feature]. It needs no fit, and every method takes it in place of ``x``."""
+        """A finite array [sample, feature]. It needs no fit, and every method takes it in place of ``x``.
+
+        So an input of just that width must be a tensor, and no NumPy array.
+        """
         width = len(self._reference_columns) + len(self._features.names)
-        if isinstance(x, np.ndarray):
+        if isinstance(x, np.ndarray) and (self.model is None or x.shape[1:] == (width,)):
             if x.shape[1:] != (width,) or not np.isfinite(x).all():
                 raise ValueError(
                     f"A NumPy array must come from features(): finite, and [samples, {width}]. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -117,13 +118,19 @@ def faithfulness(
         directions["wrong class"] = np.full(len(settled.target), wrong.direction or 1)
         directions["gradient"] = directions["ranked"]
 
+        draws: Counter[ScoredBatch] = Counter()
+        generators = [generator]  # each goes through all batches in turn, so that their sizes change no draw
+
         def ranking(part: ScoredBatch, name: str) -> Callable[[int], Choices]:
             merit = np.zeros((part.patcher.samples, total))
             if name != "random":
                 merit = merits(members[name][part.span], part.patcher, names)
                 if isinstance(members[name][0], Circuit):
                     merit = merit * directions[name][part.span, None]
-            ties = torch.rand(merit.shape, generator=generator).numpy()
+            if draws[part] == len(generators):
+                generators.append(torch.Generator().manual_seed(seed + draws[part]))
+            ties = torch.rand(merit.shape, generator=generators[draws[part]]).numpy()
+            draws[part] += 1
             places = torch.from_numpy(np.lexsort((ties, -merit)).argsort(1))
             return lambda count: list(places < count)
 
