@@ -119,6 +119,8 @@ class ForwardPass(TorchFunctionMode):
         self.thread = threading.get_ident()
         self.names = Names(frozenset(paths.values()))
         self.open_calls: list[Call] = []
+        self.count = 0
+        """How many torch functions have been called."""
         self._paths = paths
         self._observers = sorted(observers, key=lambda each: not each.edits)
         self._listeners = [each for each in self._observers if type(each).wants is not Observer.wants]
@@ -204,6 +206,7 @@ class ForwardPass(TorchFunctionMode):
         if func in OPENED:
             with self:
                 return OPENED[func](*args, **kwargs)
+        self.count += 1
         with quiet():
             operands = self._operands(name, tensors(args) + tensors(kwargs) if kwargs else tensors(args))
         if not operands:

@@ -26,14 +26,14 @@ from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import StandIns, check_one_kind, reference_of
 from effpath.effects.unit_set import LayerUnits, UnitSet, unit_sets
 from effpath.effects.units import Units
+from effpath.effects.untraced import CallNoter, Edit, untraced
 from effpath.walk.batch_splitting import parts_of
 from effpath.walk.question import one_question
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
-from effpath.walk.scores import SAY_WHICH
+from effpath.walk.scores import SAY_WHICH, before_closing
 
 T = TypeVar("T")
-Edit = Callable[[Tensor], Tensor]
 
 
 def patch(
@@ -211,12 +211,15 @@ class Patcher:
         self, model: nn.Module, inputs: ModelInputs, request: Request, baseline: ModelInputs | None = None
     ) -> None:
         self.model, self.inputs, self.request, self.baseline = model, inputs, request, baseline
-        self.plain = Pass(model, inputs, SiteFinder(parameter_names(model)), request)
+        self.plain = Pass(model, inputs, CallNoter(parameter_names(model)), request)
         self.layout, self.samples = self.plain.layout, self.plain.layout.samples
         self._sites: dict[str, list[Site]] = {}
         for site in self.plain.sites:
             self._sites.setdefault(site.name, []).append(site)
         self._stand_ins = StandIns()
+        # Only a trace finds the logits behind a closing softmax.
+        closed = before_closing(self.layout.scores, self.layout.score_index(None).flatten()[:1])[0]
+        self._needs_trace = closed is not self.layout.scores
 
     def units(self) -> Units:
         """The layers that hold units by default."""
@@ -306,6 +309,10 @@ class Patcher:
         by_key: dict[Key, Edit] = {}
         for site, edit in edits.items():
             by_key[site.key] = _checked(edit, site, by_key.get(site.key))
+        if not (self._needs_trace or any(self.layout.axes(site).owners is not None for site in edits)):
+            if (quick := untraced(self.model, self.plain, by_key, self.request.scores)) is not None:
+                return quick
+            self._needs_trace = True
         run = Pass(self.model, self.inputs, EditingFinder(by_key), self.request)
         now = {site.key: site for site in run.sites}
         for site in edits:
