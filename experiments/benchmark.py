@@ -113,7 +113,7 @@ def measure(workload: str, arguments: argparse.Namespace) -> list[dict[str, str]
             extract()
 
     memory = [measuring.peak_megabytes(job) for job in (forward, extract)]
-    paths = extract()
+    paths = extract()  # the second pass of this shape, which makes its tape
     classes = effpath.ClassPaths.from_paths(paths)
     time = measuring.interleaved({"forward": forward, "extract": extract}, arguments.rounds)
     first = measuring.interleaved({"forward": forward, "extract": first_call}, max(1, arguments.rounds // 2))

@@ -22,13 +22,13 @@ class quiet:
     """Hide effpath's own tensor work from every trace. It is a class because that is entered faster."""
 
     def __enter__(self) -> None:
-        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
-        for guard in self._guards:
-            guard.__enter__()
+        self._function, self._dispatch = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._function.__enter__()
+        self._dispatch.__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+        self._dispatch.__exit__(*error)
+        self._function.__exit__(*error)
 
 
 class Tracer:

@@ -20,6 +20,8 @@ from effpath.walk.request import Request
 from effpath.walk.scores import default_scores
 
 _KEPT = 8
+_UNLOGGED = 1
+"""Logging adds a third to a traced pass on a short prompt, so it waits until a kind of pass has come again."""
 _TRIES = 3
 """After so many passes that no tape served, a kind of pass is simply traced. Ten that it serves make up for one."""
 
@@ -27,6 +29,7 @@ _TRIES = 3
 @dataclass
 class _Entry:
     identities: list[Any]
+    passes: int = 0
     failures: float = 0
     taped: tuple[Tape, Plan] | None = None
 
@@ -55,7 +58,9 @@ class KnownPass:
         if len(entries) > _KEPT:
             entries.popitem(last=False)
         plain = given and len(all_tensors(inputs)) == len(set(places))
-        self.worth_logging = bool(plain) and not self._state.hooked and entry.failures < _TRIES
+        entry.passes += 1
+        recurs = entry.passes > _UNLOGGED and entry.failures < _TRIES
+        self.worth_logging = bool(plain) and recurs and not self._state.hooked
 
     def repeat(self) -> Plan | None:
         """The old plan with the tensors of a new pass, if there is one and the pass is like its own."""
@@ -78,7 +83,7 @@ class KnownPass:
         stateless = tracer.log and ModelState(self._state.modules[0]).identities == self._state.identities
         tape = Tape.of(tracer.log, tracer.trace, plan.ends) if tracer.log and regular and stateless else None
         self._taped = tape and (tape, plan)
-        self._entry.failures += tape is None
+        self._entry.failures += self.worth_logging and tape is None
 
     def release(self, plan: Plan) -> None:
         """Free the pass's tensors."""

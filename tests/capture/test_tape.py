@@ -14,8 +14,15 @@ from torch import nn
 
 import effpath
 from effpath.core.errors import NonFiniteError
-from effpath.extraction import live
+from effpath.extraction import known_passes, live
 from tests.helpers import Lambda, has_hooks, lively
+
+UNLOGGED = known_passes._UNLOGGED
+
+
+@pytest.fixture(autouse=True)
+def taped_at_once(monkeypatch):
+    monkeypatch.setattr(known_passes, "_UNLOGGED", 0)
 
 
 @pytest.fixture
@@ -102,6 +109,12 @@ def test_later_passes_are_not_traced_and_give_the_same_paths(name, extract):
         if weight.is_floating_point():
             weight.data.mul_(torch.rand_like(weight) + 0.5)
     assert extract(model, inputs(), **options) == "taped"
+
+
+def test_a_tape_is_made_once_a_kind_of_pass_comes_again(extract, monkeypatch):
+    monkeypatch.setattr(known_passes, "_UNLOGGED", UNLOGGED)
+    model = mlp()
+    assert [extract(model, rows()) for _ in range(3)] == ["traced", "traced", "taped"]
 
 
 def test_each_shape_and_selection_has_a_tape_of_its_own(extract):
