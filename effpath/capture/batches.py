@@ -147,7 +147,7 @@ def batch_of(item: Any, model: nn.Module | None = None) -> InputBatch:
         raise ValueError(
             f"The loader must yield (x, labels) or x, and yielded {found}. Put several inputs in a tuple."
         )
-    x, labels, about = *item, *(None, {})[len(item) - 1 :]
+    x, labels, about = item[0], item[1] if len(item) > 1 else None, item[2] if len(item) > 2 else {}
     batch = _of_frame(x, model) if is_frame(x) else InputBatch(ModelInputs.of(x, model))
     given = {name: _by_place(about[name]) for name in ANNOTATIONS if about.get(name) is not None}
     return replace(batch, labels=_by_place(labels), about={**batch.about, **given})

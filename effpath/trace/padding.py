@@ -64,7 +64,8 @@ class Padding:
         self._inputs: dict[Value, TokenAxis] = {}
         self._doubtful: list[str] = []
         self._by_token: dict[bytes, Tokens] = {}
-        masks, inputs = {}, []
+        masks: dict[str, Tensor] = {}
+        inputs = []
         for value in () if samples.listed else trace.inputs:
             names = value.step.args.get("arguments") or [""]
             if all("mask" not in name for name in names):

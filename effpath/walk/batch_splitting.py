@@ -73,7 +73,7 @@ def split(
     for low in range(0, samples, size):
         high = min(low + size, samples)
         span = slice(low, high if high < samples else None)  # a label too many must not go unnoticed
-        limits = {"low": low, "high": high, "samples": samples, "shared": shared}
+        limits: dict[str, Any] = {"low": low, "high": high, "samples": samples, "shared": shared}
         if items:
             yield batch.part(span, partial(ModelInputs.items, **limits), None, samples)
         else:

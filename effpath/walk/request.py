@@ -62,7 +62,8 @@ class Request:
             if options.get(name) is None and not own_scores:
                 known = (getattr(each, name, None) for each in knowing if not is_frame(each))
                 options[name] = next((each for each in known if each is not None), None)
-        return Request.of(**options | {"task": options.get("task") or "classification"})
+        options["task"] = options.get("task") or "classification"
+        return Request.of(**options)
 
     @staticmethod
     def of(

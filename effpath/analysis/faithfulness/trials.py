@@ -248,7 +248,7 @@ class TrialPlan:
     intervene: Callable[[bool, ScoredBatch, Choices], Pass]
     """One pass with the chosen replaced or, if the flag is set, with all others."""
     direction: Array
-    prepare: Callable[[ScoredBatch], None] = lambda _: None
+    prepare: Callable[[ScoredBatch], object] = lambda _: None
     """Finds a batch's stand-ins."""
     wrong_target: Array | None = None
 
