@@ -185,6 +185,14 @@ def test_a_map_of_the_bright_patch_passes_and_one_of_another_picture_fails(chann
     )
 
 
+def test_a_random_draw_of_the_same_feature_is_a_tie_and_no_failure():
+    model, x = summing(9.0, 1.0, 0.5), torch.ones(1, 3)
+    (check,) = judged(
+        None, deletion_test(model, x, effpath.extract(model, x, theta=1, target=0, against=1))
+    ).checks
+    assert check.status == "undecided" and "it was a tie" in check.caveat
+
+
 def test_special_tokens_and_padding_are_never_deleted():
     embed = nn.Embedding.from_pretrained(torch.tensor([[100.0, 0], [1, 0], [2, 0], [8, 0]]))
     model = Lambda(lambda m, x: m.head(m.embed(x).sum(1)), embed=embed, head=nn.Linear(2, 2, bias=False))

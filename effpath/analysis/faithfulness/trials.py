@@ -258,11 +258,15 @@ class TrialPlan:
         for part in self._prepared(parts):
             firsts = [self.ranking(part, name) for name in self.rankings]
             jobs = [first(count) for first in firsts for count in self.counts]
-            emptied.append(part.outcomes([firsts[0](0)], partial(self.intervene, True)).score[0])
-            for action in actions:
-                found = part.outcomes(jobs, partial(self.intervene, action == "kept"))
-                for name, *columns in zip(self.rankings, *(np.split(each, len(firsts)) for each in found)):
+            for action in actions:  # keeping nothing empties the sample, and rides along with those jobs
+                kept = action == "kept"
+                found = part.outcomes(jobs + [firsts[0](0)] * kept, partial(self.intervene, kept))
+                emptied += [found.score[-1]] * kept
+                by_ranking = (np.split(each[: len(jobs)], len(firsts)) for each in found)
+                for name, *columns in zip(self.rankings, *by_ranking):
                     measured[action, name].append(Outcome(*columns))
+            if "kept" not in actions:
+                emptied.append(part.outcomes([firsts[0](0)], partial(self.intervene, True)).score[0])
         trials = {
             action: Trial(
                 action=action,

@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from effpath.analysis.faithfulness.trials import LOST, REGAINED, Trial
+from effpath.analysis.faithfulness.trials import LOST, REGAINED, Outcome, Trial
 from effpath.kernels.jit import Array
 
 ENOUGH_SAMPLES = 8
 CHANCE = 0.1
 """The highest p-value at which random choices count as beaten."""
-_CLEAR_LEAD = 0.2
+_CLEAR_LEAD, _TIE = 0.2, 1e-4
 _BROKE = "That broke the model, and so does not count."
 Status = Literal["passed", "failed", "undecided"]
 
@@ -150,8 +150,9 @@ def _units(trial: Trial) -> Check:
     level = [name for name, each in controls.items() if each[..., usable].mean() > rate / 2]
     status: Status = "failed"
     if rate <= 0.5:
-        claim = f"The {units} are not {word}" if wrecked <= passed.sum() else unknown
-        status = "failed" if wrecked <= passed.sum() else "undecided"
+        clear = wrecked + passed.sum() <= usable.sum() / 2
+        claim = f"The {units} are not {word}" if clear else unknown
+        status = "failed" if clear else "undecided"
     elif level:
         claim = f"The {units} are hardly better {'kept' if kept else 'replaced'} than {level[0]}"
     elif _chance((trial.share(ranked) > trial.share(trial.random))[:, usable]) > CHANCE:
@@ -168,29 +169,29 @@ def _units(trial: Trial) -> Check:
 
 
 def _map(trial: Trial) -> Check:
-    ranked = trial.at_step("ranked")
-    lost = np.where(ranked.broken, -np.inf, trial.share(ranked))
-    random, reverse = lost > trial.share(trial.random), lost > trial.share(trial.at_step("reverse"))
-    reason = (
-        f"deleting its top {trial.amount(trial.step)} costs the score more than random ones in "
-        f"{_count(random)}, and than its lowest in {_count(reverse)}"
-    )
-    caveats = []
+    """An input with parts deleted may rightly get any answer, so only an output that is not finite is broken."""
+    lost = np.nan_to_num(trial.share(trial.at_step("ranked")), nan=-np.inf)
+
+    def leads(other: Outcome) -> Array:
+        """+1, -1, or 0 for a tie, as when a short text's random draw is the very same token."""
+        gap = lost - np.nan_to_num(trial.share(other))
+        return np.sign(gap) * (np.abs(gap) > _TIE)
+
+    random, reverse = leads(trial.random), leads(trial.at_step("reverse"))
+    amount, caveat = trial.amount(trial.step), ""
+    reason = f"costs the score more than random ones in {_count(random > 0)}, and than its lowest in {_count(reverse > 0)}"
     if "gradient" in trial.rankings:
-        simple = trial.share(trial.at_step("gradient"))
-        reason += f", and at least as much as those of gradient × input in {_count(lost >= simple)}"
-        caveats += ["Plain gradient × input does better."] * bool(
-            (lost < simple).sum() > (lost > simple).sum()
-        )
-    reason += "."
-    if len(lost) == 1:
-        reason = f"deleting its top {trial.amount(trial.step)} moves the score{_of_one_sample(trial)[1:]}"
-    if ranked.broken.any():
-        caveats.append(_BROKE if len(lost) == 1 else f"In {_count(ranked.broken)} it broke the model.")
+        simple = leads(trial.at_step("gradient"))
+        reason += f", and at least as much as those of gradient × input in {_count(simple >= 0)}"
+        caveat = "Plain gradient × input does better." * bool(simple.sum() < 0)
+    reason = f"moves the score{_of_one_sample(trial)[1:]}" if len(lost) == 1 else f"{reason}."
     status: Status = "passed"
     claim = "The map passes a deletion test"
-    if min(random.mean(), reverse.mean(), (lost > 0).mean()) <= 0.5:
+    if min(random.sum(), reverse.sum(), np.sign(lost).sum()) <= 0:
         status, claim = "failed", "The map fails a deletion test"
-    elif _chance(random) > CHANCE:
+    elif _chance(random > 0) > CHANCE:
         status, claim = "undecided", "The map's deletion test does not rule out chance"
-    return Check(status, claim, reason, trial, " ".join(caveats))
+        caveat += f" In {_count(random == 0)} random draws it was a tie." * bool((random == 0).any())
+    if not random.any():
+        status, claim = "undecided", "A deletion test cannot tell the map from chance"
+    return Check(status, claim, f"deleting its top {amount} {reason}", trial, caveat.strip())
