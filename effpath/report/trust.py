@@ -61,7 +61,10 @@ def chart(trial: Trial) -> Chart:
         if trial.action != "deleted":
             hits = trial.passed(after) if name in ("ranked", "gradient") else trial.met(after)
             cells = [f"{cell} ({each.sum()} of {trial.usable.sum()})" for cell, each in zip(cells, hits)]
-        lines.append(Line(*_LOOKS[name], list(zip(x, map(height, shares[name]))), cells))
+        line = Line(*_LOOKS[name], list(zip(x, map(height, shares[name]))), cells)
+        lines.append(
+            line._replace(name=line.name.replace("value", "input")) if trial.action == "deleted" else line
+        )
     ticks = np.arange(low, high + step / 2, step)
     bar = {"replaced": LOST, "kept": REGAINED}.get(trial.action)
     return Chart(

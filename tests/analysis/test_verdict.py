@@ -72,14 +72,14 @@ def test_a_ranking_by_chance_rarely_passes_on_one_sample():
 @pytest.mark.parametrize("wrecks", [False, True])
 def test_a_broken_model_is_told_from_a_changed_answer(wrecks):
     """Without unit 0 the rival wins or, if that unit also holds the other logits down, a far class does."""
-    model, x = summing(10.0, *[0.0] * 39, classes=30), torch.ones(1, 40)
+    model, x = summing(10.0, *[0.0] * 399, classes=30), torch.ones(1, 400)
     model[2].bias = nn.Parameter(torch.linspace(3, -3, 30))
     model[2].bias.data[0] = 0
     noise = wrecks * torch.linspace(0, 60, 28)
     model[2].weight.data[2:, 0] -= noise
     model[2].bias.data[2:] += noise
     found = effpath.circuits(model, x, target=0, against=1, edges=False)
-    result = effpath.faithfulness(model, x, found, shares=1 / 40)
+    result = effpath.faithfulness(model, x, found, shares=1 / 400)
     after = result.trials["replaced"].at_step("ranked")
     assert result.replaced["ranked"].changed.tolist() == [1]
     assert after.moved[0] == pytest.approx(float(noise.std() / model(x)[0, 2:].detach().std()), abs=1e-4)

@@ -48,7 +48,9 @@ def test_a_neurons_synapses_are_its_strongest_in_the_paths_graph_and_its_loss_is
         )
         for shown, edges in ((neuron.sources, graph.in_edges), (neuron.targets, graph.out_edges)):
             strongest = sorted((value for _, _, value in edges(node, "contribution")), key=abs, reverse=True)
-            assert shown and [each.contribution for each in shown] == pytest.approx(strongest[: len(shown)])
+            sizeable = [each for each in strongest[:4] if abs(each) > abs(neuron.effect) / 200]
+            assert [each.contribution for each in shown] == pytest.approx(sizeable)
+        assert neuron.targets
         logits = effpath.patch(model, x, table.iloc[[number]])[0]
         after = logits[6] - logits[torch.arange(12) != 6].logsumexp(0)
         assert neuron.lost == pytest.approx(path.score - float(after), abs=1e-4)

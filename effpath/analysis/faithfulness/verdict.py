@@ -146,6 +146,9 @@ def _units(trial: Trial) -> Check:
         )
         reason = f"{'keeping only' if kept else 'replacing'} the top {amount} {way}{_of_one_sample(trial)}"
 
+    wins = (
+        trial.share(ranked) > trial.share(trial.random)
+    ) & ~random  # a draw that meets the bar is not beaten
     rate = passed[usable].mean()
     level = [name for name, each in controls.items() if each[..., usable].mean() > rate / 2]
     status: Status = "failed"
@@ -155,7 +158,7 @@ def _units(trial: Trial) -> Check:
         status = "failed" if clear else "undecided"
     elif level:
         claim = f"The {units} are hardly better {'kept' if kept else 'replaced'} than {level[0]}"
-    elif _chance((trial.share(ranked) > trial.share(trial.random))[:, usable]) > CHANCE:
+    elif _chance(wins[:, usable]) > CHANCE:
         status, claim = "undecided", f"{unknown}, as chance is not ruled out"
     else:
         status, claim = "passed", f"The {units} are {word}"
@@ -179,7 +182,8 @@ def _map(trial: Trial) -> Check:
 
     random, reverse = leads(trial.random), leads(trial.at_step("reverse"))
     amount, caveat = trial.amount(trial.step), ""
-    reason = f"costs the score more than random ones in {_count(random > 0)}, and than its lowest in {_count(reverse > 0)}"
+    reason = f"costs the score more than random ones in {_count(random > 0)}"
+    reason += f", and than its lowest in {_count(reverse > 0)}"
     if "gradient" in trial.rankings:
         simple = leads(trial.at_step("gradient"))
         reason += f", and at least as much as those of gradient × input in {_count(simple >= 0)}"
