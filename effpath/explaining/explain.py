@@ -164,7 +164,7 @@ def _as_data(model: LoadedModel | None, given: Any, **options: Any) -> Any:
 
 def _name(given: Any, usual: str) -> str:
     """That of its file or folder, if it has one."""
-    path = given.path if isinstance(given, Data) else given
+    path: Any = given.path if isinstance(given, Data) else given
     named = isinstance(path, str | os.PathLike) and os.path.exists(path)
     return Path(path).resolve().name if named else usual
 

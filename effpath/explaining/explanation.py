@@ -68,6 +68,6 @@ class Explanation:
         return self._page._repr_html_()
 
     def __repr__(self) -> str:
-        paths = self.content.paths or ()
+        paths = self.content.paths or SamplePaths()
         what = paths[0].explains if len(paths) == 1 else f"{len(paths):,} paths"
         return f"<Explanation: {what}. {self.verdict}>"

@@ -217,16 +217,16 @@ class Stories:
         told = self._tested
         if self._relevance:
             shares = _SHARES_OF_PATHS if len(told.paths) > 1 else None
-            return faithfulness(self._model, told.x, told.paths, shares=shares, **self._test_options)
+            return faithfulness(self._model.module, told.x, told.paths, shares=shares, **self._test_options)
         found = told.circuits(self._model, self._means, by_position=False, **self._gradients)
-        return faithfulness(self._model, told.x, found, shares=_SHARES, **self._test_options)
+        return faithfulness(self._model.module, told.x, found, shares=_SHARES, **self._test_options)
 
     def _replaced(self, content: Content) -> dict[Identity, dict[Neuron, float]]:
         """Each story's strongest neurons, one at a time: as many as a fixed number of passes allows."""
         drawn, sets = drawn_tables(content), content.sets
         most = min(max(_FOR_REPLACING // len(drawn), _FEWEST_REPLACED), _MOST_REPLACED)
         tables = {identity(sets[side].paths[row]): table.head(most) for (side, row), table in drawn.items()}
-        found = {}
+        found: dict[Identity, dict[Neuron, float]] = {}
         for told in self._each("neurons"):
             known = [identity(path) for path in told.paths]
             mine = [tables[each] for each in known]
