@@ -6,7 +6,6 @@ python -m experiments.language MODEL [chosen | reported | first | steering]
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -118,7 +117,7 @@ def steering(model: LoadedModel) -> dict[str, dict[str, str]]:
     pairs = [(one, other) for one in CAPITALS for other in CAPITALS if one != other][:8]
     prompt, rows = "The capital of {} is".format, {}
     for name, paired in (("With the other country as baseline", True), ("With no baseline", False)):
-        wins = dict.fromkeys(product((-1, -3), (5, 30, 100)), 0)
+        wins = dict.fromkeys([(-1, 30), (-3, 5), (0, 1000), (-1, 1000)], 0)
         for low in range(0, len(pairs), 8):
             ones, others = zip(*pairs[low : low + 8])
             why = effpath.explain(
@@ -127,6 +126,7 @@ def steering(model: LoadedModel) -> dict[str, dict[str, str]]:
                 target=[f" {CAPITALS[each]}" for each in ones],
                 against=[f" {CAPITALS[each]}" for each in others],
                 baseline=list(map(prompt, others)) if paired else None,
+                select=effpath.Relevance(3000),
                 brief=True,
                 progress=False,
             )

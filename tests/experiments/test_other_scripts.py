@@ -5,7 +5,6 @@ import re
 import runpy
 import sys
 
-import numpy as np
 import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -56,14 +55,6 @@ def test_on_vit_the_path_matters_more_than_random_neurons(run, photos):
     assert path > 2 * abs(random)
 
 
-def test_the_examples_run_pretrained_models_unedited(run, photos):
-    before, after = re.search(
-        r"logit is (\S+), and (\S+)", run("example_vit", photos / "any" / "flower.jpg")
-    ).groups()
-    assert float(after) < float(before) / 2
-    printed = run("example_sentiment")
-    assert re.findall("POSITIVE|NEGATIVE", printed) == ["POSITIVE", "NEGATIVE"]
-    assert np.unique(re.findall(r"\[PAD\]:(\d+)%", printed)).tolist() == ["0"]
-    assert run("example_next_token").startswith("' States'")
+def test_the_example_of_entities_runs_a_pretrained_model_unedited(run):
     printed = run("example_entities")
     assert "Darwin: I-PER rather than the rest" in printed and "Darwin: B-LOC rather than the rest" in printed

@@ -171,8 +171,12 @@ def test_the_page_describes_steers_and_tests():
 )
 def test_the_command(make, options):
     make()
-    found = run(f"explain --model hf:model abc {options} -o why.html")
-    assert [each["token"] for each in found["tokens"]][-3:] == ["'a'", "'b'", "'c'"]
+    found = run(f"explain --model hf:model abcdefghijk {options} -o why.html")
+    text = "system: be\nuser: " * (make is llama) + "abcdefghijk"
+    assert [each["token"] for each in found["tokens"]] == [
+        repr(text[each["position"]]) for each in found["tokens"]
+    ]
+    assert len(found["tokens"]) == 8 and all(each["token"][1] in "abcdefghijk" for each in found["tokens"])
     assert len(found["paths"]) == 3 and len(found["steering"]) == 5 and found["neurons"][0]["fires_on"]
     assert "deletion test" in found["verdict"] and "The report has no" not in Path("why.html").read_text()
 
@@ -184,7 +188,8 @@ def test_positions_given_texts_and_the_limits_of_length():
     with pytest.warns(UserWarning, match="start of a longer text is cut off"):
         why = effpath.explain(model, "abcdefghijklmnop", target="xy", progress=False)
     assert "".join(why.paths[0].tokens) == "ghijklmnopxy" and not why.content.notes
-    assert len(brief(model, "a").paths[0].table())
+    why = effpath.explain(model, "a", progress=False)
+    assert len(why.paths[0].table()) and ["no deletion test" in each for each in why.content.notes] == [True]
 
 
 def test_a_module_without_generate():

@@ -39,7 +39,11 @@ def prompt_figures(content: Content) -> dict[str, Any]:
 
 def _neuron(row: Any, descriptions: Descriptions | None) -> dict[str, Any]:
     about = descriptions.get(row.layer, row.unit) if descriptions else None
-    fires_on, promotes = (about.fires_on, [each.text for each in about.promotes]) if about else ((), ())
+    examples = zip(about.fires_on, about.examples) if about else ()
+    fires_on = [
+        token for token, each in examples if about and 2 * each.strength >= about.examples[0].strength
+    ]
+    promotes = [each.text for each in about.promotes] if about else []
     found = {name: getattr(row, name) for name in ("layer", "unit", "position", "effect")}
     return found | {"fires_on": _quoted(fires_on), "promotes": _quoted(promotes)}
 

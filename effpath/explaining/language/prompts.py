@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.deletion import deletion_test
-from effpath.analysis.faithfulness.measure import SHARES_OF_A_PATH, faithfulness
+from effpath.analysis.faithfulness.measure import faithfulness
 from effpath.analysis.faithfulness.neurons import Neuron, replaced_alone
-from effpath.analysis.faithfulness.trials import Trial
+from effpath.analysis.faithfulness.trials import RANDOM_DRAWS, Trial
 from effpath.core.messages import InputError, note
 from effpath.core.selection import Relevance
 from effpath.effects.reference import Reference
@@ -38,8 +38,12 @@ from effpath.sources.models import LoadedModel
 FEW_PROMPTS = 8
 #: Synapses cost a backward pass each, so the paths of a page share this many.
 _SYNAPSE_TARGETS, _FEWEST_TARGETS, _MOST_TARGETS = 120, 6, 30
-_REPLACED_ALONE = 9
+#: So few that each test is one batch of copies of the prompt.
+_REPLACED_ALONE, _SHARES_TESTED = 9, (0.1, 1)
 _SECONDS_UNTIL_A_BAR = 1
+_TOO_SHORT = (
+    "The map has no deletion test: among so few tokens, a random choice would find the best too often."
+)
 
 
 def one_by_one(model: LoadedModel | None, data: Any, asked: Asked) -> bool:
@@ -61,6 +65,16 @@ class Explained(NamedTuple):
     @property
     def path(self) -> SamplePath:
         return self.paths[self.decisive]
+
+    @property
+    def words(self) -> int:
+        """How many tokens the tested path reads, markers aside."""
+        read = (
+            len(self.markers)
+            if self.answering.question.tokenizer.decoder_start
+            else (self.path.position or 0) + 1
+        )
+        return self.markers[:read].count(False)
 
     @property
     def markers(self) -> list[bool]:
@@ -109,6 +123,9 @@ class Prompts:
             "faithfulness": self._faithfulness,
             "deletion": self._deletion,
         }
+        if not self._plan.brief and len(found) == 1 and found[0].words <= RANDOM_DRAWS:
+            del steps["deletion"]
+            content = replace(content, notes=[*content.notes, _TOO_SHORT])
         for field, step in () if self._plan.brief else bar(steps.items(), "tests"):
             content = added(content, field, partial(step, found))
         return content
@@ -177,7 +194,7 @@ class Prompts:
         """Each prompt has stand-ins of its own, and so a test of its own, with as many neurons as the others'."""
         tables = [each.path.table() for each in found[:FEW_PROMPTS]]
         most = max(min(int((each["effect"] > 0).sum()) for each in tables), 1)
-        counts = np.rint(np.multiply(SHARES_OF_A_PATH, self._select.neurons)).clip(1, most)
+        counts = np.rint(np.multiply(_SHARES_TESTED, self._select.neurons)).clip(1, most)
         tests = [
             faithfulness(
                 self._model,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,9 +13,20 @@ from effpath.report.content import Steering
 from effpath.sources.models import LoadedModel
 from effpath.sources.models.generation import likeliest
 
-SCALE = -1.0
+#: The second is tried with a baseline: past it, its own answer may win.
+_SCALES = (-1.0, -3.0)
 _COUNTS = (0, 5, 10, 20, 40, 80)
 _TOKENS_LISTED, _TOKENS_WRITTEN = 5, 6
+
+
+class _Try(NamedTuple):
+    scale: float
+    neurons: Any
+    chances: Tensor
+
+    @property
+    def first(self) -> int:
+        return int(self.chances.argmax())
 
 
 def steered(model: LoadedModel, x: dict[str, Tensor], path: SamplePath) -> Steering | None:
@@ -26,20 +39,24 @@ def steered(model: LoadedModel, x: dict[str, Tensor], path: SamplePath) -> Steer
     sets = [raising.head(count) for count in sorted({min(count, len(raising)) for count in _COUNTS})]
     if len(sets) == 1:
         return None
-    with torch.no_grad(), steer(model, sets, scale=SCALE):
-        chances = model.scores(_repeated(x, len(sets)))[:, -1].softmax(1).cpu()
-    first = chances.argmax(1).tolist()
-    goals = (lambda token: token == path.against, lambda token: token not in (path.target, first[0]))
-    row = next((row for goal in goals for row in range(1, len(sets)) if goal(first[row])), len(sets) - 1)
-    with steer(model, [sets[0], sets[row]], scale=SCALE):
-        before, after = likeliest(model, _repeated(x, 2), _TOKENS_WRITTEN)
+    tries = []
+    for scale in _SCALES[: 1 + (path.batch.origin.stand_in == "baseline" and isinstance(path.against, int))]:
+        with torch.no_grad(), steer(model, sets, scale=scale):
+            before, *afters = model.scores(_repeated(x, len(sets)))[:, -1].softmax(1).cpu()
+        tries += [_Try(scale, *each) for each in zip(sets[1:], afters)]
+        if any(each.first == path.against for each in tries):
+            break
+    won = [each for each in tries if each.first == path.against]
+    changed = [each for each in tries if each.first not in (path.target, before.argmax())]
+    scale, neurons, after = (won or changed or [tries[len(sets) - 2]])[0]
+    with steer(model, [sets[0], neurons], scale=scale):
+        one, other = map(model.tokenizer.text, likeliest(model, _repeated(x, 2), _TOKENS_WRITTEN))
 
-    def listed(row: int) -> list[tuple[str, float]]:
-        best = chances[row].topk(min(_TOKENS_LISTED, chances.shape[1]))
+    def listed(chances: Tensor) -> list[tuple[str, float]]:
+        best = chances.topk(min(_TOKENS_LISTED, len(chances)))
         return [(path.batch.origin.class_name(each), p) for p, each in zip(*(part.tolist() for part in best))]
 
-    texts = model.tokenizer.text(before), model.tokenizer.text(after)
-    return Steering(len(sets[row]), SCALE, listed(0), listed(row), texts)
+    return Steering(len(neurons), scale, listed(before), listed(after), (one, other))
 
 
 def _repeated(x: dict[str, Tensor], count: int) -> dict[str, Tensor]:
