@@ -24,7 +24,7 @@ def test_the_tutorial():
     )
     assert found["about"]["model.layers.13.mlp.mul", 1033].fires_on[:2] == [" France", " Paris"]
     assert "are needed" in verdict and "not enough" in verdict
-    assert (found["steered"], found["model"].generate(found["prompt"], 1)) == (" Rome.", " Paris")
+    assert (found["steered"], found["model"].generate(found["prompt"], 1)) == (" Rome", " Paris")
     assert found["whole"].score < 0 and len(found["reply"].paths) == len(found["answer"].tokens) + 1
     assert "Haus" in "".join(found["translated"].answers[0].tokens)
     assert found["last"].tokens[found["source"].argmax()] == " red"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import cycle, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ TEXTS, LENGTH = 12, 10
 _MOST_TOKENS, _FEWEST_TEXTS = 256, 4
 #: Texts open with words from the start of the vocabulary, where tokenizers keep the common ones.
 _COMMON = 12_000
+#: One of these goes before the word. After a bare word, a model that has read code writes code.
+_LEADS = ("The", "A", "My", "This", "Our", "That")
 
 
 class Frame(NamedTuple):
@@ -74,13 +76,16 @@ class OwnTexts:
     @cached_property
     def texts(self) -> list[list[int]]:
         tokenizer = self._tokenizer
+        leads = [tokenizer.inner.encode(each, add_special_tokens=False) for each in _LEADS]
+        leads = [each for each in leads if len(each) == 1 and each[0] != tokenizer.inner.unk_token_id] or [[]]
+        begun = [[*lead, word] for lead, word in zip(cycle(leads), self._openers)]
         if tokenizer.decoder_start:
-            rows = [tokenizer([each], [each]) for each in self._openers]
+            rows = [tokenizer(each, each) for each in begun]
         else:
-            rows = [tokenizer([*self._start, each]) for each in self._openers]
-        length = min(LENGTH, max((tokenizer.longest or 2 * LENGTH) // 2, 2))
-        written = drawn(self._model, tokenizer.stack(rows), length - 1)
-        return [[first, *rest] for first, rest in zip(self._openers, written)]
+            rows = [tokenizer([*self._start, *each]) for each in begun]
+        length = min(LENGTH, (tokenizer.longest or 2 * LENGTH) // 2)
+        written = drawn(self._model, tokenizer.stack(rows), max(length - len(begun[0]), 1))
+        return [[*first, *rest] for first, rest in zip(begun, written)]
 
     def batch(self, frame: Frame = _NO_FRAME) -> dict[str, Tensor]:
         """The texts in a frame. A decoder gets another text than its source, and one of another length."""
@@ -116,15 +121,19 @@ class OwnTexts:
         return _pooled(self._means[frame], plans)
 
 
-def with_own_sink(model: LoadedModel, reference: Reference, question: Question) -> Reference:
-    """At the first position, the prompt's own values, which one token's pass gives. Its embedding keeps its effect."""
+def sink_values(model: LoadedModel, question: Question) -> dict[str, GroupMeans]:
+    """Those at the prompt's first position, which one token's pass gives. Its embedding is left to have an effect."""
     own = means(model, question.inputs(0, question.prompt[:1]), by_position=True, task="next-token")
     embeddings = {
         name for each, name in module_names(unwrap(model)).items() if isinstance(each, nn.Embedding)
     }
+    return {name: each for name, each in own.groups.items() if name.partition("#")[0] not in embeddings}
+
+
+def with_sink(reference: Reference, values: Mapping[str, GroupMeans]) -> Reference:
     groups = dict(reference.groups)
-    for name, first in own.groups.items():
-        if name in reference.means and name.partition("#")[0] not in embeddings:
+    for name, first in values.items():
+        if name in reference.means:
             keys, table = groups.get(name) or GroupMeans(first.keys[:0], first.means[:0])
             others = keys != first.keys[0]
             groups[name] = _sorted(

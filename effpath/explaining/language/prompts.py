@@ -18,12 +18,12 @@ from effpath.analysis.faithfulness.neurons import Neuron, replaced_alone
 from effpath.analysis.faithfulness.trials import RANDOM_DRAWS, Trial
 from effpath.core.messages import InputError, note
 from effpath.core.selection import Relevance
-from effpath.effects.reference import Reference
+from effpath.effects.reference import GroupMeans, Reference
 from effpath.effects.stand_ins import means
 from effpath.explaining.describe import describe
 from effpath.explaining.explainer import REFERENCE_SAMPLES
 from effpath.explaining.language.answers import Answering
-from effpath.explaining.language.own_texts import OwnTexts, with_own_sink
+from effpath.explaining.language.own_texts import OwnTexts, sink_values, with_sink
 from effpath.explaining.language.questions import Asked, Question, has_whole_answers, is_prompts, questions
 from effpath.explaining.language.steered import steered
 from effpath.explaining.stages import Plan
@@ -89,6 +89,7 @@ class Prompts:
     def __init__(self, model: LoadedModel, data: Data, asked: Asked, reference: Any, plan: Plan) -> None:
         self._model, self._asked, self._given, self._plan = model, asked, reference, plan
         self._own = OwnTexts(model)
+        self._sinks: dict[int, dict[str, GroupMeans]] = {}
         self._questions = questions(model, data, asked, most := plan.samples or FEW_PROMPTS)
         if (total := len(data.samples)) > most:
             note(f"Explaining the first {most:,} of {total:,} prompts. samples= sets how many.")
@@ -148,7 +149,11 @@ class Prompts:
         if question.baseline is not None:
             return None
         reference = self._own.reference(question) if self._given is None else self._given_means
-        return with_own_sink(self._model, reference, question) if self._keeps_sink(question) else reference
+        if not self._keeps_sink(question):
+            return reference
+        if (first := question.prompt[0]) not in self._sinks:
+            self._sinks[first] = sink_values(self._model, question)
+        return with_sink(reference, self._sinks[first])
 
     def _keeps_sink(self, question: Question) -> bool:
         """A marker in the first place is the same in the texts. A lone token's neurons are all that there is."""

@@ -67,12 +67,21 @@ class Question:
 
     @property
     def decisive(self) -> int:
-        """The place of the answer's token to test and steer: the rival's, or the first word that the prompt lacks."""
+        """The place of the answer's token to test and steer: the rival's, or the rarest word that the prompt lacks.
+
+        A vocabulary has its common tokens first.
+        """
         if self.rival is not None:
             return self.rival[0]
-        known = {each.strip().casefold() for each in self.tokenizer.readable(self.prompt)}
-        words = [each.strip().casefold() for each in self.tokenizer.readable(self.answer)]
-        return next((place for place, word in enumerate(words) if word.isalnum() and word not in known), 0)
+        known, texts = self.tokenizer.text(self.prompt).casefold(), self.tokenizer.readable(self.answer)
+        new = [
+            place
+            for place, (before, text) in enumerate(zip(["", *texts], texts))
+            if text.strip().isalnum()
+            and text.strip().casefold() not in known
+            and not (before[-1:].isalnum() and text[0].isalnum())
+        ]
+        return max(new, key=self.answer.__getitem__, default=0)
 
 
 def questions(model: LoadedModel, data: Data, asked: Asked, most: int) -> list[Question]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from effpath.capture.running import evaluating
-
-if TYPE_CHECKING:
-    from effpath.sources.models.loaded import LoadedModel
+from effpath.sources.models.text import Tokenizer
 
 #: A checkpoint's own settings would make ``generate`` say other tokens than those of the highest logit.
 _PLAIN = {
@@ -27,7 +25,18 @@ _PLAIN = {
 }
 
 
-def likeliest(model: LoadedModel, x: Mapping[str, Tensor], count: int) -> list[list[int]]:
+class Writer(Protocol):
+    """What is needed of a loaded model."""
+
+    @property
+    def module(self) -> nn.Module: ...
+    @property
+    def tokenizer(self) -> Tokenizer | None: ...
+    def place(self, x: Any) -> Any: ...
+    def scores(self, x: Any) -> Tensor: ...
+
+
+def likeliest(model: Writer, x: Mapping[str, Tensor], count: int) -> list[list[int]]:
     """For rows of one length, up to ``count`` tokens by greedy decoding: to an end token, or the model's limit."""
     assert model.tokenizer is not None
     if count < 1:
@@ -39,7 +48,7 @@ def likeliest(model: LoadedModel, x: Mapping[str, Tensor], count: int) -> list[l
     return [row[: next((place + 1 for place, each in enumerate(row) if each in ends), None)] for row in rows]
 
 
-def drawn(model: LoadedModel, x: Mapping[str, Tensor], count: int, seed: int = 0) -> list[list[int]]:
+def drawn(model: Writer, x: Mapping[str, Tensor], count: int, seed: int = 0) -> list[list[int]]:
     """``count`` ordinary tokens for each row, sampled without touching torch's own random numbers."""
     assert model.tokenizer is not None
     generator, known = torch.Generator().manual_seed(seed), len(model.tokenizer.inner)
@@ -54,7 +63,7 @@ def drawn(model: LoadedModel, x: Mapping[str, Tensor], count: int, seed: int = 0
     return _written(model, x, count, noisy)
 
 
-def end_tokens(model: LoadedModel) -> frozenset[int]:
+def end_tokens(model: Writer) -> frozenset[int]:
     assert model.tokenizer is not None
     own = getattr(getattr(model.module, "generation_config", None), "eos_token_id", None)
     listed = own if isinstance(own, list | tuple) else [own]
@@ -62,13 +71,13 @@ def end_tokens(model: LoadedModel) -> frozenset[int]:
 
 
 def _written(
-    model: LoadedModel, x: Mapping[str, Tensor], count: int, adjusted: Callable[[Tensor], Tensor]
+    model: Writer, x: Mapping[str, Tensor], count: int, adjusted: Callable[[Tensor], Tensor]
 ) -> list[list[int]]:
     assert model.tokenizer is not None
     side = "decoder_" if model.tokenizer.decoder_start else ""
     given: Any = model.place(dict(x))
     start, module = given[f"{side}input_ids"].shape[1], model.module
-    with evaluating(model):
+    with evaluating(module):
         if hasattr(module, "generation_config") and callable(generate := getattr(module, "generate", None)):
             ids = generate(
                 **given,
