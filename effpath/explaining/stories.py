@@ -273,9 +273,12 @@ def added(content: Content, field: str, compute: Callable[[], Any]) -> Content:
 
 
 def without(content: Content, field: str, error: Exception) -> Content:
-    part = {"relevance": "relevance paths", "deletion": "deletion test", "opposite": "two-sided maps"}.get(
-        field
-    )
+    part = {
+        "relevance": "relevance paths",
+        "deletion": "deletion test",
+        "replaced": "tests of single neurons",
+        "opposite": "two-sided maps",
+    }.get(field)
     message = f"report has no {part or field.replace('_', ' ')}. {error}"
     warn(f"the {message}")
     return replace(content, notes=[*content.notes, f"The {message}"])

@@ -141,7 +141,9 @@ def _chosen_positions(request: Request, unpadded: Tensor, labelled: bool) -> Ten
             )
         return positions & unpadded
     if positions.ndim > 2 or (
-        positions.shape == unpadded.shape and 0 <= positions.min() <= positions.max() <= 1
+        positions.shape == unpadded.shape
+        and unpadded.shape[1] > 1
+        and 0 <= positions.min() <= positions.max() <= 1
     ):
         raise ValueError("positions must be numbers of tokens, or a mask of truth values: pass mask.bool().")
     positions = torch.atleast_2d(positions).expand(len(unpadded), -1)
