@@ -202,9 +202,11 @@ class Tape:
     def _fill(self, found: list[Any]) -> bool:
         results: dict[Any, list[Tensor]] = {}
         for number, function, args, position in self._recipes:
-            if (key := (function, *args)) not in results:
-                results[key] = tensors(function(*(found[a.number] if type(a) is _Taken else a for a in args)))
-            found[number] = results[key][position]
+            if (call := (function, *args)) not in results:
+                results[call] = tensors(
+                    function(*(found[a.number] if type(a) is _Taken else a for a in args))
+                )
+            found[number] = results[call][position]
         if not all(found[number].equal(content) for number, content in self._read):
             return False
         for holder, key, number in self._places:

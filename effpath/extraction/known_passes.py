@@ -46,7 +46,8 @@ class KnownPass:
 
     def __init__(self, model: nn.Module, inputs: ModelInputs, request: Request, limits: Hashable) -> None:
         self._inputs, self._request, self._state = inputs, request, ModelState(model)
-        given, self._taped = tensors(inputs), None
+        self._taped: tuple[Tape, Plan] | None = None
+        given = tensors(inputs)
         places = [id(each) for each in given]
         form = to_json(tuple(inputs), lambda t: (t.shape, t.dtype, t.device, places.index(id(t))))
         key = repr(form), limits, request.select, request.start, request.per_token, request.shared
@@ -82,7 +83,7 @@ class KnownPass:
         regular = plan.table.plain and not plan.placements.listed and not plan.placements.indexed
         stateless = tracer.log and ModelState(self._state.modules[0]).identities == self._state.identities
         tape = Tape.of(tracer.log, tracer.trace, plan.ends) if tracer.log and regular and stateless else None
-        self._taped = tape and (tape, plan)
+        self._taped = (tape, plan) if tape else None
         self._entry.failures += self.worth_logging and tape is None
 
     def release(self, plan: Plan) -> None:
