@@ -1,4 +1,4 @@
-"""Explains ResNet-18 on public-domain drawings, and takes the manual's pictures of the pages."""
+"""Takes the manual's pictures: of ResNet-18 on public-domain drawings, and of SmolLM2 on a prompt."""
 
 import argparse
 from pathlib import Path
@@ -13,6 +13,7 @@ import effpath
 from experiments.browsing import chromium
 
 DOCS = Path(__file__).parents[1] / "docs"
+LANGUAGE_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def gather(drawings: Path, folder: Path) -> None:
@@ -71,7 +72,6 @@ def write_pages(folder: Path) -> None:
         paths=paths.annotate(ids=[ids[row] for row in rows], thumbnails=pictures[rows]),
         opposite=effpath.extract(model, x[rows], **method, direction=-1),
         circuits=found,
-        faithfulness=effpath.faithfulness(model, x[rows], found, shares=(0.0005, 0.002, 0.01, 0.05)),
         title="ResNet-18 on drawings of animals",
         if_exists="replace",
     )
@@ -91,6 +91,16 @@ def take_pictures(folder: Path) -> None:
         page.locator("#story").screenshot(path=DOCS / "report.png")
         page.locator("#story .decider", has_text="layer4.0.conv1").first.click()
         page.locator("#units").screenshot(path=DOCS / "unit.png")
+
+
+def take_prompt_pictures(file: Path) -> None:
+    with chromium() as browser:
+        page = browser.new_page(offline=True, viewport={"width": 1204, "height": 900})
+        page.goto(file.as_uri())
+        page.add_style_tag(
+            content="nav { position: static } [data-name=neurons], [data-name=steering] { display: none }"
+        )
+        page.locator("#story").screenshot(path=DOCS / "prompt.png")
         page.locator("#trust").screenshot(path=DOCS / "trust.png")
 
 
@@ -102,3 +112,6 @@ if __name__ == "__main__":
     gather(options.drawings, options.out / "pictures")
     write_pages(options.out)
     take_pictures(options.out.resolve())
+    why = effpath.explain(LANGUAGE_MODEL, "The capital of France is", target=" Paris", against=" Rome")
+    why.save(options.out / "prompt.html", if_exists="replace")
+    take_prompt_pictures(options.out.resolve() / "prompt.html")

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,15 +29,22 @@ _PITCH, _ROW, _ACROSS, _WIDTH, _TOP = 23, 25, 6, 700, 64
 def neurons_drawn(path: SamplePath, positions: Positions, count: int) -> pd.DataFrame:
     """The path's strongest neurons, spread so that no attention sink takes the whole graph.
 
-    Those of special tokens and of the model's head come last. Where there are others, they take at most half, and
-    one patch of a picture a fifth.
+    Those of special tokens and of the model's head come last. Where there are others, they take at most half. So
+    does one token, and one patch, or one layer at one token, takes at most a fifth.
     """
     table = path.table()
     at = np.array(_positions_of(table, positions), int)
     content = np.array([positions.all[each].is_content for each in at], bool)
     patch = np.array([positions.all[each].box is not None for each in at], bool)
-    crowding = ~content & (np.cumsum(~content) > count // 2)
-    crowding |= patch & (table.groupby(at).cumcount().to_numpy() >= max(count // 5, 1))
+    crowding, fifth = np.zeros(len(table), bool), max(count // 5, 1)
+    for group, most in (
+        (list(zip(table["layer"], at)), fifth),
+        (np.where(content, at, -1).tolist(), np.where(patch, fifth, max(count // 2, 1))),
+    ):
+        seen: Counter[Any] = Counter()
+        for row, (key, limit) in enumerate(zip(group, np.broadcast_to(most, len(at)))):
+            seen[key] += not crowding[row]
+            crowding[row] |= seen[key] > limit
     rows = np.sort(np.argsort(crowding, kind="stable")[:count])
     return table.iloc[rows[np.argsort(~content[rows], kind="stable")]]
 

@@ -140,9 +140,13 @@ def _listed(values: Array, tokens: Sequence[str] | None) -> Map:
 
 def shaded_words(values: Array, text: Sequence[str]) -> list[tuple[str, float, float]]:
     """Shades are scaled to the largest word, so that a special token never pales the others."""
-    rows, carried = [], 0.0
+    rows: list[tuple[str, float]] = []
+    carried = 0.0
     for word, value in zip(text, values.tolist()):
         carried += value  # a token that holds part of a character is empty
+        if isinstance(word, Marker) and word and rows and isinstance(rows[-1][0], Marker):
+            before, earlier = rows.pop()  # a template's tokens count as one
+            word, carried = Marker(before + word), earlier + carried
         if word:
             rows.append((word, carried))
             carried = 0

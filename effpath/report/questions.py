@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -28,6 +29,12 @@ class QuestionWording:
     caution: str | None = None
     hue: int = 1
     """-1 for class 0 of two. Its evidence is blue, so that each class has one colour throughout the page."""
+
+    @staticmethod
+    def of_answer(log_probability: float) -> QuestionWording:
+        answer = f"The model gives it a probability of {percent(math.exp(min(log_probability, 0)))}."
+        answer += f" The score is the log of that, {number(log_probability)}."
+        return QuestionWording("the answer", "Why this whole answer?", answer, "for the answer", "against it")
 
     @staticmethod
     def of_circuit(circuit: Circuit) -> QuestionWording:

@@ -19,7 +19,7 @@ from effpath.report.findings import Findings
 from effpath.report.neuron_graph import SCORE, End, NeuronGraph, layer_names, neurons_drawn, synapses_of
 from effpath.report.pictures import Map, Marker
 from effpath.report.positions import Position, Positions
-from effpath.report.questions import EffectWording, question_of
+from effpath.report.questions import EffectWording, QuestionWording, question_of
 from effpath.report.samples import story_samples
 from effpath.report.stories import Story, decisive_units, head_effects
 from effpath.report.units import Excerpt, ShownUnits, UnitName
@@ -40,6 +40,7 @@ class Measured(NamedTuple):
     """How many neurons to draw."""
     circuit: Circuit | None
     replaced: Mapping[Neuron, float]
+    is_whole_answer: bool = False
 
 
 def measured_for(findings: Findings, sample: tuple[int, int], stories: int) -> Measured | None:
@@ -54,7 +55,12 @@ def measured_for(findings: Findings, sample: tuple[int, int], stories: int) -> M
         30 if stories <= _FEW_STORIES else 16,
     )
     return Measured(
-        path, positions, size, findings.circuits.get(sample), content.replaced.get(identity(path), {})
+        path,
+        positions,
+        size,
+        findings.circuits.get(sample),
+        content.replaced.get(identity(path), {}),
+        bool(answer and answer.whole == row),
     )
 
 
@@ -131,7 +137,11 @@ def units_to_describe(content: Content) -> pd.DataFrame:
 
 def relevance_story(measured: Measured, units: ShownUnits) -> Story:
     path, positions, size = measured[:3]
-    question = question_of(path, units.class_name)
+    question = (
+        QuestionWording.of_answer(path.score)
+        if measured.is_whole_answer
+        else question_of(path, units.class_name)
+    )
     table, drawn, synapses = path.table(), neurons_drawn(path, positions, size), synapses_of(path, positions)
     graph, names = NeuronGraph(path, drawn, positions, synapses), layer_names(path.weighted_layers)
     numbers = {("neuron", row): number for number, row in enumerate(drawn.index)}

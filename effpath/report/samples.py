@@ -12,7 +12,6 @@ from effpath.report import pictures
 from effpath.report.content import Content, opened
 from effpath.report.findings import Findings
 from effpath.report.pictures import Picture, PictureStore
-from effpath.report.questions import question_of
 from effpath.report.sample_measures import lowest_first, own_classes
 
 GALLERY = 12
@@ -56,6 +55,7 @@ def card(findings: Findings, picture_store: PictureStore, side: int, row: int) -
     path, typicality, usual = paths[row], np.nan, np.nan
     for unit in findings.sample_units[:1]:
         typicality, usual = findings.typicality(side, unit)[row], _usual(findings, own_classes(paths)[row])
+    whole = not side and any(row == each.whole for each in findings.content.answers)
     competing = path.batch.origin.task not in ("regression", "multi-label")
     name = str(path.id) if isinstance(path.id, str) else f"sample {path.id}"
     return SampleCard(
@@ -64,7 +64,7 @@ def card(findings: Findings, picture_store: PictureStore, side: int, row: int) -
         id=name if path.position is None else f"{name}, position {path.position}",
         label=findings.name(path.label) if competing and path.label is not None else None,
         predicted=findings.name(path.predicted) if competing else None,
-        target=question_of(path, findings.given_name).target,
+        target="the answer" if whole else findings.name(path.target),
         typicality=typicality,
         usual=usual,
         suspicion=findings.suspicion[side][row] if findings.suspicion else None,

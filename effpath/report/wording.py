@@ -27,7 +27,7 @@ def signed(value: float) -> str:
 def shown_names(names: Sequence[str], task: str) -> list[str]:
     """Tokens in quotes, and ImageNet's "ant, emmet, pismire" as "ant". In a short list, a comma is part of the name."""
     if task == "next-token":
-        return ["“" + name.replace("\n", "↵") + "”" for name in names]
+        return ["“" + name.replace("\n", "↵").replace(" ", "\xa0") + "”" for name in names]
     if len(names) < _MANY_CLASSES:
         return list(names)
     firsts = [name.partition(", ")[0] for name in names]

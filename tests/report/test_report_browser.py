@@ -282,7 +282,7 @@ def test_choosing_a_neuron_or_a_token_of_the_answer_shows_its_own(visit, tmp_pat
     page = visit(tmp_path / "r.html")
     assert page.locator(".answer [aria-current]").inner_text().strip() == "w7"  # the one that was steered
     page.locator(".answer a").first.click()
-    assert "“ w6”" in page.inner_text(".question h3") and not page.locator("[data-name=steering]").count()
+    assert "“\xa0w6”" in page.inner_text(".question h3") and not page.locator("[data-name=steering]").count()
     table = drawn_tables(content)[0, 0]
     page.locator('[data-neuron="4"]').click()
     panel = page.locator(".neuron").locator("visible=true")

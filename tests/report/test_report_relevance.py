@@ -78,10 +78,10 @@ def test_special_tokens_take_at_most_half_of_the_graph_and_come_last():
     model = Lambda(lambda m, x: m.head(m.up(m.embed(x)).relu().sum(1)), **parts)
     paths = effpath.extract(model, torch.tensor([[0, 1]]), select=effpath.Relevance(40), against="rest")
     (path,) = paths.annotate(tokens=[["system", " word"]])
-    assert neurons_drawn(path, Positions(path), 10).position.tolist() == [0] * 10
-    assert (
-        neurons_drawn(path, Positions(path, markers=[True, False]), 10).position.tolist() == [1] * 5 + [0] * 5
-    )
+    assert path.table().position[:20].tolist() == [0] * 20
+    drawn = neurons_drawn(path, Positions(path, markers=[True, False]), 2)
+    assert drawn.position.tolist() == [1, 0]
+    assert drawn.effect.tolist() == path.table().groupby("position").effect.first()[[1, 0]].tolist()
 
 
 def test_a_pictures_neurons_are_shown_at_their_own_part_of_it(tmp_path):
@@ -105,7 +105,7 @@ def test_an_answers_page_has_a_story_for_each_token_and_keeps_tokens_as_text(tmp
     parsed = Parsed(tmp_path / "r.html")
     assert parsed.templates["story"] == ["0-1", "0-0"]
     for words in (
-        "Why “ w6” rather than any other token after “w4”",
+        "Why “\xa0w6” rather than any other token after “w4”",
         "<b> w2",
         "Promotes",
         "Really replaced",

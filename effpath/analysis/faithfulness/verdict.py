@@ -146,9 +146,8 @@ def _units(trial: Trial) -> Check:
         )
         reason = f"{'keeping only' if kept else 'replacing'} the top {amount} {way}{_of_one_sample(trial)}"
 
-    wins = (
-        trial.share(ranked) > trial.share(trial.random)
-    ) & ~random  # a draw that meets the bar is not beaten
+    mine, theirs = trial.share(ranked), trial.share(trial.random)
+    wins = mine > np.where(random, 2 * theirs, theirs)  # a draw that meets the bar too must be beaten clearly
     rate = passed[usable].mean()
     level = [name for name, each in controls.items() if each[..., usable].mean() > rate / 2]
     status: Status = "failed"

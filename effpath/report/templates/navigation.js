@@ -155,6 +155,10 @@ function fill(slot, key) {
   const templates = all(`template[data-for="${slot.dataset.slot}"]`), first = (text) => text.split("|")[0];
   const template = templates.find((each) => each.dataset.key === key) ?? templates.findLast((each) => first(each.dataset.key) === first(key));
   slot.replaceChildren(template?.content.cloneNode(true) ?? "");
+  for (const graph of all(".attribution", slot)) {
+    const frame = graph.parentElement; // on a narrow screen, start where the score is
+    frame.scrollLeft = graph.querySelector(".score").getBoundingClientRect().right - frame.getBoundingClientRect().right;
+  }
   slot.dataset.about = template?.dataset.about ?? "";
   all("[data-roving]", slot).forEach((group) => rove(group));
 }
