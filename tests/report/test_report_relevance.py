@@ -1,5 +1,7 @@
 """The story of a relevance path, against the path's own table and graph, and against ``patch``."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -112,6 +114,23 @@ def test_an_answers_page_has_a_story_for_each_token_and_keeps_tokens_as_text(tmp
     ):
         assert words in parsed.text
     assert "units" not in parsed.ids
+
+
+@pytest.mark.filterwarnings("ignore:Against stand-ins of zero")
+def test_a_whole_answers_path_is_not_named_after_a_token(tmp_path):
+    def log_probability(logits):
+        return logits.log_softmax(-1)[:, [3, 4], [6, 7]].sum(1, keepdim=True)
+
+    x = torch.tensor([[0, 1, 3, 4, 6, 7]])
+    whole = effpath.extract(
+        language_model(), x, select=effpath.Relevance(), scores=log_probability, task="regression"
+    )
+    content = replace(
+        answered(), paths=answered().paths + whole, answers=[answered().answers[0]._replace(whole=2)]
+    )
+    save(render(content), tmp_path / "r.html")
+    text = Parsed(tmp_path / "r.html").text
+    assert "Why this whole answer?" in text and "“<s>”" not in text
 
 
 @pytest.mark.parametrize("beside", [False, True])
