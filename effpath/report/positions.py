@@ -39,7 +39,7 @@ class Positions:
         self._grid: tuple[int, int] | None = None
         self._planes: dict[str, tuple[int, ...]] = {}
         self.all: list[Position] = []
-        self.effects = np.zeros(0)
+        self.effects: Array = np.zeros(0)
         if effects and effects[0].ndim == 2:
             self._of_picture(path, effects[0].shape)
         elif effects:

@@ -130,7 +130,7 @@ def test_a_whole_answers_path_is_not_named_after_a_token(tmp_path):
     )
     save(render(content), tmp_path / "r.html")
     text = Parsed(tmp_path / "r.html").text
-    assert "Why this whole answer?" in text and "“<s>”" not in text
+    assert "Why this whole answer?" in text and "path to the answer" in text and "for “<s>”" not in text
 
 
 @pytest.mark.parametrize("beside", [False, True])

@@ -211,8 +211,7 @@ class _Tokens(_Cells):
     def deleted(self, chosen: Tensor) -> Pass:
         def edit(tensor: Tensor) -> Tensor:
             where = self.axes.spread(chosen.to(tensor.device), SAMPLE, POSITION)
-            return torch.where(where, *map(self.axes.split, (self._filling(tensor), tensor))).reshape(
-                tensor.shape
-            )
+            stand_in, own = self.axes.split(self._filling(tensor)), self.axes.split(tensor)
+            return torch.where(where, stand_in, own).reshape(tensor.shape)
 
         return self.patcher.edited({self.site: edit})

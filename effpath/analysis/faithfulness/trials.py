@@ -173,14 +173,14 @@ class Trial:
     def joined(parts: Sequence[Trial]) -> Trial:
         """Of the samples of several trials with the same counts. Redraws serve only at the step they were made for."""
         first = parts[0]
-        arrays = (
-            name
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(each, name) for each in parts])
             for name in ("target", "direction", "emptied", "wrong_target")
-            if vars(first)[name] is not None
-        )
+            if getattr(first, name) is not None
+        }
         whole = replace(
             first,
-            **{name: np.concatenate([getattr(each, name) for each in parts]) for name in arrays},
+            **arrays,
             before=Outcome.joined([each.before for each in parts]),
             rankings={
                 name: Outcome.joined([each.rankings[name] for each in parts]) for name in first.rankings
