@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,6 +42,8 @@ from effpath.core.structure import tensors
 from effpath.trace import Step, Trace, Value
 from effpath.trace.graph import ancestors
 
+Around = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Runs a function on its arguments and keywords, and gives the output that the model goes on with."""
 _KINDS = frozenset(
     "input embedding reshape view concatenate gather where max_pool affine activation add product linear mix "  # noqa: SIM905
     "bilinear reduce spread convolution resample attention unsupported".split()
@@ -174,19 +176,27 @@ class Tape:
             self._recipes.append((number, place.within, [_Taken(number)], 0))
 
     def play(
-        self, state: ModelState, inputs: ModelInputs, scores: Callable[[Any], Any] | None
+        self,
+        state: ModelState,
+        inputs: ModelInputs,
+        scores: Callable[[Any], Any] | None,
+        around: Mapping[int, Around],
     ) -> bool | None:
         """Run the model inside ``evaluating``, and say whether the trace now holds that pass.
 
         ``None`` means that the model was not run, since its tensors are no longer those of the tape.
-        ``scores`` picks the tensor that the trace's scores were from the output.
+        ``scores`` picks the tensor that the trace's scores were from the output. ``around`` runs some calls, by
+        their numbers. Number 0 is given the inputs.
         """
         outside = [each() for each in self._outside]
         if _outside_forms(outside) != self._outside_forms:
             return None
         model, random = state.modules[0], torch.get_rng_state()
         args, kwargs = fresh = inputs.fresh_for(model)
-        player = _Player(self, list(self._tensors), {id(t): (OUTSIDE, i) for i, t in enumerate(outside)})
+        if 0 in around:
+            around[0](lambda *given: given, tuple(tensors(fresh)), {})
+        slots = {id(t): (OUTSIDE, i) for i, t in enumerate(outside)}
+        player = _Player(self, list(self._tensors), slots, around)
         player.gave(self.calls[0], tensors(fresh))
         hooked = {event[0] for event in self.modules}
         with player.following([each for each in state.modules if id(each) in hooked], sys._getframe()):
@@ -252,8 +262,9 @@ def _outside_forms(outside: list[Any]) -> list[Any] | None:
 class _Player(TorchFunctionMode):
     """Checks a pass against a tape. From the first difference on, it only lets the model finish."""
 
-    def __init__(self, tape: Tape, fixed: list[Any], slots: Slots) -> None:
+    def __init__(self, tape: Tape, fixed: list[Any], slots: Slots, around: Mapping[int, Around]) -> None:
         super().__init__()
+        self._around = around
         self._calls, self._thread = tape.calls, threading.get_ident()
         self.tensors, self.slots = fixed, slots
         self.agrees, self.returned, self.count = True, False, 0
@@ -301,7 +312,8 @@ class _Player(TorchFunctionMode):
         for number in call.copies:
             self.tensors[number] = self.tensors[number].clone()
         if call.ops is None:
-            result = func(*args, **kwargs)
+            around = self._around.get(self.count)
+            result = func(*args, **kwargs) if around is None else around(func, args, kwargs)
             self.gave(call, [result] if type(result) is Tensor else tensors(result))
         else:
             with _InnerOps() as inner:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,11 +85,22 @@ def site_of(key: Key, value: Value, made: Sequence[Step], tracer: Tracer) -> Sit
     return Site(key, "channel", value, step) if any(each.weighted for each in made) else None
 
 
+class Touched(NamedTuple):
+    call: int
+    output: int
+    address: int
+    """Values that are held lie elsewhere once the model has overwritten their tensor."""
+
+
 class SiteFinder(Observer):
     """Finds the sites of a pass, and shows each to ``touch``. ``chosen`` names sites to take instead of the usual."""
 
     takes_over = True
     finds_neurons = False
+    last_token_only = False
+    """Whether it needs no other logits of a language model than those which are explained."""
+    kind: Hashable = None
+    """Finders of one kind act at the same calls, so one can ``repeat`` another's pass. ``None`` needs the trace."""
 
     def __init__(self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None = None) -> None:
         self.sites: list[Site] = []
@@ -97,9 +108,18 @@ class SiteFinder(Observer):
         self.parameters, self.chosen = parameters, chosen
         self.neurons: list[Site] = []
         """With ``finds_neurons``, the layers of neurons. During the pass, all that could be."""
+        self.rules: dict[int, Any] = {}
+        """By a call's number, what else has to be done there again."""
+        self.touched: dict[Site, Touched] = {}
+        """In a pass that is logged, where each site was met."""
         self.made_by: dict[Value, Key] = {}
         self.logits: dict[Value, Any] = {}
         """For the input of each recent softmax or sigmoid, a function that gives its tensor."""
+
+    def start_over(self) -> None:
+        """Forget a pass that turned out not to repeat the earlier one."""
+        self.sites.clear()
+        self.own_tracer, self.neurons, self.rules, self.made_by = Tracer(window=0), [], {}, {}
 
     def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         """Give the tensor that the model goes on with. It runs hidden from the trace."""
@@ -129,9 +149,22 @@ class SiteFinder(Observer):
                 continue
             if len(call.layers) == len(outputs):
                 site.named_by = call.layers[number]
-            if (new := self.touch(site, tensor, call)) is not tensor:
+            if (new := self._touch_output(site, tensor, call)) is not tensor:
                 tracer.bind(new, value)
-                call.output = map_tensors(lambda each: new if each is tensor else each, call.output)  # noqa: B023
+            if log := tracer.log:
+                log.slots[id(new)] = len(log.calls) - 1, number
+                self.touched[site] = Touched(len(log.calls) - 1, number, tensor.data_ptr())
+
+    def _touch_output(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
+        if (new := self.touch(site, tensor, call)) is not tensor:
+            call.output = map_tensors(lambda each: new if each is tensor else each, call.output)
+        return new
+
+    def repeat(self, number: int, sites: Sequence[tuple[int, Site]], call: Call) -> None:
+        """Run call ``number`` of a pass that is not traced, and touch the sites among its outputs."""
+        call.output = call.function(*call.args, **call.kwargs)
+        for output, site in sites:
+            self._touch_output(site, tensors(call.output)[output], call)
 
     def finish(self, forward: ForwardPass, output: Any) -> None:
         """Keep the neurons that a weighted layer reads. An activation of several ops goes by its module's name."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from effpath.capture.forward import Call, ForwardPass
 from effpath.core.structure import tensors
@@ -68,7 +69,8 @@ class GradientWatcher(SiteFinder):
         super().__init__(parameters, chosen)
         self.anchor, self._blend = torch.zeros((), requires_grad=True), blend
         self._receivers: list[Receiver] = []
-        self._rule = rule
+        self._rule, self.kind = rule, (type(self), rule, blend is None)
+        self.last_token_only = chosen is None
         self._overwritten: Overwritten | None = None
         self._uncovered: dict[Step, None] = {}
         """The steps without a backward rule that a gradient has met."""
@@ -85,8 +87,21 @@ class GradientWatcher(SiteFinder):
         made = self.own_tracer.trace.steps[call.first_step :]
         ruled = self._rule != "gradient" and forward.open_calls and made  # scores= is no part of the model
         if ruled and (rule := rule_for(call, made, self.own_tracer, self._rule)):
-            attach(rule, call, before, partial(self._uncovered.setdefault, (call.layers or made)[-1]))
+            step = (call.layers or made)[-1]
+            attach(rule, call, before, partial(self._uncovered.setdefault, step))
+            if log := self.own_tracer.log:
+                self.rules[len(log.calls) - 1] = rule, step, before is not None
         super().ran(forward, call)
+
+    def repeat(self, number: int, sites: Sequence[tuple[int, Site]], call: Call) -> None:
+        if number not in self.rules:
+            return super().repeat(number, sites, call)
+        rule, step, in_place = self.rules[number]
+        before = prepared(call, None) if in_place else None
+        call.output = output = call.function(*call.args, **call.kwargs)
+        attach(rule, call, before, partial(self._uncovered.setdefault, step))
+        for position, site in sites:
+            self._touch_output(site, tensors(output)[position], call)
 
     def warn_of_uncovered(self) -> None:
         if names := [f"{step.op} in {step.name!r}" for step in reversed(self._uncovered)]:
@@ -108,11 +123,11 @@ class GradientWatcher(SiteFinder):
 
     def with_few_rows(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         """A vocabulary's layer takes back only the rows that have a gradient."""
-        matrix = matrix_of(site.value.step)
-        if matrix is None or len(matrix) <= _WIDE * matrix.shape[1]:
+        if call.function is not F.linear or len(call.args) < 2 or matrix_of(site.value.step) is None:
             return tensor
-        source = self.weighted_input(site, call)
-        return tensor if source is None else FewRows.apply(source, tensor.detach(), matrix)
+        source, matrix = call.args[:2]
+        wide = source.requires_grad and len(matrix) > _WIDE * matrix.shape[1]
+        return FewRows.apply(source, tensor.detach(), matrix.detach()) if wide else tensor
 
     def weighted_input(self, site: Site, call: Call) -> Tensor | None:
         """The input of a call that is one weighted step and nothing else, if a gradient passes through it."""

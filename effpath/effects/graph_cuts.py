@@ -90,6 +90,7 @@ class Cutter(GradientWatcher):
         self, parameters: Mapping[int, str], chosen: Mapping[Key, str] | None, blend: Blend | None, rule: str
     ) -> None:
         super().__init__(parameters, chosen, blend, rule)
+        self.kind = None
         self.cuts: list[GraphCut] = []
         self._by_node: dict[Any, GraphCut] = {}
         self._operands: list[tuple[GraphCut, Tensor]] = []

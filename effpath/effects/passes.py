@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from effpath.capture.call_log import CallLog
 from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.hooks import observing
+from effpath.capture.inputs import parameters_of
+from effpath.capture.known_passes import KnownPass
 from effpath.capture.names import module_names
 from effpath.capture.running import ModelInputs
-from effpath.core.errors import unknown_layer
+from effpath.core.errors import UnsupportedError, unknown_layer
 from effpath.core.inputs import all_tensors
+from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.axes import NO_AXIS, Axes
+from effpath.effects.repeated_passes import SitePlaces, lasting_arguments
 from effpath.recording.layer_choice import Choice, Selectors
 from effpath.trace import Trace, Value
 from effpath.trace.indexing import strides_of
@@ -48,6 +54,12 @@ class Layout(ScoreLayout):
         self._channels = channel_coordinates(trace.steps)
         tie_repeats(trace.steps, self.placements, self._channels)
         self._axes: dict[Site, Axes] = {}
+
+    def for_other_inputs(self) -> Layout:
+        other = copy.copy(self)
+        other.forget_inputs()
+        other._axes = {}
+        return other
 
     def sample_of(self, value: Value) -> Coordinate | None:
         """The sample coordinate of a value of which all samples have equal shares."""
@@ -84,10 +96,12 @@ class Layout(ScoreLayout):
 
     def axes(self, site: Site) -> Axes:
         if site not in self._axes:
-            tokens = partial(
+            if (key := (site.value, site.kind)) not in self.remembered:
+                self.remembered[key] = site_axes(site, self.placements, self._channels)
+            self._axes[site] = axes = copy.copy(self.remembered[key])
+            vars(axes)["tokens"] = partial(
                 Layout.tokens, weakref.proxy(self), site
-            )  # a cycle would keep the sites' tensors
-            self._axes[site] = replace(site_axes(site, self.placements, self._channels), tokens=tokens)
+            )  # a cycle would keep tensors
         return self._axes[site]
 
 
@@ -133,19 +147,69 @@ class Pass:
     """A finished forward pass. Run it inside ``evaluating``."""
 
     def __init__(self, model: nn.Module, inputs: ModelInputs, finder: SiteFinder, request: Request) -> None:
-        args, kwargs = fresh = inputs.fresh_for(model)
-        self.inputs = inputs
-        self.own_inputs = inputs.own(request.shared)
-        finder.own_tracer.shared = all_tensors([fresh.named()[key] for key in request.shared or ()])
-        with observing(model, finder):
-            output = model(*args, **kwargs)
+        self.inputs, self.own_inputs = inputs, inputs.own(request.shared)
         self.finder, self.sites = finder, finder.sites
-        self.scores, self._per_token = _scores(finder, output, request.scores), request.per_token
-        if (value := finder.own_tracer.value(self.scores)) is None:
+        self._per_token, self._task = request.per_token, request.task
+        if finder.last_token_only:
+            inputs = with_last_logits_only(model, inputs, request)
+        if finder.kind is None:
+            self._trace(model, inputs, request)
+            return
+        chosen = finder.chosen and tuple(finder.chosen.items())
+        kind = (
+            finder.kind,
+            finder.finds_neurons,
+            chosen or finder.chosen is None,
+            request.task,
+            request.shared,
+        )
+        known = KnownPass[SitePlaces](model, inputs, kind)
+        if not self._repeat(known, request):
+            if known.worth_logging:
+                finder.start_over()
+            self._trace(model, inputs, request, known.worth_logging)
+            if known.worth_logging:
+                self._learn(known)
+
+    def _trace(self, model: nn.Module, inputs: ModelInputs, request: Request, logged: bool = False) -> None:
+        args, kwargs = fresh = inputs.fresh_for(model)
+        tracer = self.finder.own_tracer
+        tracer.shared = all_tensors([fresh.named()[key] for key in request.shared or ()])
+        tracer.log = CallLog(tracer.memory, tensors(fresh)) if logged else None
+        with observing(model, self.finder):
+            output = model(*args, **kwargs)
+        self.scores = _scores(self.finder, output, request.scores)
+        if (value := tracer.value(self.scores)) is None:
             raise ValueError(
                 "The score has no gradient: it does not depend on the input through torch ops in this thread."
             )
-        self._value, self._task = value, request.task
+        self._value = value
+
+    def _learn(self, known: KnownPass[SitePlaces]) -> None:
+        """The logits behind a closing softmax are found only by a trace."""
+        tracer, places = self.finder.own_tracer, None
+        with suppress(ValueError, UnsupportedError):
+            closed = before_closing(self._value, torch.zeros(1, dtype=torch.int64))[0] is not self._value
+            if tracer.log and self.layout.regular and (not closed or self._task == "regression"):
+                tracer.log.scores = tracer.log.slots.get(id(self.scores))
+                places = SitePlaces(self.finder, self.layout.for_other_inputs())
+        lasting = lasting_arguments(tracer.trace) if places and self.layout.padding else []
+        known.learn(tracer, (), places)
+        known.release()
+        tracer.log = None
+        for args, kept in lasting:
+            args.update(kept)
+
+    def _repeat(self, known: KnownPass[SitePlaces], request: Request) -> bool:
+        def pick(output: Any) -> Tensor:
+            self.scores = (request.scores or default_scores)(output)
+            return self.scores
+
+        if (places := known.repeat(pick, lambda each: each.around(self.finder))) is None:
+            return False
+        self.layout, self._value = places.layout.for_other_inputs(), places.layout.scores
+        self.layout.padding  # noqa: B018  # it reads the inputs, which the trace holds only for now
+        return known.release()
 
     @cached_property
     def layout(self) -> Layout:
@@ -175,6 +239,24 @@ class Pass:
         if start is self._value or start not in self.finder.logits:
             return self.scores.reshape(-1)[index]
         return self.finder.logits[start]().reshape(-1)[behind.view(index.shape)]
+
+
+def with_last_logits_only(model: nn.Module, inputs: ModelInputs, request: Request) -> ModelInputs:
+    """Where the token after the last position is explained, a model that can is told to score no other."""
+    tables = any(getattr(each, "ndim", 0) > 1 for each in (request.target, request.against))
+    last = request.task == "next-token" and request.positions is None and not tables and not request.to_labels
+    if (
+        not last
+        or request.scores
+        or len(inputs.args) > 1
+        or {"labels", "logits_to_keep"} & inputs.kwargs.keys()
+    ):
+        return inputs
+    masks = (each for name, each in inputs.kwargs.items() if "mask" in name and each is not None)
+    padded = not all(isinstance(each, Tensor) and each.ndim == 2 and each[:, -1].all() for each in masks)
+    if padded or "logits_to_keep" not in parameters_of(model):
+        return inputs
+    return ModelInputs(inputs.args, inputs.kwargs | {"logits_to_keep": 1})
 
 
 def _scores(finder: SiteFinder, output: Any, pick: Callable[[Any], Tensor] | None) -> Tensor:

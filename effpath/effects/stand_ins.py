@@ -33,6 +33,8 @@ _NUMBERS = re.compile(r"#?\d+")
 class Keeper(SiteFinder):
     """Keeps each site's values."""
 
+    kind = "keeping"
+
     def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         site.data = self.own_tracer.memory.hold(tensor)
         return tensor

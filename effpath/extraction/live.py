@@ -14,6 +14,7 @@ from torch import nn
 
 from effpath.capture.batches import InputBatch, shown
 from effpath.capture.inputs import ModelInputs, cut_axis
+from effpath.capture.known_passes import KnownPass
 from effpath.capture.running import traced
 from effpath.core.class_indices import IGNORED, whole_numbers
 from effpath.core.errors import EffpathError
@@ -22,7 +23,6 @@ from effpath.core.inputs import input_tensors
 from effpath.core.selection import Relevance
 from effpath.core.structure import tensors
 from effpath.effects.stand_ins import check_one_kind, reference_of
-from effpath.extraction.known_passes import KnownPass
 from effpath.paths.batch import Origin, PathBatch, checked_annotations
 from effpath.relevance.paths import RelevancePaths
 from effpath.trace import Trace, Value
@@ -33,7 +33,7 @@ from effpath.walk.plan import DataReleasedError, Plan
 from effpath.walk.request import Request
 from effpath.walk.sample_digests import input_keys
 from effpath.walk.samples import find_samples
-from effpath.walk.scores import scores_value
+from effpath.walk.scores import default_scores, scores_value
 
 DEFAULT_MEMORY = 2 << 30
 
@@ -135,19 +135,28 @@ class Extractor:
 
     def _by_walk(self, part: InputBatch, first: int, budget: float) -> list[list[PathBatch]] | None:
         """The paths, or ``None`` if the part has to be cut or traced again."""
-        known_pass = KnownPass(self.model, part.inputs, self.request, (self._window, budget))
+        request = self.request
+        kind = self._window, budget, request.select, request.start, request.per_token, request.shared
+        known_pass = KnownPass[Plan](self.model, part.inputs, kind)
         try:
-            plan = known_pass.repeat() or self._traced_plan(part.inputs, budget, known_pass)
+            if plan := known_pass.repeat(
+                None if request.start is not None else request.scores or default_scores
+            ):
+                plan.forget_inputs()
+                plan.read_data()
+            else:
+                plan = self._traced_plan(part.inputs, budget, known_pass)
         except DataReleasedError:
             self._window, plan = None, None
         if plan is None:
             return None
         rows, keys = self._about(part, first, plan.placements)
         pieces = BatchWalks(plan, rows).finish(self.model_id, keys)
-        known_pass.release(plan)
+        if not known_pass.release():
+            plan.trace.release()
         return pieces
 
-    def _traced_plan(self, inputs: ModelInputs, budget: float, known_pass: KnownPass) -> Plan | None:
+    def _traced_plan(self, inputs: ModelInputs, budget: float, known_pass: KnownPass[Plan]) -> Plan | None:
         """The plan of a traced pass, or ``None`` if the batch is to be cut into smaller parts."""
         request, logged = self.request, known_pass.worth_logging
         tracer, output = traced(self.model, inputs, self._window, budget, request.shared, logged)
@@ -157,7 +166,7 @@ class Extractor:
                 return None
             tracer, output = traced(self.model, inputs, self._window, shared=request.shared)
         plan = request.plan(tracer, output)
-        known_pass.learn(tracer, plan)
+        known_pass.learn(tracer, plan.ends, plan if plan.table.plain and plan.regular else None)
         return plan
 
     def _by_relevance(self, part: InputBatch, first: int, budget: float) -> list[list[PathBatch]] | None:

@@ -33,6 +33,13 @@ if TYPE_CHECKING:
 _NOUNS = {"regression": "output", "multi-label": "label", "next-token": "token"}
 
 
+def _alike(first: Array, second: Array) -> bool:
+    """Torch rounds differently in batches of another size, which makes no other path."""
+    if first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-5, atol=1e-6)
+
+
 class SamplePath(Combinable, Result):
     """The neurons, synapses and weights that carry one score of one sample."""
 
@@ -246,7 +253,7 @@ class SamplePath(Combinable, Result):
         if not isinstance(other, SamplePath):
             return NotImplemented
         layers = ((self.found_in(i), other.found_in(i)) for i in range(len(self.layer_table)))
-        return self._facts() == other._facts() and all(all(map(np.array_equal, *pair)) for pair in layers)
+        return self._facts() == other._facts() and all(all(map(_alike, *pair)) for pair in layers)
 
     def __hash__(self) -> int:
         return hash((self.target, self.id))

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from effpath.capture.forward import Call, ForwardPass
 from effpath.core.inputs import input_tensors
-from effpath.effects.activation_sites import Key, Site
+from effpath.effects.activation_sites import Key, Site, Touched
 from effpath.effects.gradient_hooks import Blend, GradientWatcher
 from effpath.trace.graph import MOVES
 
@@ -24,7 +24,7 @@ class NeuronWatcher(GradientWatcher):
         super().__init__(parameters, None, blend, rule)
         self.edges: dict[Key, GradientEdge] = {}
         """Where a gradient starts that goes back from a layer's neurons alone."""
-        self.cost, self._budget = 0, budget
+        self.cost, self._budget, self.kind = 0, budget, (self.kind, budget)
         """About how many bytes autograd holds. Past the ``budget``, the pass goes on without it, only counting."""
 
     def ran(self, forward: ForwardPass, call: Call) -> None:
@@ -32,6 +32,7 @@ class NeuronWatcher(GradientWatcher):
         self.cost += sum(s.output.size * s.output.dtype.itemsize for s in made if s.kind not in _NOT_SAVED)
         if self.cost > self._budget:
             torch.set_grad_enabled(False)
+            self.own_tracer.log = None
         super().ran(forward, call)
 
     def wants(self, call: Call) -> bool:
@@ -48,14 +49,18 @@ class NeuronWatcher(GradientWatcher):
                 and id(tensor) not in masks
                 and (value := self.own_tracer.value(tensor))
             ):
-                super().watch(Site(("", numbers[value]), "input", value, value.step), tensor, call)
+                self.touch(site := Site(("", numbers[value]), "input", value, value.step), tensor, call)
+                if log := self.own_tracer.log:
+                    self.touched[site] = Touched(*log.slots[id(tensor)], tensor.data_ptr())
 
     def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         if self.cost > self._budget:
             return tensor
+        if site.kind == "input":
+            return self.watch(site, tensor, call)
         if site.kind == "embedding":
             return super().touch(site, tensor, call)
-        if site not in self.neurons[-1:]:
+        if site not in self.neurons:
             return self.with_few_rows(site, tensor, call)
         if tensor.requires_grad:
             self.edges[site.key] = get_gradient_edge(tensor)

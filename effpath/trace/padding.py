@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import warnings
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,7 +58,8 @@ class _Sequence(NamedTuple):
 class Padding:
     """The padding of one batch. It reads the inputs at once, and follows their tokens only when asked."""
 
-    def __init__(self, trace: Trace, samples: SampleLayout) -> None:
+    def __init__(self, trace: Trace, samples: SampleLayout, remembered: dict[Any, Any] | None = None) -> None:
+        self._remembered = {} if remembered is None else remembered
         self._steps, self._samples, self._warned = trace.steps, samples, False
         self._sequences: list[_Sequence] = []
         self._inputs: dict[Value, TokenAxis] = {}
@@ -131,7 +132,10 @@ class Padding:
 
     @cached_property
     def _axes(self) -> dict[Value, TokenAxis]:
-        return token_axes(self._steps, self._inputs, self._samples) if self._inputs else {}
+        key = tuple((value, axis.stride, axis.tokens.tobytes()) for value, axis in self._inputs.items())
+        if key not in self._remembered:
+            self._remembered[key] = token_axes(self._steps, self._inputs, self._samples) if key else {}
+        return self._remembered[key]
 
     @cached_property
     def _table(self) -> Tokens:

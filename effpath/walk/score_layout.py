@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +23,17 @@ class ScoreLayout:
         self.outputs = scores.shape[-1] if per_token else scores.size // self.samples
         self.positions = scores.size // self.samples // self.outputs
         self._per_token = per_token
+        self.remembered: dict[Hashable, Any] = {}
+        """What follows from the trace's steps alone, and so serves every pass that repeats it."""
 
     @cached_property
     def padding(self) -> Padding:
-        return Padding(self.trace, self.placements)
+        return Padding(self.trace, self.placements, self.remembered)
+
+    @property
+    def regular(self) -> bool:
+        """Whether the shapes alone say where the samples lie, so that it holds for other inputs too."""
+        return not self.placements.listed and not self.placements.indexed
 
     def forget_inputs(self) -> None:
         """Drop what depends on the inputs' content, for a trace that now holds other tensors."""
