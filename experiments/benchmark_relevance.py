@@ -49,6 +49,8 @@ def first_call(job: Callable[[], Any], model: Any) -> None:
 
 def ratios(model: Any, x: torch.Tensor, jobs: dict[str, Callable[..., Any]], rounds: int) -> dict:
     timed = {name: partial(job, model, x) for name, job in jobs.items()}
+    for job in timed.values():  # the second call makes the tape
+        job()
     firsts = {f"first {name}": partial(first_call, job, model) for name, job in timed.items()}
     times = measuring.interleaved({"plain": partial(plain_pass, model, x)} | timed | firsts, rounds)
     return {

@@ -189,8 +189,6 @@ def for_any_task(work: Callable[[Request], T], request: Request) -> T:
 class EditingFinder(SiteFinder):
     """Passes the output of each call that ``edits`` names through its edit."""
 
-    kind = "editing"
-
     def __init__(self, edits: Mapping[Key, Edit]) -> None:
         super().__init__({}, dict.fromkeys(edits, ""))
         self._edits = edits

@@ -13,7 +13,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from effpath.capture.batches import InputBatch
+from effpath.capture.inputs import ModelInputs
 from effpath.core.errors import UnsupportedError
+from effpath.core.inputs import input_tensors
 from effpath.core.selection import Relevance
 from effpath.effects.gradient_passes import NO_GRADIENT, GradientPasses
 from effpath.effects.passes import parameter_names
@@ -34,21 +36,29 @@ def writes_text(model: nn.Module, request: Request) -> bool:
     return request.task == "next-token" or callable(getattr(model, "generate", None))
 
 
+def default_rule(model: nn.Module, inputs: ModelInputs, request: Request) -> str:
+    """What measured best. On pictures, the other rules' maps are no better, and their neurons matter far less."""
+    if writes_text(model, request):
+        return "relp"
+    first = input_tensors(inputs.own(request.shared))[0]
+    return "gradient" if first.is_floating_point() and first.ndim >= 4 else "attnlrp"
+
+
 class RelevancePaths:
     """Makes the forward pass. If that needs more than ``budget`` bytes, it only measures how many: see ``cost``."""
 
     def __init__(self, model: nn.Module, part: InputBatch, request: Request, budget: float) -> None:
         assert isinstance(request.select, Relevance)
         self._model, self._part, self._select = model, part, request.select
-        rule = self._select.rule or ("relp" if writes_text(model, request) else "attnlrp")
+        rule = self._select.rule or default_rule(model, part.inputs, request)
         watcher = partial(NeuronWatcher, parameter_names(model), rule=rule, budget=budget)
         self._passes = GradientPasses(model, part.inputs, request, StandIns(), watcher)
         self.first, self.layout = self._passes.first, self._passes.layout
         assert isinstance(self.first.finder, NeuronWatcher)
         self.cost = self.first.finder.cost
-        if self._select.rule is None:  # without attention, the two rules are one
-            attends = any(site.kind == "head" for site in self.first.sites)
-            self._select = replace(self._select, rule=rule if attends else "relp")
+        if self._select.rule is None:  # without attention, AttnLRP is RelP
+            same = rule == "attnlrp" and not any(site.kind == "head" for site in self.first.sites)
+            self._select = replace(self._select, rule="relp" if same else rule)
 
     def find(
         self, request: Request, reference: Reference | None, origin: Origin, keys: np.ndarray, memory: float

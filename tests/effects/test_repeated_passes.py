@@ -8,11 +8,17 @@ import torch
 from torch import nn
 
 import effpath
+from effpath.capture import known_passes
 from effpath.effects.passes import Pass
 from tests.helpers import Lambda, golden, has_hooks
 from tests.relevance.families import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*attention sink")
+
+
+@pytest.fixture(autouse=True)
+def taped_at_once(monkeypatch):
+    monkeypatch.setattr(known_passes, "_UNLOGGED", 0)
 
 
 @pytest.fixture

@@ -196,9 +196,17 @@ def test_each_task_gets_its_paths():
     assert second.targets.tolist() == model(x).argsort(1)[:, 1].tolist() and first[0].direction == 1
     assert len(effpath.extract(model, x, select=select, task="regression")) == 15
     assert len(effpath.extract(model, x, select=select, task="multi-label")) == (model(x) > 0).sum()
-    assert (
-        effpath.extract(vit(), torch.randn(1, 3, 12, 12).double(), select=select)[0].select.rule == "attnlrp"
-    )
+
+
+def test_the_default_rule_goes_by_the_kind_of_model():
+    kinds = {
+        "gradient": (vit(), torch.randn(1, 3, 12, 12).double()),
+        "attnlrp": (Block(fused=False), torch.randint(9, (1, 4))),
+        "relp": (mlp(), torch.randn(1, 4).double()),
+    }
+    for rule, (model, x) in kinds.items():
+        (path,) = effpath.extract(model, x, select=effpath.Relevance(9), target=1, against=2)
+        assert path.select.rule == rule and path == relevance(model, x, rule, neurons=9)[0]
 
 
 def test_class_paths_count_the_channels_that_raise_the_score_in_texts_of_any_length():
