@@ -13,8 +13,9 @@ import transformers
 from torch import nn
 
 import effpath
+from effpath.capture import known_passes
 from effpath.core.errors import NonFiniteError
-from effpath.extraction import known_passes, live
+from effpath.extraction import live
 from tests.helpers import Lambda, has_hooks, lively
 
 UNLOGGED = known_passes._UNLOGGED
