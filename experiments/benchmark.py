@@ -21,9 +21,10 @@ from torch import Tensor, nn
 
 import effpath
 from effpath import kernels
+from effpath.capture import known_passes
 from effpath.capture.tape import Tape
 from effpath.core import fingerprints
-from effpath.extraction import known_passes, live
+from effpath.extraction import live
 from effpath.walk import collect, rules
 from effpath.walk.plan import Plan
 from experiments import fashion, measuring, photos
