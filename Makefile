@@ -25,6 +25,7 @@ gpu: .venv/has-dev
 	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
 	$(BIN)/pytest -q -k cuda
 	$(BIN)/python -m experiments.benchmark --device cuda --photos "$(PHOTOS)" --batch 64 --no-baseline
+	$(BIN)/python -m experiments.benchmark_relevance --device cuda --tokens 0
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -123,6 +123,7 @@ def attach(rule: Rule, call: Call, before: Overwritten | None, uncovered: Callab
         partly = rule.shares and _whole(output).numel() > output.numel()
         rule, output, (edges[0], source) = Rule() if partly else rule, _whole(output), before
     node, slot = _edge(output)
+    changes: dict[Edge, Change]
     if rule.shares:
         changes = {edges[n]: partial(_share, share) for n, share in rule.shares if share != 1}
     elif rule.linearised:

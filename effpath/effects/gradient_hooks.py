@@ -69,7 +69,8 @@ class GradientWatcher(SiteFinder):
         super().__init__(parameters, chosen)
         self.anchor, self._blend = torch.zeros((), requires_grad=True), blend
         self._receivers: list[Receiver] = []
-        self._rule, self.kind = rule, (type(self), rule, blend is None)
+        self._rule = rule
+        self.kind: Any = type(self), rule, blend is None
         self.last_token_only = chosen is None
         self._overwritten: Overwritten | None = None
         self._uncovered: dict[Step, None] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +36,7 @@ class Assembly:
         self, inputs: Sequence[Tensor], critical: Sequence[Critical], score: Tensor, synapses: Synapses | None
     ) -> None:
         self._inputs, self._score = [_array(each) for each in inputs], _array(score)
-        self._critical = [Critical(*map(_array, each)) for each in critical]
+        self._critical: list[Any] = [Critical._make(map(_array, each)) for each in critical]
         self._blocks = {ends: _array(each) for ends, each in synapses.blocks.items()} if synapses else {}
         self._turns = {number: _array(each) for number, each in synapses.turns.items()} if synapses else {}
 
@@ -48,7 +49,9 @@ class Assembly:
             found.append(_neurons(index, nothing, effects[sample, index], nothing))
         spans = [slice(*each.sample.searchsorted([sample, sample + 1])) for each in self._critical]
         for each, span in zip(self._critical, spans):
-            found.append(_neurons(each.index[span], each.value[span], each.effect[span], each.stand_in[span]))
+            found.append(
+                _neurons(each.neuron[span], each.value[span], each.effect[span], each.stand_in[span])
+            )
         score = self._score[sample : sample + 1]
         found.append(_neurons(np.zeros(1), score, score, np.zeros_like(score)))
         starts = np.cumsum([0, *(layer.output.size for layer in layers)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class Critical(NamedTuple):
     """One layer's critical neurons, ordered by sample and index."""
 
     sample: Tensor
-    index: Tensor
+    neuron: Tensor
     effect: Tensor
     rank: Tensor
     """Each one's place among all critical neurons of its sample, the strongest first."""
@@ -64,7 +64,7 @@ class Effects:
         if not self._strongest:
             return None
         layers = list(self._neurons.values())
-        reached = [
+        reached: list[Any] = [
             (n, *self._strongest[key]) for n, key in enumerate(self._neurons) if key in self._strongest
         ]
         device = reached[0][1].device

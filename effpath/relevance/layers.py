@@ -170,7 +170,8 @@ class InputLayer(NamedTuple):
 
 def input_layers(sites: Sequence[Site], layout: Layout, stand_ins: StandIns) -> list[InputLayer]:
     """In forward order. A token's word, position and type embeddings are one layer."""
-    steps, found = layout.trace.steps, []
+    steps = layout.trace.steps
+    found: list[InputLayer] = []
     for site in sites:
         part, made = Watched(site, layout, stand_ins), site.value.step.index
         if found and site.kind == found[-1].kind == "embedding":

@@ -55,7 +55,7 @@ class RelevancePaths:
         self._passes = GradientPasses(model, part.inputs, request, StandIns(), watcher)
         self.first, self.layout = self._passes.first, self._passes.layout
         assert isinstance(self.first.finder, NeuronWatcher)
-        self.cost = self.first.finder.cost
+        self._watcher, self.cost = self.first.finder, self.first.finder.cost
         if self._select.rule is None:  # without attention, AttnLRP is RelP
             same = rule == "attnlrp" and not any(site.kind == "head" for site in self.first.sites)
             self._select = replace(self._select, rule="relp" if same else rule)
@@ -77,7 +77,7 @@ class RelevancePaths:
             stand_in=self._passes.stand_ins.kind,
         )
         answers = [[self._answer(each, keys, memory) for each in some] for some in asked]
-        self.first.finder.warn_of_uncovered()
+        self._watcher.warn_of_uncovered()
         if origin.stand_in == "zero" and writes_text(self._model, request):
             warnings.warn(
                 "Against stand-ins of zero, a language model's strongest neurons are often those of its attention "
@@ -134,10 +134,11 @@ class RelevancePaths:
             run.finder.backward(start, seeds, effects.receive, again=self._again)
         if (critical := effects.critical()) is None:
             raise ValueError(NO_GRADIENT)
-        synapses = Synapses(self._inputs, self._neurons, critical) if select.synapses else None
-        for run, start, seeds in points() if synapses else ():
-            most = select.neurons if select.synapses is True else select.synapses
-            synapses.add(run.finder, start, seeds, most, memory)
+        synapses = None
+        if most := select.neurons if select.synapses is True else select.synapses:
+            synapses = Synapses(self._inputs, self._neurons, critical)
+            for run, start, seeds in points():
+                synapses.add(run.finder, start, seeds, most, memory)
         of_inputs = effects.of_inputs()
         if (scale := passes.scale) != 1:
             of_inputs = [each / scale for each in of_inputs]

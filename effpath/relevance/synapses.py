@@ -62,7 +62,7 @@ class Synapses:
         sample, element = critical.sample[targets], critical.element[targets]
         turn = torch.arange(len(sample), device=sample.device) - torch.searchsorted(sample, sample)
         turns = self.turns[self._first + number] = turn.new_full((int(turn.max()) + 1, layer.samples), -1)
-        turns[turn, sample] = critical.index[targets]
+        turns[turn, sample] = critical.neuron[targets]
         edge, found = watcher.edges[layer.site.key], []
         for low in range(0, len(turns), at_once):
             seeds = gradient.new_zeros(min(at_once, len(turns) - low), layer.values.numel())
@@ -82,7 +82,7 @@ class Synapses:
             if site.key in self._inputs:
                 number, layer, part = self._inputs[site.key]
                 found[number] = found.get(number, 0) + layer.effects(part, gradient)
-            elif site.key in self._numbers and len((mine := self._critical[self._numbers[site.key]]).index):
+            elif site.key in self._numbers and len((mine := self._critical[self._numbers[site.key]]).neuron):
                 change = mine.value - mine.stand_in
                 found[self._first + self._numbers[site.key]] = gradient.reshape(-1)[mine.element] * change
             return site.key in self._numbers

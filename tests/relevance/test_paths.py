@@ -91,6 +91,17 @@ def test_the_graph_says_what_goes_to_neurons_that_are_left_out(synapses):
         list(nx.generate_graphml(coarse))
 
 
+@pytest.mark.parametrize("name", ["vit", "llama"])
+def test_a_path_is_found_on_the_model_s_device(name, device):
+    model, x, options = case(name)
+    options |= {"neurons": 20, "synapses": True, "reference": x}
+    expected, found = (relevance(model.to(each), x, **options)[0] for each in ("cpu", device))
+    np.testing.assert_allclose(found.table().effect, expected.table().effect, rtol=1e-3)
+    np.testing.assert_allclose(
+        found.synapses("score").contribution, expected.synapses("score").contribution, atol=1e-5
+    )
+
+
 def test_without_synapses_the_graph_has_the_neurons_and_says_so():
     (path,) = relevance(mlp(), torch.randn(1, 4).double(), neurons=5)
     with pytest.warns(UserWarning, match="synapses=True"):
