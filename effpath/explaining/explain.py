@@ -15,7 +15,7 @@ from effpath.effects.reference import Reference
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.explanation import Explanation
 from effpath.explaining.language.prompts import Prompts, one_by_one
-from effpath.explaining.language.questions import Asked
+from effpath.explaining.language.questions import Asked, paired
 from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels
 from effpath.explaining.stages import Plan, Side, explained
 from effpath.paths.classes import ClassPaths
@@ -144,7 +144,7 @@ def explain(
             select=select,
             task=task,
             positions=positions,
-            baseline=pairs,
+            baseline=paired(loaded, first, pairs),
             reference=means,
             progress=progress,
         )

@@ -138,6 +138,15 @@ def test_a_baseline_of_another_length_is_aligned_or_refused():
         brief(model, "a b c", baseline="x b yz")
 
 
+@pytest.mark.filterwarnings("ignore:At the prompt's length", "ignore:.*correct")
+def test_a_report_on_many_prompts_aligns_their_baselines():
+    model = llama()
+    prompts, others = ["a bc d", "e f g"] * 5, ["a x d", "e yz g"] * 5
+    many, few = (brief(model, prompts[:n], baseline=others[:n], target="q").paths for n in (10, 2))
+    for one, other in zip(many, few):
+        np.testing.assert_allclose(one.input_effects()[:5], other.input_effects()[:5], atol=1e-4)
+
+
 def test_the_page_describes_steers_and_tests():
     model = llama()
     why = effpath.explain(model, ["ab <i>", "é 北"], progress=False)

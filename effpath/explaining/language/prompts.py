@@ -104,6 +104,8 @@ class Prompts:
         def bar(items: Iterable[Any], title: str) -> Iterable[Any]:
             return tqdm(items, title, delay=_SECONDS_UNTIL_A_BAR, disable=not progress, leave=False)
 
+        if progress and (tokens := sum(len(each.answer) for each in self._questions)) > FEW_PROMPTS:
+            note(f"Finding a path for each of {tokens:,} tokens.")
         found: list[Explained] = []
         paths = SamplePaths()
         for question in bar(self._questions, "prompts"):

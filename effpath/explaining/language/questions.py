@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from effpath.core.messages import InputError, warn
@@ -115,11 +116,25 @@ def questions(model: LoadedModel, data: Data, asked: Asked, most: int) -> list[Q
 
 def is_prompts(data: Any) -> bool:
     """Whether it is a language model's data, and still text."""
-    if (
-        not isinstance(data, Data)
-        or data.task != "next-token"
-        or data.samples.preprocessing.tokenizer is None
-    ):
+    return _is_text(data) and data.task == "next-token"
+
+
+def paired(model: LoadedModel | None, data: Any, baseline: Any) -> Any:
+    """For a report on texts, each baseline at its own text's length. Padding alone would pair unlike tokens."""
+    if model is None or model.tokenizer is None or not (_is_text(data) and _is_text(baseline)):
+        return baseline
+    tokenizer, pairs = model.tokenizer, list(zip(data.prompts, baseline.prompts))
+    alike = all(len(tokenizer.encode(one)) == len(tokenizer.encode(other)) for one, other in pairs)
+    if alike or len(data.samples) != len(baseline.samples):
+        return baseline
+    rows = [tokenizer(one) | {"input_ids": torch.tensor(model.aligned(one, other))} for one, other in pairs]
+    samples = baseline.samples
+    source = replace(samples.source, read=dict(zip(samples.rows, rows)).__getitem__)
+    return replace(baseline, samples=replace(samples, source=source))
+
+
+def _is_text(data: Any) -> bool:
+    if not isinstance(data, Data) or data.samples.preprocessing.tokenizer is None:
         return False
     first = data.samples.source.read(data.samples.rows[0])
     return data.samples.preprocessing.function is None and (isinstance(first, str | tuple) or is_chat(first))

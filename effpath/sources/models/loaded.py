@@ -87,7 +87,7 @@ class LoadedModel(Loaded):
         """A language model's likeliest continuation of a text, or its answer to messages, up to so many tokens."""
         if self.task != "next-token" or (tokenizer := self.tokenizer) is None:
             raise InputError(f"{self.name} is no language model with a tokenizer, so it writes no text.")
-        x = tokenizer.stack([tokenizer(prompt)])
+        x = tokenizer.stack([tokenizer(tokenizer.encode(prompt))])
         return tokenizer.text(likeliest(self, x, tokens)[0])
 
     def scores(self, x: Preprocessed) -> torch.Tensor:
