@@ -1,6 +1,7 @@
 """Facts that a small language model may know: a prompt with its subject in brackets, and the answer."""
 
 import re
+from itertools import groupby
 from typing import NamedTuple
 
 
@@ -9,6 +10,8 @@ class Fact(NamedTuple):
     subject: range
     """The subject's characters."""
     answer: str
+    rival: str | None = None
+    """Another answer of the same kind, where the question is a contrast."""
 
 
 def _facts(*templates: tuple[str, str]) -> list[Fact]:
@@ -19,6 +22,17 @@ def _facts(*templates: tuple[str, str]) -> list[Fact]:
         for start in [template.index("{}")]
         for subject, answer in (pair.split(":") for pair in re.split(r",\s+", pairs))
     ]
+
+
+def with_rivals(facts: list[Fact]) -> list[Fact]:
+    """Each against the answer that follows it in its template. A template of one fact has none."""
+
+    def template(fact: Fact) -> tuple[str, str]:
+        return fact.prompt[: fact.subject.start], fact.prompt[fact.subject.stop :]
+
+    groups = [list(group) for _, group in groupby(facts, template)]
+    pairs = (pair for group in groups if len(group) > 1 for pair in zip(group, group[1:] + group[:1]))
+    return [fact._replace(rival=other.answer) for fact, other in pairs]
 
 
 #: The stand-ins were chosen on these.

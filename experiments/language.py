@@ -1,6 +1,6 @@
 """Whether the map of a fact leads to its subject, for each kind of stand-in, and whether steering changes a capital.
 
-python -m experiments.language MODEL [chosen | reported | first | steering]
+python -m experiments.language MODEL [chosen | rival | rest | first | steering]
 """
 
 import sys
@@ -14,7 +14,7 @@ import torch
 import effpath
 from effpath.explaining.language.own_texts import OwnTexts
 from effpath.sources.models import LoadedModel
-from experiments.facts import CHOSEN_ON, REPORTED_ON, SUBJECT_FIRST, Fact
+from experiments.facts import CHOSEN_ON, REPORTED_ON, SUBJECT_FIRST, Fact, with_rivals
 from experiments.tables import Results
 
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo"}
@@ -23,6 +23,15 @@ KNOWN_AMONG = 5
 
 def first_token(model: LoadedModel, fact: Fact) -> int:
     return model.tokenizer.continuation(fact.prompt, fact.answer)[0]
+
+
+def rival_token(model: LoadedModel, fact: Fact) -> int:
+    return model.tokenizer.continuation(fact.prompt, fact.rival)[0]
+
+
+def asked(model: LoadedModel, facts: Sequence[Fact]) -> dict[str, object]:
+    against = [rival_token(model, fact) for fact in facts] if facts[0].rival else "rest"
+    return {"target": [first_token(model, fact) for fact in facts], "against": against}
 
 
 def batch(model: LoadedModel, *prompts: str | list[int]) -> dict[str, torch.Tensor]:
@@ -35,14 +44,28 @@ def at_the_end(model: LoadedModel, x: dict[str, torch.Tensor]) -> torch.Tensor:
     return model.scores(x)[range(len(lengths)), lengths - 1]
 
 
-def log_odds(logits: torch.Tensor, token: int) -> torch.Tensor:
-    return logits[:, token] - logits.index_fill(1, torch.tensor(token), -torch.inf).logsumexp(1)
+def score(model: LoadedModel, fact: Fact, logits: torch.Tensor) -> torch.Tensor:
+    token = first_token(model, fact)
+    others = (
+        logits[..., [rival_token(model, fact)]]
+        if fact.rival
+        else logits.index_fill(-1, torch.tensor(token), -torch.inf)
+    )
+    return logits[..., token] - others.logsumexp(-1)
 
 
 def known(model: LoadedModel, facts: Sequence[Fact]) -> list[Fact]:
-    x = batch(model, *(fact.prompt for fact in facts))
-    likeliest = at_the_end(model, x).topk(KNOWN_AMONG).indices
-    return [fact for fact, tokens in zip(facts, likeliest) if first_token(model, fact) in tokens]
+    """Those whose answer beats its rival or, without one, is among the likeliest."""
+    rows = at_the_end(model, batch(model, *(fact.prompt for fact in facts)))
+    return [
+        fact
+        for fact, logits in zip(facts, rows)
+        if (
+            score(model, fact, logits) > 0
+            if fact.rival
+            else first_token(model, fact) in logits.topk(KNOWN_AMONG).indices
+        )
+    ]
 
 
 def on_subject(model: LoadedModel, fact: Fact, effects: np.ndarray) -> bool:
@@ -54,25 +77,24 @@ def on_subject(model: LoadedModel, fact: Fact, effects: np.ndarray) -> bool:
 
 def left_out(model: LoadedModel, fact: Fact) -> np.ndarray:
     """What the score loses without each token."""
-    ids, token = model.tokenizer.encode(fact.prompt), first_token(model, fact)
+    ids = model.tokenizer.encode(fact.prompt)
     x = batch(model, ids, *(ids[:place] + ids[place + 1 :] for place in range(len(ids))))
-    scores = log_odds(at_the_end(model, x), token)
+    scores = score(model, fact, at_the_end(model, x))
     return (scores[0] - scores[1:]).numpy()
 
 
 def explained(model: LoadedModel, facts: Sequence[Fact], **options: object) -> Iterator[effpath.SamplePath]:
     for low in range(0, len(facts), 8):
         some = facts[low : low + 8]
-        targets = [[first_token(model, fact)] for fact in some]
         prompts = [fact.prompt for fact in some]
         yield from effpath.explain(
-            model, prompts, target=targets, brief=True, progress=False, **options
+            model, prompts, **asked(model, some), brief=True, progress=False, **options
         ).paths
 
 
 def extracted(model: LoadedModel, facts: Sequence[Fact], **options: object) -> Iterator[effpath.SamplePath]:
-    x, targets = batch(model, *(fact.prompt for fact in facts)), [first_token(model, fact) for fact in facts]
-    return iter(effpath.extract(model, x, target=targets, against="rest", **options))
+    x = batch(model, *(fact.prompt for fact in facts))
+    return iter(effpath.extract(model, x, **asked(model, facts), **options))
 
 
 def figures(model: LoadedModel, facts: Sequence[Fact], paths: Sequence[effpath.SamplePath]) -> dict[str, str]:
@@ -142,7 +164,12 @@ def steering(model: LoadedModel) -> dict[str, dict[str, str]]:
 def main(name: str, *parts: str) -> None:
     model = effpath.load_model(f"hf:{name}")
     results = Results(Path("experiments/out"), f"language-{Path(name).name}")
-    sets = {"chosen": CHOSEN_ON, "reported": REPORTED_ON, "first": SUBJECT_FIRST}
+    sets = {
+        "chosen": CHOSEN_ON,
+        "rival": with_rivals(REPORTED_ON),
+        "rest": REPORTED_ON,
+        "first": SUBJECT_FIRST,
+    }
     for part in parts or (*sets, "steering"):
         rows = steering(model) if part == "steering" else maps(model, sets[part], choosing=part == "chosen")
         results.table(f"{name}: {part}", rows)

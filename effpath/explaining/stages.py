@@ -69,6 +69,8 @@ def explained(content: Content, sides: list[Side], plan: Plan) -> Explanation:
         if classes is None and (counted.samples > 1 or plan.classes_out is not None):
             classes = class_paths_of(explainer, counted, plan.classes_out, examples=not plan.brief)
     own_classes = content.classes is None and found.samples > 1
+    if own_classes and asked.task == "next-token" and classes is not None and plan.classes_out is None:
+        own_classes = bool(classes.samples.any())  # short prompts may have no token that the model foresaw
     content = replace(
         content,
         classes=classes if own_classes else content.classes,
