@@ -1,10 +1,10 @@
 """Whether the map of a fact leads to its subject, for each kind of stand-in, and whether steering changes a capital.
 
-python -m experiments.language MODEL [chosen | rival | rest | first | steering]
+python -m experiments.language MODEL [rival | rest | first | alternatives | steering]
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -83,13 +83,11 @@ def left_out(model: LoadedModel, fact: Fact) -> np.ndarray:
     return (scores[0] - scores[1:]).numpy()
 
 
-def explained(model: LoadedModel, facts: Sequence[Fact], **options: object) -> Iterator[effpath.SamplePath]:
+def explained(model: LoadedModel, facts: Sequence[Fact]) -> Iterator[effpath.SamplePath]:
     for low in range(0, len(facts), 8):
         some = facts[low : low + 8]
         prompts = [fact.prompt for fact in some]
-        yield from effpath.explain(
-            model, prompts, **asked(model, some), brief=True, progress=False, **options
-        ).paths
+        yield from effpath.explain(model, prompts, **asked(model, some), brief=True, progress=False).paths
 
 
 def extracted(model: LoadedModel, facts: Sequence[Fact], **options: object) -> Iterator[effpath.SamplePath]:
@@ -109,28 +107,28 @@ def figures(model: LoadedModel, facts: Sequence[Fact], paths: Sequence[effpath.S
     }
 
 
-def maps(model: LoadedModel, facts: Sequence[Fact], choosing: bool) -> dict[str, dict[str, str]]:
+def maps(model: LoadedModel, facts: Sequence[Fact]) -> dict[str, dict[str, str]]:
     facts = known(model, facts)
-    methods: dict[str, Callable[..., Iterator[effpath.SamplePath]]] = {
-        "`explain`": explained,
-        "Gradient × input": partial(extracted, select=effpath.Relevance(rule="gradient")),
+    plain = extracted(model, facts, select=effpath.Relevance(rule="gradient"))
+    rows = {
+        "`explain`": figures(model, facts, list(explained(model, facts))),
+        "Gradient × input": figures(model, facts, list(plain)),
     }
-    if choosing:
-        means = effpath.means(model, OwnTexts(model).batch())
-        methods |= {
-            "attnlrp, with plain means of the same texts": partial(
-                extracted, select=effpath.Relevance(rule="attnlrp"), reference=means
-            ),
-            "relp, with plain means of the same texts": partial(
-                extracted, select=effpath.Relevance(), reference=means
-            ),
-            "relp, with zero": partial(extracted, select=effpath.Relevance()),
-        }
-    rows = {name: figures(model, facts, list(find(model, facts))) for name, find in methods.items()}
     hits = sum(on_subject(model, fact, left_out(model, fact)) for fact in facts)
-    columns = list(rows["`explain`"])
-    return rows | {
-        "Leaving one token out": dict.fromkeys(columns, "") | {columns[0]: f"{hits} of {len(facts)}"}
+    rows["Leaving one token out"] = dict(zip(rows["`explain`"], (f"{hits} of {len(facts)}", "")))
+    return rows
+
+
+def alternatives(model: LoadedModel) -> dict[str, dict[str, str]]:
+    facts = known(model, CHOSEN_ON + REPORTED_ON + SUBJECT_FIRST)
+    means = effpath.means(model, OwnTexts(model).batch())
+    options = {
+        "relp, means": {"select": effpath.Relevance(rule="relp"), "reference": means},
+        "attnlrp, means": {"select": effpath.Relevance(rule="attnlrp"), "reference": means},
+        "relp, zero": {"select": effpath.Relevance(rule="relp")},
+    }
+    return {
+        name: figures(model, facts, list(extracted(model, facts, **each))) for name, each in options.items()
     }
 
 
@@ -164,15 +162,15 @@ def steering(model: LoadedModel) -> dict[str, dict[str, str]]:
 def main(name: str, *parts: str) -> None:
     model = effpath.load_model(f"hf:{name}")
     results = Results(Path("experiments/out"), f"language-{Path(name).name}")
-    sets = {
-        "chosen": CHOSEN_ON,
-        "rival": with_rivals(REPORTED_ON),
-        "rest": REPORTED_ON,
-        "first": SUBJECT_FIRST,
+    tables = {
+        "rival": partial(maps, facts=with_rivals(REPORTED_ON)),
+        "rest": partial(maps, facts=REPORTED_ON),
+        "first": partial(maps, facts=SUBJECT_FIRST),
+        "alternatives": alternatives,
+        "steering": steering,
     }
-    for part in parts or (*sets, "steering"):
-        rows = steering(model) if part == "steering" else maps(model, sets[part], choosing=part == "chosen")
-        results.table(f"{name}: {part}", rows)
+    for part in parts or tables:
+        results.table(f"{name}: {part}", tables[part](model))
 
 
 if __name__ == "__main__":
