@@ -117,7 +117,7 @@ class Features:
             rows = {group: found for group, found in rows_by_group(groups).items() if group in samples}
             member = members(counts, paths[0], rows)
             others = np.array([samples.get(group, 0) for group in groups]) - member
-            comparisons[rank] = _Comparison({**rows}, member, others)
+            comparisons[rank] = _Comparison(dict(rows.items()), member, others)
         member = np.sum([each.member for each in comparisons.values()], 0)
         everyone = _Comparison({None: np.arange(len(member))}, member, sum(samples.values()) - member)
         return comparisons | {ALL_CLASSES: everyone}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.neurons import NeuronRankings
@@ -19,6 +19,7 @@ from effpath.analysis.faithfulness.trials import Choices, ScoredBatch, TrialPlan
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError
 from effpath.core.fingerprints import ModelId
+from effpath.core.models import Model
 from effpath.effects.attribution import matching
 from effpath.effects.circuit import Circuit
 from effpath.effects.passes import Pass
@@ -33,7 +34,7 @@ SHARES_OF_A_PATH = (0.05, 0.15, 0.5, 1)
 
 
 def faithfulness(
-    model: nn.Module,
+    model: Model,
     x: Any,
     found: Any,
     *,
