@@ -62,24 +62,24 @@ def forms(outputs: Sequence[Tensor], number: int, slots: Slots) -> list[Any]:
     return found
 
 
-class Side(IntEnum):
+class TensorRole(IntEnum):
     ARGUMENT = 0
     OUTPUT = 1
     INNER = 2
     """An output of one of the ATen ops inside the call, such as the indices of a max pool."""
 
 
-class Sighting(NamedTuple):
+class TensorAtCall(NamedTuple):
     """A tensor at a call."""
 
     call: int
-    side: Side
+    side: TensorRole
     position: int
     place: Place
 
 
 @dataclass
-class Held:
+class HeldStorage:
     """The storage that a held tensor shares, and the call before which it had to be copied, if any."""
 
     block: Block
@@ -116,9 +116,9 @@ class CallLog:
         """Where each module call began and ended among the calls, and what it returned."""
         self.slots: Slots = {}
         self.outside: list[weakref.ref[Tensor]] = []
-        self.sightings: dict[Block, list[Sighting]] = defaultdict(list)
+        self.sightings: dict[Block, list[TensorAtCall]] = defaultdict(list)
         self.origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        """For a tensor that the trace may keep: a ``Held``, a ``Recipe``, or ``None`` if it never changes."""
+        """For a tensor that the trace may keep: a ``HeldStorage``, a ``Recipe``, or ``None`` if it never changes."""
         self.read: list[tuple[Tensor, Tensor]] = []
         """Tensors whose content shaped the trace, each with a copy."""
         self.scores: tuple[int, int] | None = None
@@ -146,7 +146,7 @@ class CallLog:
                 self._outside_blocks.add(self._memory.block(tensor))
             parts = signature(arguments, self.slots, [])
         self.calls.append(LoggedCall(function, parts))
-        self._see(given, Side.ARGUMENT)
+        self._see(given, TensorRole.ARGUMENT)
         # A tensor of one element may serve as an index or a factor, which a step keeps as a plain number.
         scalars_only = not any(each.ndim for each in given)
         self._numbers = [
@@ -160,12 +160,12 @@ class CallLog:
         """An ATen op has run. Outside a call, it comes from code that only the op trace can see."""
         self.repeatable &= self._open
         self.calls[-1].ops.append(function)
-        self._see(outputs := tensors(result), Side.INNER, self._inner)
+        self._see(outputs := tensors(result), TensorRole.INNER, self._inner)
         self._inner += len(outputs)
 
     def end(self, result: Any) -> None:
         self._open = False
-        self._see(outputs := tensors(result), Side.OUTPUT)
+        self._see(outputs := tensors(result), TensorRole.OUTPUT)
         if not self.repeatable:
             return
         self.calls[-1].forms = forms(outputs, len(self.calls) - 1, self.slots)
@@ -191,15 +191,15 @@ class CallLog:
     def _kept(self, tensor: Tensor) -> Tensor:
         return tensor if tensor in self.origins else self._memory.hold(tensor)
 
-    def _see(self, found: list[Tensor], side: Side, first: int = 0) -> None:
+    def _see(self, found: list[Tensor], side: TensorRole, first: int = 0) -> None:
         for position, tensor in enumerate(found, first):
             self.repeatable &= _is_plain(tensor)
             if self.repeatable:
-                sighting = Sighting(len(self.calls) - 1, side, position, place_of(tensor))
+                sighting = TensorAtCall(len(self.calls) - 1, side, position, place_of(tensor))
                 self.sightings[self._memory.block(tensor)].append(sighting)
 
     def _hold(self, alias: Tensor, block: Block, place: Place) -> None:
-        self.origins[alias] = Held(block, place)
+        self.origins[alias] = HeldStorage(block, place)
 
     def _write(self, block: Block) -> None:
         """A tape copies before a whole call, and does not run a model that changes its own state."""

@@ -25,10 +25,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from effpath.capture.call_log import (
     OUTSIDE,
     CallLog,
-    Held,
+    HeldStorage,
     Recipe,
-    Side,
     Slots,
+    TensorRole,
     forms,
     module_event,
     signature,
@@ -86,7 +86,7 @@ class _Call:
     """The arguments to take: each one's position, and its number among the tape's tensors."""
     copies: list[int] = field(default_factory=list)
     """The tape's tensors that this call is about to overwrite."""
-    after: list[tuple[Side, int, int]] = field(default_factory=list)
+    after: list[tuple[TensorRole, int, int]] = field(default_factory=list)
 
 
 class _NotRepeatable(Exception):
@@ -143,7 +143,7 @@ class Tape:
             self._tensors.append(tensor if origin is None else None)
             if isinstance(origin, Recipe):
                 args = [
-                    _Taken(self._number(log, numbers, each)) if isinstance(each, Tensor) else each
+                    _TapeTensor(self._number(log, numbers, each)) if isinstance(each, Tensor) else each
                     for each in origin.args
                 ]
                 self._recipes.append((number, origin.function, args, origin.position))
@@ -151,29 +151,29 @@ class Tape:
                 self._take(log, origin, number)
         return numbers[id(tensor)]
 
-    def _take(self, log: CallLog, held: Held, number: int) -> None:
+    def _take(self, log: CallLog, held: HeldStorage, number: int) -> None:
         """Take it from any tensor that shares its storage, before that is overwritten."""
         copy, place = held.copied_before, held.place
         sightings = [
             each
             for each in log.sightings.get(held.block, ())
             if each.place.dtype == place.dtype
-            and (copy is None or (each.call, each.side) <= (copy, Side.ARGUMENT))
+            and (copy is None or (each.call, each.side) <= (copy, TensorRole.ARGUMENT))
         ]
         _require(sightings)
-        seen = min(sightings, key=lambda each: (each.side is Side.INNER, each.place != place))
+        seen = min(sightings, key=lambda each: (each.side is TensorRole.INNER, each.place != place))
         call = self.calls[seen.call]
-        if seen.side is Side.ARGUMENT:
+        if seen.side is TensorRole.ARGUMENT:
             call.before.append((seen.position, number))
         else:
             call.after.append((seen.side, seen.position, number))
-        if seen.side is Side.INNER:
+        if seen.side is TensorRole.INNER:
             call.ops = log.calls[seen.call].ops
         if copy is not None:
             _require(seen.place == place)
             self.calls[copy].copies.append(number)
         elif seen.place != place:
-            self._recipes.append((number, place.within, [_Taken(number)], 0))
+            self._recipes.append((number, place.within, [_TapeTensor(number)], 0))
 
     def play(
         self,
@@ -214,7 +214,7 @@ class Tape:
         for number, function, args, position in self._recipes:
             if (call := (function, *args)) not in results:
                 results[call] = tensors(
-                    function(*(found[a.number] if type(a) is _Taken else a for a in args))
+                    function(*(found[a.number] if type(a) is _TapeTensor else a for a in args))
                 )
             found[number] = results[call][position]
         if not all(found[number].equal(content) for number, content in self._read):
@@ -235,7 +235,7 @@ class Tape:
 
 
 @dataclass(frozen=True)
-class _Taken:
+class _TapeTensor:
     """Stands for one of a tape's tensors among a recipe's arguments."""
 
     number: int
@@ -325,7 +325,7 @@ class _Player(TorchFunctionMode):
     def gave(self, call: _Call, outputs: list[Tensor], inner: Any = None) -> None:
         if self.agrees and forms(outputs, self.count, self.slots) == call.forms:
             for side, position, number in call.after:
-                self.tensors[number] = (outputs if side is Side.OUTPUT else inner)[position].data
+                self.tensors[number] = (outputs if side is TensorRole.OUTPUT else inner)[position].data
             self.count += 1
         else:
             self.agrees = False

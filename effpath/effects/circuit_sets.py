@@ -25,7 +25,7 @@ from effpath.store.reading import Reader, require
 CLASS_FIELDS = ("label", "target", "predicted")
 
 
-class _Several(Result):
+class _CircuitSet(Result):
     """What the two kinds of set share. Arrays have a row for each circuit."""
 
     def __init__(self, members: Iterable[Circuit]) -> None:
@@ -80,7 +80,7 @@ class _Several(Result):
 
         ``other`` is one circuit, several, or by default these same ones. A circuit with no effect gives NaN.
         """
-        if isinstance(other := self if other is None else other, _Several):
+        if isinstance(other := self if other is None else other, _CircuitSet):
             other = other.members
         return cosines(self.members, [other] if isinstance(other, Circuit) else other, layer)
 
@@ -101,7 +101,7 @@ class _Several(Result):
         save_circuits(self.members, "samples" if groups is None else "groups", groups, file, if_exists)
 
 
-class Circuits(_Several, BySample[Circuit]):
+class Circuits(_CircuitSet, BySample[Circuit]):
     """One circuit for each sample. Index it with a number, a slice, a list of numbers or a mask; join with ``+``."""
 
     noun = "circuit"
@@ -174,7 +174,7 @@ class Circuits(_Several, BySample[Circuit]):
         return f"<Circuits: {len(self):,} samples, {len(self.units):,} units; {ESTIMATE}>"
 
 
-class ClassCircuits(_Several, ByClass[Circuit]):
+class ClassCircuits(_CircuitSet, ByClass[Circuit]):
     """The mean circuit of each class or group. A class is found by its number or its name."""
 
     def __init__(self, circuits: Mapping[Any, Circuit]) -> None:

@@ -15,7 +15,7 @@ from effpath.capture.forward import Call, ForwardPass
 from effpath.core.structure import tensors
 from effpath.effects.activation_sites import Key, Site, SiteFinder
 from effpath.effects.backward_rules import Overwritten, attach, needs_preparing, prepared, rule_for
-from effpath.effects.matrices import FewRows, matrix_of
+from effpath.effects.matrices import SparseRowsLinear, matrix_of
 from effpath.trace import Step
 
 Blend = Callable[[Site, Tensor], Tensor]
@@ -128,7 +128,7 @@ class GradientWatcher(SiteFinder):
             return tensor
         source, matrix = call.args[:2]
         wide = source.requires_grad and len(matrix) > _WIDE * matrix.shape[1]
-        return FewRows.apply(source, tensor.detach(), matrix.detach()) if wide else tensor
+        return SparseRowsLinear.apply(source, tensor.detach(), matrix.detach()) if wide else tensor
 
     def weighted_input(self, site: Site, call: Call) -> Tensor | None:
         """The input of a call that is one weighted step and nothing else, if a gradient passes through it."""

@@ -63,7 +63,7 @@ def _as_slice(index: Tensor) -> Tensor | slice:
     return slice(int(index[0]), int(index[-1]) + 1) if unbroken else index
 
 
-class FewRows(torch.autograd.Function):
+class SparseRowsLinear(torch.autograd.Function):
     """Stands for a linear layer whose ``output`` is at hand, and takes back only the rows that have a gradient.
 
     A language model scores its vocabulary at every token, and a circuit asks about one.

@@ -30,7 +30,7 @@ _REFERENCE_BYTES = 1 << 28
 _NUMBERS = re.compile(r"#?\d+")
 
 
-class Keeper(SiteFinder):
+class ValueKeeper(SiteFinder):
     """Keeps each site's values."""
 
     kind = "keeping"
@@ -69,7 +69,7 @@ class StandIns:
     ) -> StandIns:
         if baseline is None:
             return StandIns(reference=reference)
-        run = Pass(model, baseline, Keeper(parameter_names(model), chosen), request)
+        run = Pass(model, baseline, ValueKeeper(parameter_names(model), chosen), request)
         values = {site.key: site.data for site in (*input_sites(run), *run.sites) if site.data is not None}
         if not run.scores.isfinite().any() or run.scores.isnan().any():
             raise NonFiniteError(f"The baseline gives NaN or infinity, first in {first_non_finite(run)}.")
@@ -193,7 +193,7 @@ def _reference_passes(
 
     def run(inputs: ModelInputs) -> Pass:
         chosen = None if layers is None else chosen_sites(model, inputs, layers, request)
-        keeper = Keeper(parameters, chosen)
+        keeper = ValueKeeper(parameters, chosen)
         keeper.finds_neurons = layers is None
         return Pass(model, inputs, keeper, request).take_any_scores()
 

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from effpath.analysis.describing.describe import Asked, described
+from effpath.analysis.describing.describe import DescribeOptions, described
 from effpath.analysis.describing.descriptions import Descriptions
 from effpath.analysis.describing.strongest import Vocabulary
 from effpath.capture.batches import shown
@@ -57,7 +57,10 @@ def describe(
     tokenizer = tokenizer or (model.tokenizer if isinstance(model, LoadedModel) else None)
     known = (tokenizer.special_ids, tokenizer.readable) if tokenizer else ()
     with evaluating(model) as inner:
-        vocabulary, asked = Vocabulary(request.class_names, *known), Asked(examples, tokens, batch_size)
+        vocabulary, asked = (
+            Vocabulary(request.class_names, *known),
+            DescribeOptions(examples, tokens, batch_size),
+        )
         return described(inner, units, shown(data, "describe", progress), request, vocabulary, asked)
 
 

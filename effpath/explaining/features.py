@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from effpath.analysis.detection.detector import Detector
-from effpath.analysis.detection.holdout import Featured
+from effpath.analysis.detection.holdout import SampleFeatures
 from effpath.core.messages import InputError
 from effpath.explaining.explainer import Explainer
 from effpath.explaining.samples import Samples
 from effpath.sources.data import Data
 
 
-def featured(detector: Detector, explainer: Explainer, samples: Samples) -> Featured:
+def featured(detector: Detector, explainer: Explainer, samples: Samples) -> SampleFeatures:
     features, ids, predicted = zip(*_by_batch(detector, explainer, samples))
-    return Featured(np.concatenate(features), list(chain(*ids)), np.concatenate(predicted).tolist())
+    return SampleFeatures(np.concatenate(features), list(chain(*ids)), np.concatenate(predicted).tolist())
 
 
 def _by_batch(detector: Detector, explainer: Explainer, samples: Samples) -> Iterator[tuple[Any, ...]]:

@@ -11,7 +11,7 @@ from effpath.core.fingerprints import ModelId
 from effpath.paths.batch import Origin, PathBatch, SampleFacts
 from effpath.walk.collect import Collector
 from effpath.walk.explained_score import explained_score
-from effpath.walk.layer_table import Piece
+from effpath.walk.layer_table import LayerGroup
 from effpath.walk.plan import Plan
 from effpath.walk.question import Question, questions
 from effpath.walk.request import Request
@@ -71,7 +71,7 @@ class BatchWalks:
         return [[_of_piece(batch, piece) for batch in batches] for piece in self._plan.table.pieces]
 
 
-def _of_piece(batch: PathBatch, piece: Piece) -> PathBatch:
+def _of_piece(batch: PathBatch, piece: LayerGroup) -> PathBatch:
     low, high = batch.samples.number.searchsorted([piece.samples.start, piece.samples.stop])
     return replace(batch.take(np.arange(low, high)), layers=piece.layers)
 

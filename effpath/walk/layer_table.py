@@ -23,7 +23,7 @@ from effpath.trace.samples import SampleLayout
 from effpath.walk.rules.windows import connections
 
 
-class Piece(NamedTuple):
+class LayerGroup(NamedTuple):
     """A run of samples that have the same layers."""
 
     layers: Layers
@@ -59,11 +59,11 @@ class LayerTable:
         lookups = {step.name: found for step in embeddings if (found := _lookup(trace, step, samples))}
         uneven = any(step.output in samples.indexed for name in names for step in self.members[name])
         tables = [self._layers(sample) for sample in range(samples.count if uneven else 1)]
-        self.pieces: list[Piece] = []
+        self.pieces: list[LayerGroup] = []
         for table, run in itertools.groupby(range(len(tables)), tables.__getitem__):
             numbers = list(run)
             rows = range(numbers[0], numbers[-1] + 1 if uneven else samples.count)
-            self.pieces.append(Piece(Layers(table, aliases, lookups), rows))
+            self.pieces.append(LayerGroup(Layers(table, aliases, lookups), rows))
 
     def is_tied(self, step: Step) -> bool:
         """Whether a layer that it reads through several operands counts as one source."""

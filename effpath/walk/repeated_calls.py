@@ -23,7 +23,7 @@ def tie_repeats(steps: list[Step], samples: SampleLayout, channels: dict[Value, 
     if not samples.indexed and not any("part" in step.args for step in steps):
         return
     steps = [step for step in steps if step.kind != "reshape" and step.output in samples]
-    likeness = _Likeness(channels)
+    likeness = _LayerKeys(channels)
     _rename(steps, _over_samples(steps, samples, likeness) | _over_time(steps, channels, likeness))
 
 
@@ -31,7 +31,7 @@ def _stem(step: Step) -> str:
     return _NUMBERS.sub("", step.name)
 
 
-class _Likeness:
+class _LayerKeys:
     """Gives equal keys to steps that could be calls of one layer: the same op, channels and weights."""
 
     def __init__(self, channels: dict[Value, Coordinate]) -> None:
@@ -50,7 +50,7 @@ class _Likeness:
 
 
 def _over_time(
-    steps: list[Step], channels: dict[Value, Coordinate], likeness: _Likeness
+    steps: list[Step], channels: dict[Value, Coordinate], likeness: _LayerKeys
 ) -> dict[Step, Hashable]:
     """A loop is a recurrent layer that is called again with a state. All that runs in between is part of it."""
     calls: dict[str, dict[str, list[Step]]] = defaultdict(lambda: defaultdict(list))
@@ -70,7 +70,7 @@ def _over_time(
     return {step: key for step, key in keys.items() if key in looping}
 
 
-def _over_samples(steps: list[Step], samples: SampleLayout, likeness: _Likeness) -> dict[Step, Hashable]:
+def _over_samples(steps: list[Step], samples: SampleLayout, likeness: _LayerKeys) -> dict[Step, Hashable]:
     """Each sample's first call of an op is one layer, its second another, provided that all samples make them."""
     calls: Counter[Hashable] = Counter()
     keys: dict[Step, Hashable] = {}

@@ -21,7 +21,7 @@ from effpath.walk.rules.pointwise import no_rule
 from effpath.walk.scores import SAY_WHICH
 
 
-class Guess(NamedTuple):
+class SampleAxisGuess(NamedTuple):
     """So many samples along an axis of the inputs, or wherever ``of_input`` puts them."""
 
     samples: int
@@ -92,7 +92,7 @@ def _is_single_logit(trace: Trace, scores: Value) -> bool:
     return scores.shape == first[:1] and len(first) > 1 and "owners" not in trace.inputs[0].step.args
 
 
-def _row_guesses(trace: Trace, scores: Value) -> Iterator[Guess]:
+def _row_guesses(trace: Trace, scores: Value) -> Iterator[SampleAxisGuess]:
     """The guesses that fit scores [sample, class]. Flat scores are one for each sample, or one sample's classes."""
     shape = scores.shape
     if any(size != 1 for size in shape[2:]):
@@ -103,10 +103,10 @@ def _row_guesses(trace: Trace, scores: Value) -> Iterator[Guess]:
             yield guess
     yield from _listed_guesses(trace, (*shape, 1)[0])
     if not has_rows or shape[0] == 1:
-        yield Guess(1)
+        yield SampleAxisGuess(1)
 
 
-def _hidden_guesses(trace: Trace) -> Iterator[Guess]:
+def _hidden_guesses(trace: Trace) -> Iterator[SampleAxisGuess]:
     """A hidden layer may keep several axes apart, where the model's output keeps only the samples'."""
     if (output := trace.outputs.get("")) is not None:
         steps = ancestors(trace.steps, [output], followed_only=False)
@@ -117,12 +117,12 @@ def _hidden_guesses(trace: Trace) -> Iterator[Guess]:
                 return
     yield from _axis_guesses(trace)
     yield from _listed_guesses(trace, None)
-    yield Guess(1)
+    yield SampleAxisGuess(1)
 
 
-def _axis_guesses(trace: Trace) -> Iterator[Guess]:
+def _axis_guesses(trace: Trace) -> Iterator[SampleAxisGuess]:
     if not _is_packed(trace.inputs[0].step):
-        yield from (Guess(samples, axis) for axis, samples in enumerate(trace.inputs[0].shape[:2]))
+        yield from (SampleAxisGuess(samples, axis) for axis, samples in enumerate(trace.inputs[0].shape[:2]))
 
 
 def _is_packed(step: Step) -> bool:
@@ -136,16 +136,18 @@ def _sums_rows(step: Step) -> bool:
     return step.output.size == step.args["rows"][-1] * step.args["inner"]
 
 
-def _listed_guesses(trace: Trace, samples: int | None) -> Iterator[Guess]:
+def _listed_guesses(trace: Trace, samples: int | None) -> Iterator[SampleAxisGuess]:
     """Lists and packed sequences say where their samples are. Graphs and bags come with an index that does."""
     inputs = trace.inputs
     if (count := inputs[0].step.args.get("samples")) and samples in (None, count):
-        yield Guess(count, 0, partial(_as_declared, count))
+        yield SampleAxisGuess(count, 0, partial(_as_declared, count))
     tried: list[np.ndarray] = []
     for count, owners in _row_indices(trace, samples):
         if count > 1 and samples in (None, count) and not any(np.array_equal(owners, each) for each in tried):
             tried.append(owners)
-            yield Guess(count, 0, partial(_as_indexed, count, [owners, *_edge_owners(inputs, owners)]))
+            yield SampleAxisGuess(
+                count, 0, partial(_as_indexed, count, [owners, *_edge_owners(inputs, owners)])
+            )
 
 
 def _row_indices(trace: Trace, samples: int | None) -> Iterator[tuple[int, np.ndarray]]:

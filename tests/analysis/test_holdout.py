@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import effpath
-from effpath.analysis.detection.holdout import Featured, fit_on_half
+from effpath.analysis.detection.holdout import SampleFeatures, fit_on_half
 
 
 @pytest.mark.filterwarnings("ignore:.*classes have no")
@@ -16,7 +16,7 @@ def test_the_false_positive_rate_is_that_of_new_samples():
     features, rates = detector.features(x[300:]), []
     for _ in range(100):
         clean, new = np.split(random.permutation(features), [78])
-        figures = fit_on_half(detector, Featured(clean, range(78), [0] * 78), None, 0.1)
+        figures = fit_on_half(detector, SampleFeatures(clean, range(78), [0] * 78), None, 0.1)
         rates.append(detector.flag(new).mean())
     low, high = figures["false_positive_90%_interval"]
     assert np.mean(rates) == pytest.approx(figures["false_positive_rate"], abs=0.012)  # in-sample: 3 of 39

@@ -10,19 +10,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from effpath.analysis.describing.descriptions import Description, Descriptions, Token
-from effpath.analysis.describing.logit_lens import Driven, LogitLens
-from effpath.analysis.describing.strongest import Strongest, Vocabulary, Wanted
+from effpath.analysis.describing.logit_lens import LogitLens, UnitOutput
+from effpath.analysis.describing.strongest import DescribedUnit, StrongestExamples, Vocabulary
 from effpath.capture.names import module_names
 from effpath.effects.activation_sites import Site
 from effpath.effects.passes import Pass
 from effpath.effects.patching import Patcher, for_any_task
-from effpath.effects.stand_ins import Keeper
+from effpath.effects.stand_ins import ValueKeeper
 from effpath.effects.unit_set import EVERY, unit_rows, unit_sets
 from effpath.walk.batch_splitting import check_batch_size, check_part, parts_of, split
 from effpath.walk.request import Request
 
 
-class Asked(NamedTuple):
+class DescribeOptions(NamedTuple):
     """How much to keep for each unit, and how many samples to run at once."""
 
     examples: int
@@ -31,7 +31,7 @@ class Asked(NamedTuple):
 
 
 def described(
-    model: nn.Module, units: Any, data: Any, request: Request, vocabulary: Vocabulary, asked: Asked
+    model: nn.Module, units: Any, data: Any, request: Request, vocabulary: Vocabulary, asked: DescribeOptions
 ) -> Descriptions:
     """Use it inside ``evaluating``."""
     check_batch_size(asked.batch_size)
@@ -48,18 +48,20 @@ def described(
         raise ValueError("There is no unit to describe. A node that is a whole layer, as an MLP is, is none.")
     names = dict.fromkeys(each.layer for each in wanted)
     read_at = {_read_at(site, patcher).key: name for name in names for site in patcher.sites(name)}
-    strongest = Strongest(wanted, asked.examples, vocabulary)
+    strongest = StrongestExamples(wanted, asked.examples, vocabulary)
     for batch in (
         part for each in chain([first], batches) for part in split(model, each, request, asked.batch_size)
     ):
-        run = Pass(model, batch.inputs, Keeper({}, read_at), request)
+        run = Pass(model, batch.inputs, ValueKeeper({}, read_at), request)
         check_part(batch, run.layout.placements)
         strongest.add(run, batch)
         run.layout.trace.release()
     found = [strongest.result(each) for each in wanted]
     lenses: list[Tensor | None] = [None] * len(wanted)
     if request.per_token and asked.tokens:
-        driven = [Driven(patcher.site(each.layer), each.unit, side[2]) for each, side in zip(wanted, found)]
+        driven = [
+            UnitOutput(patcher.site(each.layer), each.unit, side[2]) for each, side in zip(wanted, found)
+        ]
         lenses = LogitLens(patcher)(driven)
     members = (
         Description(
@@ -70,7 +72,7 @@ def described(
     return Descriptions(members, strongest.samples)
 
 
-def _wanted(units: Any, patcher: Patcher) -> list[Wanted]:
+def _wanted(units: Any, patcher: Patcher) -> list[DescribedUnit]:
     """Each unit once, in the order given. Its first row tells on which side and where it was found."""
     usual, found = {site.key for site in patcher.plain.sites}, {}
     for name, rows in unit_sets([units], patcher.model)[0][0].layers.items():
@@ -91,7 +93,7 @@ def _wanted(units: Any, patcher: Patcher) -> list[Wanted]:
         at_start = not patcher.request.per_token and row.get("position") == 0
         activation = site.value.step.kind == "activation" or name in modules
         side = 1 if rectified or kind == "head" else sign
-        found[name, unit] = Wanted(name, kind, unit, side, at_start, activation and kind == "neuron")
+        found[name, unit] = DescribedUnit(name, kind, unit, side, at_start, activation and kind == "neuron")
     return list(found.values())
 
 

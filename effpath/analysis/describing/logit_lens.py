@@ -28,7 +28,7 @@ _DRIVE = 1e4
 """Large enough to drown the biases that are left in the stream."""
 
 
-class Driven(NamedTuple):
+class UnitOutput(NamedTuple):
     """A unit and its output: one number for a neuron or channel, and a vector for a head."""
 
     site: Site
@@ -53,7 +53,7 @@ class LogitLens:
             for value in step.inputs:
                 self._readers[value].append(step)
 
-    def __call__(self, units: Sequence[Driven]) -> list[Tensor | None]:
+    def __call__(self, units: Sequence[UnitOutput]) -> list[Tensor | None]:
         """For each unit, the change of each logit in standard deviations, or ``None`` with no direct route."""
         routes = {site: self._route(site) for site in {each.site for each in units}}
         usable = [number for number, each in enumerate(units) if routes[each.site] is not None]
@@ -88,7 +88,7 @@ class LogitLens:
         route |= {each for each in adapters if self._wiring.reads[each] <= route}
         return {each.key for each in route} if route & (self._writers | self._read_out) else None
 
-    def _logits(self, units: list[Driven], cells: Tensor, routes: dict[Site, set[Key] | None]) -> Tensor:
+    def _logits(self, units: list[UnitOutput], cells: Tensor, routes: dict[Site, set[Key] | None]) -> Tensor:
         """[unit, token], from one pass in which each unit has a ``cell`` of its own: a sample and a position."""
         patcher, layout = self._patcher, self._layout
         sites = {site.key: site for site in self._wiring.sites if site not in self._read_out}

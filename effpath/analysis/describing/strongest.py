@@ -42,7 +42,7 @@ class Vocabulary:
     readable: Callable[[list[int]], list[str]] | None = None
 
 
-class Wanted(NamedTuple):
+class DescribedUnit(NamedTuple):
     """A unit to describe."""
 
     layer: str
@@ -56,13 +56,13 @@ class Wanted(NamedTuple):
     """Whether it is an activation's output, and not a gate's."""
 
 
-class Strongest:
+class StrongestExamples:
     """The strongest examples on both sides of zero. Memory follows the number of units, and not of samples."""
 
-    def __init__(self, units: Sequence[Wanted], most: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, units: Sequence[DescribedUnit], most: int, vocabulary: Vocabulary) -> None:
         self._vocabulary, self.samples = vocabulary, 0
         self._sides = {1: Examples(most), -1: Examples(most)}
-        self._units: dict[str, list[Wanted]] = defaultdict(list)
+        self._units: dict[str, list[DescribedUnit]] = defaultdict(list)
         for each in units:
             self._units[each.layer].append(each)
         self._outputs: dict[tuple[str, int], Tensor] = {}
@@ -144,7 +144,7 @@ class Strongest:
                 self._outputs[site.name, each.unit] = vectors[vectors.norm(dim=1).argmax()].clone()
         return {key: (row, texts[row]) for row, key in enumerate(keys.tolist())}
 
-    def _counted(self, tokens: Tokens, wanted: list[Wanted]) -> Tensor:
+    def _counted(self, tokens: Tokens, wanted: list[DescribedUnit]) -> Tensor:
         """[row, unit, position]: all but padding and sinks, which are a text's first token and special tokens."""
         real, ids = tokens.real.cpu(), tokens.id.cpu()
         first = (tokens.order.cpu() == 0) & (ids >= 0)
@@ -152,7 +152,7 @@ class Strongest:
         at_start = torch.tensor([each.at_start for each in wanted])[:, None]
         return real[:, None] & (~sink[:, None] | (first[:, None] & at_start))
 
-    def result(self, unit: Wanted) -> tuple[int, list[Example], Tensor]:
+    def result(self, unit: DescribedUnit) -> tuple[int, list[Example], Tensor]:
         """The side to describe, its examples, and the unit's output on that side."""
         found = {
             sign: side[unit.layer, unit.unit] if unit.layer in side.units else []

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from effpath.analysis.detection.detector import Detector
 
 
-class Featured(NamedTuple):
+class SampleFeatures(NamedTuple):
     """Samples as ``Detector.features`` gives them."""
 
     features: np.ndarray
@@ -22,7 +22,7 @@ class Featured(NamedTuple):
 
 
 def fit_on_half(
-    detector: Detector, clean: Featured, attacks: Featured | None, false_positive_rate: float
+    detector: Detector, clean: SampleFeatures, attacks: SampleFeatures | None, false_positive_rate: float
 ) -> dict[str, Any]:
     """Give the sizes of the halves, and the detector's rates on samples that it has not seen.
 
@@ -63,7 +63,7 @@ def fit_on_half(
     return figures
 
 
-def suspects(detector: Detector, samples: Featured) -> pd.DataFrame:
+def suspects(detector: Detector, samples: SampleFeatures) -> pd.DataFrame:
     """A row for each sample, the most suspicious first."""
     names, suspicion = (
         dict(zip(detector.classes, detector.classes.names)),

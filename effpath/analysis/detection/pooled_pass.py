@@ -14,7 +14,7 @@ from effpath.core.errors import NonFiniteError
 from effpath.core.inputs import input_tensors
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.passes import Pass, parameter_names
-from effpath.effects.stand_ins import Keeper, first_non_finite
+from effpath.effects.stand_ins import ValueKeeper, first_non_finite
 from effpath.walk.batch_splitting import check_cut
 from effpath.walk.request import Request
 
@@ -35,7 +35,7 @@ class PooledPass:
     @staticmethod
     def of(model: nn.Module, inputs: ModelInputs, request: Request) -> PooledPass:
         """Use it inside ``evaluating``."""
-        run = Pass(model, inputs, Keeper(parameter_names(model)), request)
+        run = Pass(model, inputs, ValueKeeper(parameter_names(model)), request)
         layout = run.layout
         logits = run.logits(layout.score_index(None)).cpu().double()
         if logits.shape[1] == 1:  # a single logit is the log odds of class 1

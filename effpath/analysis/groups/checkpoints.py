@@ -24,7 +24,7 @@ Pair = tuple[SamplePath, SamplePath]
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDifference:
     """The first layer whose values are seen to differ between two models."""
 
     layer: str | None
@@ -82,7 +82,7 @@ def _differ(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return np.abs(after - before) > TOLERANCE * (np.abs(before) + np.abs(before).mean())
 
 
-def parting(pairs: Sequence[Pair], table: pd.DataFrame) -> Parting:
+def parting(pairs: Sequence[Pair], table: pd.DataFrame) -> FirstDifference:
     """From the table that ``by_layer`` gives."""
     changed = table[table["changed"] > 0]
     name = changed["layer"].iloc[0] if len(changed) else None
@@ -91,7 +91,9 @@ def parting(pairs: Sequence[Pair], table: pd.DataFrame) -> Parting:
     listed = some(unseen, 6)
     if name is None:
         verdict = "The models do not part: each neuron that is critical in both has one value in both."
-        return Parting(None, unseen, verdict + (f" The paths share none in {listed}." if unseen else ""))
+        return FirstDifference(
+            None, unseen, verdict + (f" The paths share none in {listed}." if unseen else "")
+        )
     row = changed.iloc[0]
     verdict = (
         f"The models part at layer {name}: {round(row['changed'] * row['shared']):,} of the {row['shared']:,} "
@@ -112,7 +114,7 @@ def parting(pairs: Sequence[Pair], table: pd.DataFrame) -> Parting:
         )
     if all(one.batch.origin.fingerprint == other.batch.origin.fingerprint for one, other in pairs):
         verdict += " The weights are the same, so the cause is the model's code, its device or its precision."
-    return Parting(name, unseen, verdict)
+    return FirstDifference(name, unseen, verdict)
 
 
 def _unseen(layers: Layers, first: str | None, agreeing: set[str]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from effpath.trace import Value
 from effpath.trace.indexing import numbered, working
 
 
-class Held(NamedTuple):
+class Operand(NamedTuple):
     """A tensor, and its value if it holds neurons."""
 
     tensor: Tensor
@@ -44,11 +44,11 @@ class Cell:
         self._dtype = working(weights.ih.dtype)
         self._weights = Weights(*map(op.constant, weights))
 
-    def project(self, x: Held) -> None:
+    def project(self, x: Operand) -> None:
         """The input's share of every gate, for all time steps at once."""
         self._input = self._linear("ih", x, self._weights.ih, self._weights.ih_bias)
 
-    def begin(self, states: Sequence[Held], rows: Tensor | None) -> None:
+    def begin(self, states: Sequence[Operand], rows: Tensor | None) -> None:
         """A constant state becomes neurons at which the path ends. ``rows`` are those of the first time step."""
         like = next(each for each in (self._input, *states) if each.value)
         rows = rows if like is self._input else None
@@ -59,10 +59,10 @@ class Cell:
             for part, state in zip(("hidden", "cell"), states)
         ]
 
-    def picked(self, part: str, states: Tensor, number: int) -> Held:
+    def picked(self, part: str, states: Tensor, number: int) -> Operand:
         """This cell's row of the initial states of all layers."""
         if (value := self._op.value(states)) is None:
-            return Held(states[number], None)
+            return Operand(states[number], None)
         self._op.tracer.use(value, states)
         index = numbered(states)[number]
         return self._step("gather", part, [value], states[number].clone(), index=index)
@@ -102,15 +102,15 @@ class Cell:
     def _remember(
         self,
         part: str,
-        before: Held,
-        recurrent: Held,
+        before: Operand,
+        recurrent: Operand,
         rows: Tensor | None,
         new: Tensor,
         keep: Tensor,
         write: Tensor,
         reset: Tensor | None,
         results: Sequence[Tensor],
-    ) -> Held:
+    ) -> Operand:
         """``keep * before + write * new``, as one sum over all the time steps that wrote to it."""
         gates = torch.stack([keep, write * new]).flatten(1)
         candidate = self._candidate("candidate", recurrent, rows, new, 2 * new.shape[-1], reset, gates=gates)
@@ -126,22 +126,22 @@ class Cell:
         return self._step("memory", part, [first, *written, candidate.value], state)
 
     def _candidate(
-        self, part: str, recurrent: Held, rows: Any, new: Tensor, start: int, reset: Any, **args: Any
-    ) -> Held:
+        self, part: str, recurrent: Operand, rows: Any, new: Tensor, start: int, reset: Any, **args: Any
+    ) -> Operand:
         inputs = [each for each in (self._input, recurrent) if each.value]
         for each in inputs:
             self._op.tracer.use(each.value, each.tensor)  # type: ignore[arg-type]
         args = {"off": None, "rows": rows, "start": start, "reset": reset} | args
         return self._step("candidate", part, [each.value for each in inputs], new, **args)
 
-    def _scaled(self, part: str, x: Held, result: Tensor, scale: Tensor | float) -> Held:
+    def _scaled(self, part: str, x: Operand, result: Tensor, scale: Tensor | float) -> Operand:
         return self._step("affine", part, [x.value], result, scale=scale, shift=0.0, exact=False)
 
-    def _linear(self, part: str, x: Held, weight: Tensor, bias: Tensor | None) -> Held:
+    def _linear(self, part: str, x: Operand, weight: Tensor, bias: Tensor | None) -> Operand:
         bias = None if bias is None else bias.to(self._dtype)
         result = F.linear(x.tensor.to(self._dtype), weight.to(self._dtype), bias)
         if x.value is None:
-            return Held(result, None)
+            return Operand(result, None)
         self._op.tracer.use(x.value, x.tensor, dense=True)
         *batch, feature = range(result.ndim)
         labels = [[*batch, feature], [result.ndim, feature], [*batch, result.ndim]]
@@ -150,9 +150,9 @@ class Cell:
             "linear", part, [x.value], result, axes=axes, weight=weight, labels=labels, factor=1
         )
 
-    def _step(self, kind: str, part: str, inputs: Sequence[Any], result: Tensor, **args: Any) -> Held:
+    def _step(self, kind: str, part: str, inputs: Sequence[Any], result: Tensor, **args: Any) -> Operand:
         self._op.emit(kind, inputs, result, part=part + self._suffix, channel_axis=-1, **args)
-        return Held(result, self._op.keep(result))
+        return Operand(result, self._op.keep(result))
 
 
 @lowers_function(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell)
@@ -161,11 +161,11 @@ def cell(
 ) -> None:
     with torch.no_grad(), torch.autocast(input.device.type, enabled=False):
         one = Cell(op, Weights(w_ih, w_hh, b_ih, b_hh))
-        states = [Held(each.detach(), op.value(each)) for each in ([hx] if isinstance(hx, Tensor) else hx)]
+        states = [Operand(each.detach(), op.value(each)) for each in ([hx] if isinstance(hx, Tensor) else hx)]
         for state in states:
             if state.value:
                 op.tracer.use(state.value, state.tensor, dense=True)
-        one.project(Held(input, op.value(input)))
+        one.project(Operand(input, op.value(input)))
         one.begin(states, None)
         one.advance(None, op.outputs)
 
@@ -186,8 +186,8 @@ def layers(op: Op, x: Tensor, *args: Any) -> None:
     times = _Times.packed(sizes, x.device) if packed else _Times.padded(x, batch_first)
     directions = 2 if both else 1
     count = len(parameters) // (depth * directions)
-    finals: list[list[Sequence[Held]]] = [[] for _ in initial]
-    below = Held(x, op.value(x))
+    finals: list[list[Sequence[Operand]]] = [[] for _ in initial]
+    below = Operand(x, op.value(x))
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         for layer in range(depth):
             histories = []
@@ -233,7 +233,7 @@ class _Times(NamedTuple):
         return self.table.gather(0, self.lengths - 1 - turn if reverse else turn)
 
 
-def _run(one: Cell, states: list[Held], rows: Tensor) -> list[Any]:
+def _run(one: Cell, states: list[Operand], rows: Tensor) -> list[Any]:
     """For each of the cell's states, what it was after each turn."""
     one.begin(states, rows[0])
     history = []
@@ -243,7 +243,7 @@ def _run(one: Cell, states: list[Held], rows: Tensor) -> list[Any]:
     return list(zip(*history))
 
 
-def _output(op: Op, hidden: list[Sequence[Held]], times: _Times, layer: int, depth: int) -> Held:
+def _output(op: Op, hidden: list[Sequence[Operand]], times: _Times, layer: int, depth: int) -> Operand:
     """A layer's hidden states in the order of the input's rows, the directions side by side."""
     states = [each for history in hidden for each in history]
     turns, (batch, width) = len(hidden[0]), states[0].tensor.shape
@@ -258,7 +258,7 @@ def _output(op: Op, hidden: list[Sequence[Held]], times: _Times, layer: int, dep
     result = op.output if last else every.view(-1)[index]
     named: dict[str, Any] = {} if last else {"part": f"outputs_l{layer}"}
     op.emit("gather", _values(op, states), result, index=index, channel_axis=-1, **named)
-    return Held(result, op.keep(result))
+    return Operand(result, op.keep(result))
 
 
 def _final_states(op: Op, result: Tensor, histories: list[Any], lengths: Tensor) -> None:
@@ -270,7 +270,7 @@ def _final_states(op: Op, result: Tensor, histories: list[Any], lengths: Tensor)
     op.emit("gather", values, result, index=index, channel_axis=-1)
 
 
-def _values(op: Op, states: Sequence[Held]) -> list[Value]:
+def _values(op: Op, states: Sequence[Operand]) -> list[Value]:
     """The operands of a gather, held anew: a trace that keeps only its last layers may have let them go."""
     for tensor, value in states:
         op.tracer.use(value, tensor)  # type: ignore[arg-type]
