@@ -150,6 +150,7 @@ class Pass:
         self.inputs, self.own_inputs = inputs, inputs.own(request.shared)
         self.finder, self.sites = finder, finder.sites
         self._per_token, self._task = request.per_token, request.task
+        self._trace_is_kept = False
         if finder.last_token_only:
             inputs = with_last_logits_only(model, inputs, request)
         if finder.kind is None:
@@ -195,7 +196,7 @@ class Pass:
                 places = SitePlaces(self.finder, self.layout.for_other_inputs())
         lasting = lasting_arguments(tracer.trace) if places and self.layout.padding else []
         known.learn(tracer, (), places)
-        known.release()
+        self._trace_is_kept = known.release()
         tracer.log = None
         for args, kept in lasting:
             args.update(kept)
@@ -209,7 +210,13 @@ class Pass:
             return False
         self.layout, self._value = places.layout.for_other_inputs(), places.layout.scores
         self.layout.padding  # noqa: B018  # it reads the inputs, which the trace holds only for now
-        return known.release()
+        self._trace_is_kept = known.release()
+        return True
+
+    def release(self) -> None:
+        """Free the trace's tensors now. A trace that later passes repeat holds only what those need."""
+        if not self._trace_is_kept:
+            self.layout.trace.release()
 
     @cached_property
     def layout(self) -> Layout:

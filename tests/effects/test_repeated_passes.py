@@ -117,3 +117,25 @@ def test_only_the_last_token_is_scored_where_that_is_the_one_explained():
         (path, last) = effpath.extract(model, asked, select=effpath.Relevance(), task="next-token", target=1)
         assert path.position == 4 and last.position == (2 if asked is x else 4)
     assert lengths == [1, 5] and path.logit == pytest.approx(model(**x).logits[0, 4, 1].item())
+
+
+@pytest.mark.parametrize("pictures", [True, False])
+def test_describing_many_like_batches(pictures):
+    if pictures:
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 3))
+        x, units = torch.randn(8, 3, 8, 8), {"0": [0, 2]}
+    else:
+        model, batches = build("gpt2", biases=True), [prompts(pads) for pads in (1, 3, 2, 1)]
+        x = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
+        units = effpath.extract(model, batches[0], select=effpath.Relevance(), task="next-token")[0].top(3)
+
+    def examples(batch_size):
+        found = effpath.describe(model, units, x, tokens=0, batch_size=batch_size)
+        return [example for each in found for example in each.examples]
+
+    whole, in_parts = examples(8), examples(2)
+    assert whole
+    assert [(each.id, each.place, each.tokens) for each in in_parts] == [
+        (each.id, each.place, each.tokens) for each in whole
+    ]
+    assert [each.strength for each in in_parts] == pytest.approx([each.strength for each in whole], abs=1e-5)

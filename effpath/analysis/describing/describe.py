@@ -55,7 +55,7 @@ def described(
         run = Pass(model, batch.inputs, ValueKeeper({}, read_at), request)
         check_part(batch, run.layout.placements)
         strongest.add(run, batch)
-        run.layout.trace.release()
+        run.release()
     found = [strongest.result(each) for each in wanted]
     lenses: list[Tensor | None] = [None] * len(wanted)
     if request.per_token and asked.tokens:
