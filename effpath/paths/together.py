@@ -25,7 +25,6 @@ MODEL = ("fingerprint", "architecture")
 """Ignore these to compare two checkpoints on purpose."""
 METHOD = ("select", "rule", "direction", "stand_in", "steps", "own_layers")
 """Ignore these to set two methods' answers to one question side by side."""
-QUESTION = ("start", "against", "task")
 _MAY_BE_UNKNOWN = ("architecture", "stand_in", "rule")
 
 

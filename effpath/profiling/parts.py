@@ -27,7 +27,7 @@ from effpath.paths.together import mismatches
 from effpath.profiling.distributed import Processes
 from effpath.profiling.part_files import Part, PartFiles, adding_up
 from effpath.store.files import Drafts, FilePath, checked_destination, publish
-from effpath.store.reading import Reader
+from effpath.store.reading import Reader, file_state
 
 _OTHER_DATA = "data, its order or its batch size"
 
@@ -68,9 +68,8 @@ class Parts:
 
     def _resume(self, out: Path) -> None:
         identity, _, states = (self._marker.read_text() if self._marker.exists() else "").partition("\n")
-        if out.exists() and identity == _identity(
-            out
-        ):  # this run's own result: it was killed while clearing up
+        if out.exists() and identity == _identity(out):
+            # This run's own result: it was killed while clearing up.
             self._if_exists, self._published = "replace", bool(states)
         checked_destination(out, self._if_exists)
         stem, size = f"of-{self._processes.size}", self._processes.size
@@ -213,8 +212,7 @@ def _with_every_class(merged: Merged) -> Merged:
 
 
 def _identity(file: Path) -> str:
-    status = file.stat()
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    return " ".join(map(str, file_state(file)))
 
 
 def _alike(logits: list[float], others: list[float]) -> bool:

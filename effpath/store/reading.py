@@ -75,7 +75,7 @@ class Reader:
     def _was_overwritten(self) -> bool:
         """Whether the open file itself has changed. If another only took its name, it can still be read."""
         with suppress(FileNotFoundError):
-            state = _state_of(self.path)
+            state = file_state(self.path)
             return not self._growing and state[0] == self._state[0] and state != self._state
         return False
 
@@ -86,7 +86,7 @@ class Reader:
                 f"The recording in {self.path.parent} is not finished, so only its own process can read it, inside "
                 "its block. If it was interrupted, effpath.recover gets its finished batches."
             )
-        state = _state_of(self.path)
+        state = file_state(self.path)
         for other in list(_open_readers):  # HDF5 would share their outdated picture of the file with this one
             if other._state[0] == state[0] and other._state != state:
                 other.close()
@@ -195,7 +195,8 @@ def _mark(marks: h5py.AttributeManager, name: str) -> Any:
     return marks[name] if name in marks and marks.get_id(name).shape == () else None
 
 
-def _state_of(path: Path) -> tuple[int, ...]:
+def file_state(path: Path) -> tuple[int, ...]:
+    """What changes when the file is written to or replaced."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
 

@@ -93,11 +93,7 @@ def _unit_set(table: pd.DataFrame, also: Sequence[str] = ()) -> UnitSet:
 
 
 def replaced_alone(
-    model: Model,
-    x: Any,
-    paths: Sequence[SamplePath],
-    tables: Sequence[pd.DataFrame],
-    scores: Callable[[Any], Tensor] | None = None,
+    model: Model, x: Any, paths: Sequence[SamplePath], tables: Sequence[pd.DataFrame]
 ) -> list[dict[Neuron, float]]:
     """For each path, the score that is lost when each neuron of its table alone holds its stand-in.
 
@@ -110,7 +106,7 @@ def replaced_alone(
         return part.patcher.replaced(list(map(_unit_set, rows)), own_stand_ins=True)
 
     with evaluating(model) as inner:
-        for part in explanation.scored_batches(inner, x, None, None, explanation.request(None, None, scores)):
+        for part in explanation.scored_batches(inner, x, None, None, explanation.request(None, None, None)):
             mine = tables[part.span]
             jobs = [[each.iloc[turn : turn + 1] for each in mine] for turn in range(max(1, *map(len, mine)))]
             lost = part.before.score - part.outcomes(jobs, alone).score
