@@ -11,7 +11,7 @@ from .analysis.groups.differences import differences as differences
 from .analysis.groups.importance import importance as importance
 from .analysis.groups.outliers import clusters as clusters
 from .analysis.groups.outliers import outliers as outliers
-from .analysis.support import unsupported_ops as unsupported_ops
+from .analysis.unsupported_ops import unsupported_ops as unsupported_ops
 from .core.errors import EffpathError as EffpathError
 from .core.errors import FileFormatError as FileFormatError
 from .core.errors import MismatchError as MismatchError

@@ -142,7 +142,9 @@ def calls(size: Size, folder: Path) -> dict[str, Callable[[], Any]]:
         "Detector": lambda: effpath.Detector(model, classes).fit(x).suspicion(x),
         **{f"{name}, {kind}": call for kind, each in by_kind.items() for name, call in each.items()},
         "report_figures": partial(effpath.report_figures, classes, paths=paths),
-        "write_report": partial(effpath.write_report, classes, folder / "report.html", paths=paths),
+        "write_report": partial(
+            effpath.write_report, classes, folder / "report.html", paths=paths, progress=False
+        ),
         "explain": lambda: effpath.explain(model, (x, y), progress=False).save(folder / "explained.html"),
     }
 

@@ -14,7 +14,7 @@ import effpath
 from effpath.analysis.faithfulness.deletion import deletion_test
 from effpath.cli import digits
 from effpath.cli.writing import write_graph, write_weights
-from effpath.explaining.stories import Told, with_groups
+from effpath.explaining.stories import StoryBatch, with_groups
 from effpath.report.content import Content
 from effpath.report.samples import rows_with_stories
 
@@ -85,9 +85,9 @@ class Demonstration:
     def _with_stories(self, content: Content, images: list[Tensor]) -> Content:
         model, train = self.model, [(self.x[self.train], self.y[self.train])]
         sides = zip(content.sets, images, rows_with_stories(content))
-        clean, attacked = (Told(each.paths[rows], x[rows]) for each, x, rows in sides)
-        told = Told(clean.paths + attacked.paths, torch.cat([clean.x, attacked.x]))
-        tested = Told(content.paths[:_IMAGES_TO_TEST], images[0][:_IMAGES_TO_TEST])
+        clean, attacked = (StoryBatch(each.paths[rows], x[rows]) for each, x, rows in sides)
+        told = StoryBatch(clean.paths + attacked.paths, torch.cat([clean.x, attacked.x]))
+        tested = StoryBatch(content.paths[:_IMAGES_TO_TEST], images[0][:_IMAGES_TO_TEST])
         options: dict[str, Any] = {"against": self.against, "class_names": digits.NAMES}
         means = effpath.circuits(model, train, target="label", reference=train, mean="label", **options)
         opposite, of_tested = (each.opposite(model) if self.against else None for each in (told, tested))

@@ -85,7 +85,7 @@ def site_of(key: Key, value: Value, made: Sequence[Step], tracer: Tracer) -> Sit
     return Site(key, "channel", value, step) if any(each.weighted for each in made) else None
 
 
-class Touched(NamedTuple):
+class SiteOutput(NamedTuple):
     call: int
     output: int
     address: int
@@ -110,7 +110,7 @@ class SiteFinder(Observer):
         """With ``finds_neurons``, the layers of neurons. During the pass, all that could be."""
         self.rules: dict[int, Any] = {}
         """By a call's number, what else has to be done there again."""
-        self.touched: dict[Site, Touched] = {}
+        self.touched: dict[Site, SiteOutput] = {}
         """In a pass that is logged, where each site was met."""
         self.made_by: dict[Value, Key] = {}
         self.logits: dict[Value, Any] = {}
@@ -153,7 +153,7 @@ class SiteFinder(Observer):
                 tracer.bind(new, value)
             if log := tracer.log:
                 log.slots[id(new)] = len(log.calls) - 1, number
-                self.touched[site] = Touched(len(log.calls) - 1, number, tensor.data_ptr())
+                self.touched[site] = SiteOutput(len(log.calls) - 1, number, tensor.data_ptr())
 
     def _touch_output(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         if (new := self.touch(site, tensor, call)) is not tensor:

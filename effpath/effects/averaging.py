@@ -9,7 +9,7 @@ import numpy as np
 
 from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_data import Edges
-from effpath.paths.together import check_together
+from effpath.paths.compatibility import check_together
 
 _SHARED_FACTS = ("target", "against", "predicted", "label", "position")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from effpath.analysis.describing.describe import DescribeOptions, described
 from effpath.analysis.describing.descriptions import Descriptions
-from effpath.analysis.describing.strongest import Vocabulary
+from effpath.analysis.describing.strongest_examples import Vocabulary
 from effpath.capture.batches import shown
 from effpath.capture.running import evaluating
 from effpath.sources.data import Data, load_data

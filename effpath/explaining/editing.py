@@ -15,7 +15,7 @@ from effpath.core.fingerprints import ModelId
 from effpath.core.messages import InputError
 from effpath.explaining.explainer import Explainer
 from effpath.paths.batch import STANDING_ALONE
-from effpath.paths.together import check_together
+from effpath.paths.compatibility import check_together
 from effpath.sources.data import Data
 from effpath.sources.data.labels import find_class
 from effpath.sources.models import LoadedModel

@@ -15,9 +15,9 @@ from effpath.effects.reference import Reference
 from effpath.explaining.explainer import USUAL, Explainer
 from effpath.explaining.explanation import Explanation
 from effpath.explaining.language.prompts import Prompts, one_by_one
-from effpath.explaining.language.questions import Asked, paired
+from effpath.explaining.language.questions import PromptOptions, paired
 from effpath.explaining.samples import is_stored, origin_of, read, with_any_labels
-from effpath.explaining.stages import Plan, Side, explained
+from effpath.explaining.stages import NamedSet, Plan, explained
 from effpath.paths.classes import ClassPaths
 from effpath.paths.sample import SamplePaths
 from effpath.recording.run import Run
@@ -123,7 +123,7 @@ def explain(
             return Explanation(content, classes, progress=progress)
         pairs, means = (load_more(each, labelled=False) for each in (baseline, reference))
         plan = Plan(select, samples, brief, classes_out, checkpoint)
-        question = Asked(target, "rest" if against is USUAL else against, generate, positions, pairs)
+        question = PromptOptions(target, "rest" if against is USUAL else against, generate, positions, pairs)
         compared = any(each is not None for each in (like, other, checkpoint, classes_out))
         if not compared and isinstance(select, Relevance | None) and one_by_one(loaded, first, question):
             assert loaded is not None
@@ -149,7 +149,9 @@ def explain(
             progress=progress,
         )
         sides = [
-            Side(asked(each), each, name) for each, name in zip((first, second), names) if each is not None
+            NamedSet(asked(each), each, name)
+            for each, name in zip((first, second), names)
+            if each is not None
         ]
         return explained(content, sides, plan)
 

@@ -25,7 +25,7 @@ _SAMPLES_TO_MEASURE = 4
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredSet:
     whole: Samples
     paths: SamplePaths
     runner_up: SamplePaths | None
@@ -42,7 +42,7 @@ class Scored:
         return self.paths.batches[0].origin.task == "regression" or has_labels(self.whole)
 
 
-def scored(explainer: Explainer, samples: Samples, most: int | None, runner_up: bool = True) -> Scored:
+def scored(explainer: Explainer, samples: Samples, most: int | None, runner_up: bool = True) -> ScoredSet:
     """With the runner-up's paths, where classes compete for a sample and its prediction is explained."""
     ranks = (1, 2) if runner_up and explainer.task == "classification" and explainer.target is None else None
     some, rest = samples, None
@@ -58,10 +58,10 @@ def scored(explainer: Explainer, samples: Samples, most: int | None, runner_up: 
             "There are no paths of rank 1, which a report starts from. Extract with rank=1 or, for several "
             "labels, give samples of which some have one."
         )
-    return Scored(samples, first, next(filter(len, second), None), rest)
+    return ScoredSet(samples, first, next(filter(len, second), None), rest)
 
 
-def in_checkpoint(explainer: Explainer, found: Scored, checkpoint: Any) -> SamplePaths:
+def in_checkpoint(explainer: Explainer, found: ScoredSet, checkpoint: Any) -> SamplePaths:
     """The scored samples' paths in another model, unless ``checkpoint`` is those paths already, or their file."""
     if is_stored(checkpoint):
         checkpoint = read(checkpoint, "sample_paths")
@@ -74,7 +74,9 @@ def in_checkpoint(explainer: Explainer, found: Scored, checkpoint: Any) -> Sampl
     return replace(explainer, model=load_model(checkpoint, task=explainer.task)).paths(some)[0]
 
 
-def class_paths_of(explainer: Explainer, found: Scored, out: FilePath | None, examples: bool) -> ClassPaths:
+def class_paths_of(
+    explainer: Explainer, found: ScoredSet, out: FilePath | None, examples: bool
+) -> ClassPaths:
     """Where the scored paths are most of what is needed, their samples do not go through the model again."""
     paths, rest, kept = found.paths, found.rest, DEFAULT_EXAMPLES if examples else 0
     own = explainer.target is not None or explainer.positions is not None or np.ndim(explainer.against) > 0
@@ -100,7 +102,7 @@ def class_paths_of(explainer: Explainer, found: Scored, out: FilePath | None, ex
     return classes
 
 
-def described(name: str, found: Scored, counted: bool) -> str:
+def described(name: str, found: ScoredSet, counted: bool) -> str:
     """A sentence on the data. Where no class paths were ``counted`` from it, its accuracy is checked here."""
     if not counted:
         Accuracy.of(found.paths).checked()

@@ -12,16 +12,16 @@ from effpath.explaining import method
 from effpath.explaining.explainer import Explainer
 from effpath.explaining.explanation import Explanation
 from effpath.explaining.samples import Samples, origin_of
-from effpath.explaining.scoring import Scored, class_paths_of, described, in_checkpoint, scored
+from effpath.explaining.scoring import ScoredSet, class_paths_of, described, in_checkpoint, scored
 from effpath.explaining.stories import Stories, with_groups, without
+from effpath.paths.compatibility import MODEL, TRAITS, check_together
 from effpath.paths.sample import SamplePaths
-from effpath.paths.together import MODEL, TRAITS, check_together
 from effpath.report.content import Content, identity
 from effpath.sources.data import Data
 from effpath.store.files import FilePath
 
 
-class Side(NamedTuple):
+class NamedSet(NamedTuple):
     """One of a page's one or two sets of samples."""
 
     explainer: Explainer
@@ -40,7 +40,7 @@ class Plan:
     checkpoint: Any
 
 
-def explained(content: Content, sides: list[Side], plan: Plan) -> Explanation:
+def explained(content: Content, sides: list[NamedSet], plan: Plan) -> Explanation:
     (asked, data, name), *others = sides
     relevance = None
     if isinstance(data, Data):
@@ -96,7 +96,7 @@ def explained(content: Content, sides: list[Side], plan: Plan) -> Explanation:
     return Explanation(content, classes, found.labelled, asked.progress, find)
 
 
-def _by_relevance(content: Content, explainer: Explainer, found: Scored) -> SamplePaths:
+def _by_relevance(content: Content, explainer: Explainer, found: ScoredSet) -> SamplePaths:
     """Those of the stories, if every scored sample has one. Else they are found now, without synapses."""
     told = {(path.id, identity(path)): path for path in content.relevance}
     if all((path.id, identity(path)) in told for path in found.paths):

@@ -46,7 +46,7 @@ _NODES_DRAWN = 40
 _STEPS_WITH_ATTENTION = 5
 
 
-class Told(NamedTuple):
+class StoryBatch(NamedTuple):
     """Some paths with their inputs, as one batch."""
 
     paths: SamplePaths
@@ -163,7 +163,7 @@ class Stories:
             return {"rule": self._relevance.rule}
         return {"steps": _STEPS_WITH_ATTENTION if _has_attention(self._content.paths) else 1}
 
-    def _each(self, title: str) -> Iterable[Told]:
+    def _each(self, title: str) -> Iterable[StoryBatch]:
         return self.explainer.bar(self._told, title)
 
     def _by_relevance(self) -> SamplePaths:
@@ -195,7 +195,7 @@ class Stories:
         return explainer.class_circuits(some, **self._gradients)
 
     @cached_property
-    def _tested(self) -> Told:
+    def _tested(self) -> StoryBatch:
         told = _to_test(self.explainer, self._data, self._content.paths)
         if self._relevance and not _alike(
             origin_of(told.paths).select, replace(self._relevance, synapses=False)
@@ -250,11 +250,11 @@ def _alike(found: Selection, wanted: Relevance) -> bool:
     return isinstance(found, Relevance) and bool(found.synapses or not wanted.synapses)
 
 
-def _to_test(explainer: Explainer, data: Data, known: SamplePaths) -> Told:
+def _to_test(explainer: Explainer, data: Data, known: SamplePaths) -> StoryBatch:
     """A few samples, drawn at random, with a path each."""
     explainer, some = explainer.drawn(replace(data, batch_size=_FOR_TESTS), _FOR_TESTS)
 
-    def batches(paths: SamplePaths) -> list[Told]:
+    def batches(paths: SamplePaths) -> list[StoryBatch]:
         rows = {str(name): row for row, name in enumerate(paths.ids)}
         wanted = (str(some.samples.source.ids[row]) for row in some.samples.rows)
         return list(batches_of(explainer, some, paths[[rows[name] for name in wanted if name in rows]]))
@@ -298,7 +298,7 @@ def _mapped(paths: SamplePaths, reference: Any) -> list[str]:
     return [name for name, size in zip(names, sizes) if size <= _MOST_POSITIONS]
 
 
-def batches_of(explainer: Explainer, data: Data, paths: SamplePaths) -> Iterator[Told]:
+def batches_of(explainer: Explainer, data: Data, paths: SamplePaths) -> Iterator[StoryBatch]:
     """A text is padded as it was, since a report knows it by its digest."""
     places = {str(data.samples.source.ids[row]): place for place, row in enumerate(data.samples.rows)}
 
@@ -315,6 +315,6 @@ def batches_of(explainer: Explainer, data: Data, paths: SamplePaths) -> Iterator
         alike = list(group)
         for low in range(0, len(alike), data.batch_size):
             some = alike[low : low + data.batch_size]
-            yield Told(
+            yield StoryBatch(
                 SamplePaths.of(some), inputs(explainer.answered(data), some), inputs(explainer.baseline, some)
             )

@@ -20,6 +20,7 @@ from effpath.paths import similarity
 from effpath.paths.batch import Origin
 from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.class_path import ClassPath, check_kept
+from effpath.paths.compatibility import MODEL, mismatches
 from effpath.paths.counts import Counter, Counts, Group, Grouping, Header, group_keys, merged_jobs
 from effpath.paths.examples import Examples
 from effpath.paths.layers import UNITS, Unit
@@ -27,7 +28,6 @@ from effpath.paths.results import ByClass
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity
 from effpath.paths.tally import Sum
-from effpath.paths.together import MODEL, mismatches
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader
 

@@ -16,11 +16,11 @@ import numpy as np
 from effpath.core.errors import MismatchError
 from effpath.core.threads import in_threads
 from effpath.paths.batch import Origin, PathBatch
+from effpath.paths.compatibility import mismatches
 from effpath.paths.examples import Examples
 from effpath.paths.layers import POSITIONAL, UNITS, Layers, Unit, check_match, checked_unit
 from effpath.paths.relevance import as_counted
 from effpath.paths.tally import EMPTY, LAYER_SHIFT, MEMBERS, Sum, Tally, stored_units, tally_batch
-from effpath.paths.together import mismatches
 
 Group = int | str
 Grouping = Literal["classes", "like classes", "numbers"]

@@ -12,12 +12,12 @@ import numpy as np
 from effpath.kernels.jit import Array
 from effpath.paths import keys
 from effpath.paths.batch import PathBatch
+from effpath.paths.compatibility import mismatches
 from effpath.paths.counts import Counts, Group
 from effpath.paths.layers import compared
 from effpath.paths.relevance import as_counted
 from effpath.paths.sample import SamplePaths
 from effpath.paths.tally import LAYER_SHIFT, MEMBERS, Sum, Tally, local, member_keys
-from effpath.paths.together import mismatches
 
 SMOOTHING = 0.1
 """What the likelihood adds to every count, so that an unseen unit has a finite cost."""

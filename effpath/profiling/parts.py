@@ -21,9 +21,9 @@ from effpath.core.selection import Relevance, Selection
 from effpath.paths.batch import Origin, PathBatch
 from effpath.paths.class_files import StoredCounts, save_counts
 from effpath.paths.classes import ClassPaths
+from effpath.paths.compatibility import mismatches
 from effpath.paths.counts import Counter, Header, Merged
 from effpath.paths.layers import Unit
-from effpath.paths.together import mismatches
 from effpath.profiling.distributed import Processes
 from effpath.profiling.part_files import Part, PartFiles, adding_up
 from effpath.store.files import Drafts, FilePath, checked_destination, publish

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from effpath.capture.forward import Call, ForwardPass
 from effpath.core.inputs import input_tensors
-from effpath.effects.activation_sites import Key, Site, Touched
+from effpath.effects.activation_sites import Key, Site, SiteOutput
 from effpath.effects.gradient_hooks import Blend, GradientWatcher
 from effpath.trace.graph import MOVES
 
@@ -51,7 +51,7 @@ class NeuronWatcher(GradientWatcher):
             ):
                 self.touch(site := Site(("", numbers[value]), "input", value, value.step), tensor, call)
                 if log := self.own_tracer.log:
-                    self.touched[site] = Touched(*log.slots[id(tensor)], tensor.data_ptr())
+                    self.touched[site] = SiteOutput(*log.slots[id(tensor)], tensor.data_ptr())
 
     def touch(self, site: Site, tensor: Tensor, call: Call) -> Tensor:
         if self.cost > self._budget:

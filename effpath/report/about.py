@@ -6,8 +6,8 @@ import numpy as np
 
 from effpath import __version__
 from effpath.core.selection import Cumulative
+from effpath.paths.compatibility import mismatches
 from effpath.paths.layers import UNITS
-from effpath.paths.together import mismatches
 from effpath.report.findings import Findings
 from effpath.report.sample_measures import has_path
 from effpath.report.wording import counted

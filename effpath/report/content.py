@@ -20,8 +20,8 @@ from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.loading import load
 from effpath.paths.classes import ClassPaths
+from effpath.paths.compatibility import METHOD, check_same_question, check_together
 from effpath.paths.sample import SamplePath, SamplePaths
-from effpath.paths.together import METHOD, check_same_question, check_together
 from effpath.recording.run import Run
 from effpath.store.files import FilePath
 

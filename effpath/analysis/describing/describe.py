@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from effpath.analysis.describing.descriptions import Description, Descriptions, Token
 from effpath.analysis.describing.logit_lens import LogitLens, UnitOutput
-from effpath.analysis.describing.strongest import DescribedUnit, StrongestExamples, Vocabulary
+from effpath.analysis.describing.strongest_examples import DescribedUnit, StrongestExamples, Vocabulary
 from effpath.capture.names import module_names
 from effpath.effects.activation_sites import Site
 from effpath.effects.passes import Pass

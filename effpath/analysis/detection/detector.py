@@ -25,7 +25,7 @@ from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.fingerprints import model_fingerprint
 from effpath.core.models import Model
 from effpath.paths.classes import ClassPaths
-from effpath.paths.together import mismatches
+from effpath.paths.compatibility import mismatches
 from effpath.store.files import IfExists
 from effpath.store.reading import Reader, require
 from effpath.walk.request import Request

@@ -24,8 +24,8 @@ from effpath.effects.attribution import matching
 from effpath.effects.circuit import Circuit
 from effpath.effects.passes import Pass
 from effpath.effects.stand_ins import check_one_kind, reference_of
+from effpath.paths.compatibility import mismatches
 from effpath.paths.sample import SamplePath
-from effpath.paths.together import mismatches
 from effpath.paths.unit_layers import unit_layers
 from effpath.walk.request import Request
 

@@ -17,13 +17,13 @@ from effpath.kernels.jit import Array
 from effpath.paths import similarity
 from effpath.paths.class_path import check_kept
 from effpath.paths.classes import ClassPaths
+from effpath.paths.compatibility import MODEL, check_together, mismatches
 from effpath.paths.counts import Counts
 from effpath.paths.layers import UNITS, Layers, Unit, compared
 from effpath.paths.noise_floor import NoiseFloor, frequencies_of, halves, pair_floors
 from effpath.paths.sample import SamplePath, SamplePaths
 from effpath.paths.similarity import Similarity, SomeClasses
 from effpath.paths.tally import MEMBERS
-from effpath.paths.together import MODEL, check_together, mismatches
 
 MOST_PAIRS = 50
 """The most alike pairs of classes get a noise floor. Each costs a merge of two class paths."""

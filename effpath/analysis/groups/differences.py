@@ -24,7 +24,7 @@ from effpath.core.errors import MismatchError
 from effpath.effects.reference import Reference
 from effpath.kernels.jit import Array
 from effpath.paths.class_path import ClassPath
-from effpath.paths.together import MODEL, check_pairs, check_together, weights_of
+from effpath.paths.compatibility import MODEL, check_pairs, check_together, weights_of
 
 _REFUSAL = "These groups cannot be compared"
 _TESTS = {

@@ -14,8 +14,8 @@ from effpath.effects.circuit import Circuit
 from effpath.effects.circuit_sets import Circuits, ClassCircuits
 from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
+from effpath.paths.compatibility import MODEL, check_together, weights_of
 from effpath.paths.counts import group_keys
-from effpath.paths.together import MODEL, check_together, weights_of
 
 
 def importance(

@@ -20,10 +20,10 @@ from effpath.paths import keys
 from effpath.paths.batch import PathBatch
 from effpath.paths.class_path import ClassPath
 from effpath.paths.classes import ClassPaths
+from effpath.paths.compatibility import MODEL, check_together, mismatches
 from effpath.paths.layers import Layers, compared
 from effpath.paths.relevance import as_counted
 from effpath.paths.sample import SamplePath, SamplePaths
-from effpath.paths.together import MODEL, check_together, mismatches
 from effpath.paths.unit_layers import unit_layers
 
 Kind = Literal["channel", "head", "weight"]

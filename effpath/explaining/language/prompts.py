@@ -24,7 +24,13 @@ from effpath.explaining.describe import describe
 from effpath.explaining.explainer import REFERENCE_SAMPLES
 from effpath.explaining.language.answers import Answering
 from effpath.explaining.language.own_texts import OwnTexts, sink_values, with_sink
-from effpath.explaining.language.questions import Asked, Question, has_whole_answers, is_prompts, questions
+from effpath.explaining.language.questions import (
+    PromptOptions,
+    Question,
+    has_whole_answers,
+    is_prompts,
+    questions,
+)
 from effpath.explaining.language.steered import steered
 from effpath.explaining.stages import Plan
 from effpath.explaining.stories import added
@@ -46,7 +52,7 @@ _TOO_SHORT = (
 )
 
 
-def one_by_one(model: LoadedModel | None, data: Any, asked: Asked) -> bool:
+def one_by_one(model: LoadedModel | None, data: Any, asked: PromptOptions) -> bool:
     """Whether these are a language model's prompts that get a story each. Many others get a report on them all."""
     if model is None or not is_prompts(data):
         return False
@@ -86,7 +92,9 @@ class Explained(NamedTuple):
 class Prompts:
     """``reference`` is data, means, or ``None`` for texts that the model writes itself."""
 
-    def __init__(self, model: LoadedModel, data: Data, asked: Asked, reference: Any, plan: Plan) -> None:
+    def __init__(
+        self, model: LoadedModel, data: Data, asked: PromptOptions, reference: Any, plan: Plan
+    ) -> None:
         self._model, self._asked, self._given, self._plan = model, asked, reference, plan
         self._own = OwnTexts(model)
         self._sinks: dict[int, dict[str, GroupMeans]] = {}

@@ -24,7 +24,7 @@ LONGEST_ANSWER = 256
 CONTRASTS = ("rest", "runner-up")
 
 
-class Asked(NamedTuple):
+class PromptOptions(NamedTuple):
     """The arguments of ``explain`` that say what is explained, as the caller gave them."""
 
     target: Any = None
@@ -85,7 +85,7 @@ class Question:
         return max(new, key=self.answer.__getitem__, default=0)
 
 
-def questions(model: LoadedModel, data: Data, asked: Asked, most: int) -> list[Question]:
+def questions(model: LoadedModel, data: Data, asked: PromptOptions, most: int) -> list[Question]:
     """For the first prompts, up to ``most``."""
     count = len(data.samples)
     target = asked.target
@@ -140,7 +140,7 @@ def _is_text(data: Any) -> bool:
     return data.samples.preprocessing.function is None and (isinstance(first, str | tuple) or is_chat(first))
 
 
-def has_whole_answers(model: LoadedModel, data: Data, asked: Asked) -> bool:
+def has_whole_answers(model: LoadedModel, data: Data, asked: PromptOptions) -> bool:
     """Whether answers are generated, or a target is a text of several tokens."""
     if asked.generate is not None:
         return True
@@ -153,7 +153,7 @@ def has_whole_answers(model: LoadedModel, data: Data, asked: Asked) -> bool:
 
 
 def _question(
-    model: LoadedModel, name: str, prompt: Prompt, asked: Asked, baseline: Prompt | None
+    model: LoadedModel, name: str, prompt: Prompt, asked: PromptOptions, baseline: Prompt | None
 ) -> Question:
     tokenizer = model.tokenizer
     assert tokenizer is not None

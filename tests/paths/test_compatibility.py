@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import effpath
-from effpath.paths.together import MODEL, check_pairs, mismatches
+from effpath.paths.compatibility import MODEL, check_pairs, mismatches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(near tie|more than one of the merged)")
 
