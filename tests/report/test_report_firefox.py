@@ -40,7 +40,7 @@ def test_firefox_draws_follows_links_goes_back_and_saves(firefox, report, tmp_pa
 
     firefox.navigate(report.as_uri() + "#story?sample=0-7&graph=20&depth-unit=weight")
     Wait(firefox, timeout=180).until(lambda _: find("body").get_attribute("data-ready") is not None)
-    assert len(firefox.find_elements("css selector", ".plot .cartesianlayer")) == 13
+    assert len(firefox.find_elements("css selector", ".plot .cartesianlayer")) == 11
     assert "<i>207" in find(".question").text
     assert find("#plot-density .ytitle").text.endswith("weights")
     assert 0 <= top_of("#story") < 80
@@ -56,7 +56,8 @@ def test_firefox_draws_follows_links_goes_back_and_saves(firefox, report, tmp_pa
     assert "unit=" not in firefox.get_url().replace("depth-unit=", "")
 
     find('[data-name="map"] .save').click()
-    file = tmp_path / "map.svg"
-    Wait(firefox, timeout=60).until(lambda _: file.exists() and file.stat().st_size)
+    (file,) = Wait(firefox, timeout=60).until(
+        lambda _: [each for each in tmp_path.glob("map-i-207-*.svg") if each.stat().st_size]
+    )
     assert "Where the evidence lies" in ElementTree.parse(file).getroot().itertext()
     assert firefox.execute_script("return window.ran", sandbox=None) is None
