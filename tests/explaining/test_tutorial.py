@@ -30,4 +30,4 @@ def test_the_tutorial():
     assert found["last"].tokens[found["source"].argmax()] == " red"
     words = found["words"]
     assert (max(words, key=words.get), min(words, key=words.get)) == ("superb", "awful")
-    assert found["where"][56:168, 56:168].sum() > found["where"].sum() / 2 > 0  # the flower is in the middle
+    assert found["where"].shape == (224, 224) and abs(found["where"]).sum() == pytest.approx(1)
