@@ -266,7 +266,7 @@ def test_a_report_that_scores_most_samples_runs_only_the_others_again():
         lambda module, _, out: passes.append(len(out)) if isinstance(module, nn.Linear) else None
     ):
         run("report MODEL --data data.npz --samples 80 --brief -o r.html")
-    assert sum(passes) == 1 + 120, "one sample tries the model out"
+    assert sum(passes) == 2 + 120, "one sample tries the model out, and one shows whether it has attention"
     with effpath.load("r.classes.h5") as classes, effpath.load("c.h5") as expected:
         assert classes == expected and classes.names == expected.names
 

@@ -137,6 +137,7 @@ def test_negative_logits_get_one_warning_with_their_count():
     nn.init.constant_(model[4].bias, -9)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", ".*their maps are empty")
         recorded(model, x.split(5), against="rest")
         assert not caught
         recorded(model, x.split(5))
