@@ -88,7 +88,7 @@ def test_the_mislabelled_sample_is_the_least_like_its_class(tables, report):
     assert found == pytest.approx(expected)
     assert np.argmin(found) == MISLABELLED
     gallery = report.read_text("utf-8").split('data-for="gallery" data-key="all"')[1]
-    assert gallery.split("sample=")[1].startswith(f'0-{MISLABELLED}"')
+    assert gallery.split("sample=")[1].startswith(f"0-{MISLABELLED}&")
 
 
 def test_auc_is_the_share_of_pairs_in_the_right_order(tables):
