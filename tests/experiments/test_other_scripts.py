@@ -9,6 +9,8 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
+import effpath
+
 pytestmark = pytest.mark.slow
 
 
@@ -58,3 +60,9 @@ def test_on_vit_the_path_matters_more_than_random_neurons(run, photos):
 def test_the_example_of_entities_runs_a_pretrained_model_unedited(run):
     printed = run("example_entities")
     assert "Darwin: I-PER rather than the rest" in printed and "Darwin: B-LOC rather than the rest" in printed
+
+
+def test_growth_has_a_row_for_each_public_function_that_takes_a_job(tmp_path):
+    growth = pytest.importorskip("experiments.benchmark_growth")
+    rows = {re.match(r"\w+", name)[0] for name in growth.calls(growth.Size(samples=20), tmp_path)}
+    assert {name for name in effpath.__all__ if name.islower()} - rows <= {"register_rule", "__version__"}
