@@ -95,7 +95,8 @@ def test_checkpoints_give_the_saved_weights(state, kind):
         safetensors.torch.save_file(prefixed("module.", state), file := Path("w.SafeTensors"))
     else:
         torch.save(CHECKPOINTS[kind](state), file := Path("w.pt"))
-    module = load_model("nets/net.py:build", weights=file).module
+    with torch.serialization.safe_globals([defaultdict]):  # as torch.distributed has it
+        module = load_model("nets/net.py:build", weights=file).module
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
     assert not module.training
 

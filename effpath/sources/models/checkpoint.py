@@ -5,6 +5,7 @@ import pickle
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,20 @@ def _under_current_names(module: Any, state: State) -> State:
     return state if any(report.values()) else twin.state_dict()
 
 
+@contextmanager
+def _standing_in() -> Iterator[None]:
+    """Other libraries allow some of the same names, such as ``defaultdict``, and either entry could then win."""
+    others, names = torch.serialization.get_safe_globals(), {name for _, name in _STAND_INS}
+    kept = [e for e in others if isinstance(e, tuple) or f"{e.__module__}.{e.__qualname__}" not in names]
+    try:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals([*kept, *_STAND_INS])
+        yield
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(others)
+
+
 def _read(file: Path) -> object:
     if not file.exists():
         raise InputError(f"There is no file {file}.")
@@ -91,7 +106,7 @@ def _read(file: Path) -> object:
             return {name: tensor for shard in shards for name, tensor in shard.items()}
         if file.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(file)
-        with torch.serialization.safe_globals(_STAND_INS):
+        with _standing_in():
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         pickled = (

@@ -216,7 +216,9 @@ def test_several_threads(monkeypatch):
     if pytest.importorskip("numba").config.NUMBA_NUM_THREADS < 2:
         pytest.skip("one core")
     calls, parallel, threads = [], compiled.select_parallel, torch.get_num_threads()
-    monkeypatch.setattr(compiled, "select_parallel", lambda *args: calls.append(args) or parallel(*args))
+    monkeypatch.setattr(
+        compiled, "select_parallel", lambda *args, **more: calls.append(args) or parallel(*args, **more)
+    )
     network, x = classifier((4, 10, 10), first=nn.Conv2d(4, 8, 3), relu=nn.ReLU(), second=nn.Conv2d(8, 8, 3))
     network, x = whole_numbers(network, x)
     torch.set_num_threads(2)
