@@ -279,6 +279,11 @@ def test_what_cannot_be_done_is_refused_with_the_cause():
         effpath.record(model, paths=True, select=select).__enter__()
     with pytest.raises(effpath.UnsupportedError, match="no neurons"):
         effpath.extract(model[0], x, select=select)
+    paths = effpath.extract(model, x, select=select)
+    with pytest.raises(TypeError, match="effpath.patch"):
+        effpath.ablate(model, x, paths)
+    with pytest.raises(ValueError, match="paper's walk"):
+        effpath.Detector(model, effpath.ClassPaths.from_paths(paths))
     with pytest.raises(ValueError, match="both signs"):
         effpath.extract(model, x, select=select, direction=-1)
     with pytest.raises(ValueError, match="no stand-ins"):

@@ -373,6 +373,10 @@ def _check_classes(classes: ClassPaths, unit: str) -> None:
             "These class paths are against a class chosen for each sample, which a detector cannot choose for "
             'new inputs. Profile with against="rest" or "runner-up", or with no contrast.'
         )
+    if classes.header.layers.by_relevance:
+        raise ValueError(
+            "A detector needs class paths of the paper's walk, and these were selected by relevance."
+        )
     if unit not in classes.units:
         raise NotRecordedError(
             f"These class paths keep {', '.join(classes.units)} counts only. Profile with {unit!r} among "

@@ -59,6 +59,10 @@ def ablate(
         raise TypeError(
             f"ablate takes paths or mappings, not {type(wrong[0]).__name__}. For circuits, use effpath.patch."
         )
+    if any(isinstance(each, Path) and each.layer_table.by_relevance for each in listed):
+        raise TypeError(
+            "ablate takes paths of the paper's walk. For a relevance path's neurons, use effpath.patch."
+        )
     request, found = Request.of(scores=scores), []
     with evaluating(model) as inner:
         for patcher, mine in patchers(inner, x, request, listed, one, baseline):
