@@ -152,7 +152,7 @@ class SamplePath(Combinable, Result):
             return relevance.relevance_map(self.layer_table, self._found(), layer, signed)
         if signed and any(each.kind == "head" for each in unit_layers(self.layer_table).values()):
             warnings.warn(
-                "On a transformer, the signed map of the paper's walk is little better than chance. Use a "
+                "On a transformer, the signed map of the paper's walk often has the wrong sign. Use a "
                 "relevance path: select=effpath.Relevance().",
                 stacklevel=2,
             )
