@@ -31,7 +31,7 @@ _AGAINST = 2
 _ENOUGH = 5  # samples of a class, to say what is usual for it
 _MOST_COLUMNS = 48
 _WALKED_TRANSFORMER = (
-    "On a transformer, this map of the paper's walk is little better than chance. Use a relevance path: "
+    "On a transformer, this map of the paper's walk often has the wrong sign. Use a relevance path: "
     "select=effpath.Relevance()."
 )
 

@@ -147,7 +147,7 @@ def test_a_report_takes_relevance_paths_as_its_paths_or_beside_the_papers(beside
     effpath.write_report(classes, tmp_path / "r.html", circuits=effpath.circuits(model, x, **asked), **given)
     parsed = Parsed(tmp_path / "r.html")
     assert parsed.figures.count("neurons") == (4 if beside else 6)
-    assert parsed.text.count("little better than chance") == (2 if beside else 0)
+    assert parsed.text.count("often has the wrong sign") == (2 if beside else 0)
     assert "The attention heads" in parsed.text and "matrix" in parsed.ids
     assert ("path" in effpath.report_figures(classes, paths=given["paths"])) == beside
 
