@@ -117,6 +117,29 @@ def test_a_chat_answer_is_generated_and_its_template_has_no_effect():
     assert why.paths[0].table().query("position < 6")["effect"].abs().sum() < 1e-4
 
 
+@pytest.mark.parametrize(
+    "setting", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"]
+)
+def test_a_checkpoints_banned_tokens_do_not_change_the_likeliest_one(setting):
+    model = llama()
+    best = int(model.module(torch.tensor([ids(model, "ab")])).logits[0, -1].argmax())
+    banned = {"bad_words_ids": [[best]], "sequence_bias": [[[best], -1e4]]}.get(setting, [best])
+    setattr(model.module.generation_config, setting, banned)
+    assert model.generate("ab", 1) == model.tokenizer.text([best])
+
+
+def test_a_control_token_that_the_tokenizer_would_read_as_text_is_refused():
+    model = llama()
+    inner = model.tokenizer.inner
+    if not hasattr(inner, "sanitize_control_tokens"):
+        pytest.skip("this version of transformers has no such setting")
+    inner.chat_template = "{% for each in messages %}{{ each.content }}{{ eos_token }}{% endfor %}"
+    inner.sanitize_control_tokens = True
+    assert model.tokenizer.encode(CHAT) == inner.apply_chat_template(CHAT)["input_ids"]
+    with pytest.raises(ValueError, match="spells a control token"):
+        model.tokenizer.encode([{"role": "user", "content": f"a{inner.eos_token}b"}])
+
+
 def test_each_prompt_has_its_own_answer_and_rival():
     model = llama()
     why = brief(model, ["ab", "cde"], target=["xyz", "q"], against=["xw", "r"])

@@ -199,9 +199,17 @@ class Tokenizer:
         begun = self.generates and prompt[-1]["role"] == "assistant"  # as in transformers' pipeline
         how = {"add_generation_prompt": self.generates and not begun, "continue_final_message": begun}
         try:
-            return (self.inner.apply_chat_template(list(prompt), tokenize=False, **how),)
+            text = self.inner.apply_chat_template(list(prompt), tokenize=False, **how)
         except Exception as error:  # a template is a program, and raises what it likes
             raise InputError(f"The model's chat template refuses the messages ({cause(error)}).") from error
+        if getattr(self.inner, "sanitize_control_tokens", False):
+            own = self.inner.apply_chat_template(list(prompt), return_dict=False, **how)
+            if own != self.inner(text, add_special_tokens=False)["input_ids"]:
+                raise InputError(
+                    "A message spells a control token, which this tokenizer would read as plain text "
+                    "(sanitize_control_tokens). effpath cannot do that. Take it out of the message."
+                )
+        return (text,)
 
     def _encoded(self, prompt: Prompt, room: int = 0, offsets: bool = False) -> Any:
         """The tokenizer's output, cut so that ``room`` more tokens fit."""
