@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from inspect import Signature
 from itertools import chain
 from typing import Any
 
@@ -116,6 +117,8 @@ def _read(data: Any, model: nn.Module | None, labelled: bool) -> Iterator[InputB
     listed = type(data) in (tuple, list)
     if _is_labelled(data) and (labelled or (_takes_one_tensor(model) and np.ndim(data[1]) == 1)):
         yield batch_of(data, model)
+    elif not labelled and _is_arguments(data, model):
+        yield InputBatch(ModelInputs.of(data, model))
     elif is_loader(data) or (labelled and listed and not is_rows(data)):
         # A collate function gives None for a batch of which no sample could be read.
         yield from (batch_of(item, model) for item in data if item is not None)
@@ -183,6 +186,27 @@ def _is_labelled(data: Any) -> bool:
     plain = isinstance(labels, list | tuple) and bool(labels) and all(isinstance(e, str) for e in labels)
     return (plain or (is_rows(labels) and not is_rows(data))) or (
         hasattr(labels, "__array__") and not is_frame(labels)
+    )
+
+
+def _is_arguments(data: Any, model: nn.Module | None) -> bool:
+    """Whether a list that looks like a loader fits the model's signature only as its arguments."""
+    if not (isinstance(data, list) and data and is_loader(data) and type(data[0]) in (list, tuple, dict)):
+        return False
+    signature = Signature(list(parameters_of(model).values()))
+
+    def fits(read: Callable[[], ModelInputs]) -> bool:
+        try:
+            args, kwargs = read()
+            signature.bind(*args, **kwargs)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    return (
+        not fits(lambda: batch_of(data[0], model).inputs)
+        and fits(lambda: ModelInputs.of(data, model))
+        and (len(signature.parameters) > 1 or isinstance(data[0], dict))
     )
 
 
