@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from effpath.capture.batches import batches_of
+from effpath.capture.batches import arguments_first, batches_of
 from effpath.capture.running import ModelInputs, evaluating, traced
 from effpath.core.selection import Absolute, Cumulative, Forward, Hybrid, Selection
 from effpath.kernels.terms import Cut
@@ -45,7 +45,7 @@ def calibrate(
     cumulative = Cumulative(theta)
     request = Request.of(select=cumulative, against=against, scores=scores)
     with evaluating(model) as inner:
-        starts = [_start(inner, batch.inputs, request) for batch in batches_of(x, inner)]
+        starts = [_start(inner, batch.inputs, request) for batch in batches_of(arguments_first(x, inner), inner)]
         visits = [each for start in starts for each in Walk(*start).back_to(0) if each.step.weighted]
         choices: dict[str, Selection] = {}
         if variant is Forward:

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset
@@ -63,6 +64,35 @@ def is_loader(data: Any) -> bool:
     return isinstance(data, Iterable) and (hasattr(data, "class_names") or not _holds_tensors(data))
 
 
+def arguments_first(data: Any, model: nn.Module) -> Any:
+    """``data``, but as the model's arguments if it is a list that looks like a loader and the model runs on it.
+
+    A trial pass decides where both readings fit ``forward``'s signature. Use it inside ``evaluating``.
+    """
+    if not (isinstance(data, list) and data and is_loader(data)) or isinstance(data[0], InputBatch):
+        return data
+    if (inputs := _fitting(model, lambda: ModelInputs.of(data, model))) is None:
+        return data
+    if _fitting(model, lambda: batch_of(data[0], model).inputs) is not None:
+        args, kwargs = inputs.fresh_for(model)
+        try:
+            with torch.random.fork_rng([]):
+                model(*args, **kwargs)
+        except Exception:  # whatever a model raises when it gets a batch in place of a tensor
+            return data
+    return inputs
+
+
+def _fitting(model: nn.Module, read: Callable[[], ModelInputs]) -> ModelInputs | None:
+    """The inputs, if they can be read and ``forward`` has parameters for them."""
+    try:
+        args, kwargs = inputs = read()
+        Signature(list(parameters_of(model).values())).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return None
+    return inputs
+
+
 def _holds_tensors(item: Any) -> bool:
     """A graph object can be iterated too. Unlike a loader, it holds its own ``edge_index`` or ``x``."""
     graph = any(isinstance(getattr(item, name, None), Tensor) for name in ("x", "edge_index"))
@@ -91,6 +121,8 @@ def batches_of(
     if baseline is None:
         yield from batches
         return
+    if model is not None and not is_loader(data):
+        baseline = arguments_first(baseline, model)
     if is_loader(baseline) != is_loader(data):
         raise TypeError("x and baseline= must both be batches, or both be loaders that run in step.")
     others, alike = _read(baseline, model, False), False
@@ -105,7 +137,7 @@ def batches_of(
 
 def first_batch(data: Any, model: nn.Module) -> ModelInputs:
     """For work that needs one pass, over any samples."""
-    return next(batches_of(data, model)).inputs
+    return next(batches_of(arguments_first(data, model), model)).inputs
 
 
 def _read(data: Any, model: nn.Module | None, labelled: bool) -> Iterator[InputBatch]:
@@ -117,8 +149,6 @@ def _read(data: Any, model: nn.Module | None, labelled: bool) -> Iterator[InputB
     listed = type(data) in (tuple, list)
     if _is_labelled(data) and (labelled or (_takes_one_tensor(model) and np.ndim(data[1]) == 1)):
         yield batch_of(data, model)
-    elif not labelled and _is_arguments(data, model):
-        yield InputBatch(ModelInputs.of(data, model))
     elif is_loader(data) or (labelled and listed and not is_rows(data)):
         # A collate function gives None for a batch of which no sample could be read.
         yield from (batch_of(item, model) for item in data if item is not None)
@@ -186,27 +216,6 @@ def _is_labelled(data: Any) -> bool:
     plain = isinstance(labels, list | tuple) and bool(labels) and all(isinstance(e, str) for e in labels)
     return (plain or (is_rows(labels) and not is_rows(data))) or (
         hasattr(labels, "__array__") and not is_frame(labels)
-    )
-
-
-def _is_arguments(data: Any, model: nn.Module | None) -> bool:
-    """Whether a list that looks like a loader fits the model's signature only as its arguments."""
-    if not (isinstance(data, list) and data and is_loader(data) and type(data[0]) in (list, tuple, dict)):
-        return False
-    signature = Signature(list(parameters_of(model).values()))
-
-    def fits(read: Callable[[], ModelInputs]) -> bool:
-        try:
-            args, kwargs = read()
-            signature.bind(*args, **kwargs)
-        except (TypeError, ValueError):
-            return False
-        return True
-
-    return (
-        not fits(lambda: batch_of(data[0], model).inputs)
-        and fits(lambda: ModelInputs.of(data, model))
-        and (len(signature.parameters) > 1 or isinstance(data[0], dict))
     )
 
 

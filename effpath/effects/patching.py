@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from effpath.capture.batches import arguments_first
 from effpath.capture.forward import Call
 from effpath.capture.running import ModelInputs, evaluating
 from effpath.core.errors import EffpathError, MismatchError, unknown_layer
@@ -85,7 +86,7 @@ def patchers(
 ) -> Iterator[tuple[Patcher, list[Any]]]:
     """A patcher for each batch of ``x``, with its samples' entries of ``units``, or the one that is ``shared``."""
     first = 0
-    for part in parts_of(model, x, request, baseline=baseline):
+    for part in parts_of(model, arguments_first(x, model), request, baseline=baseline):
         patcher = Patcher(model, part.inputs, request, part.baseline)
         low, first = first, first + patcher.samples
         if not shared and len(units) < first:

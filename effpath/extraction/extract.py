@@ -7,6 +7,7 @@ from typing import Any, overload
 
 from torch import Tensor
 
+from effpath.capture.batches import arguments_first
 from effpath.capture.running import evaluating
 from effpath.core.models import Model
 from effpath.core.selection import Selection
@@ -100,7 +101,8 @@ def extract(  # type: ignore[misc]
         parts = list(from_recording(model, request))
     else:
         with evaluating(model) as inner:
-            parts = list(Extractor(inner, request, batch_size, memory, reference).over(x, progress, baseline))
+            extractor = Extractor(inner, request, batch_size, memory, reference)
+            parts = list(extractor.over(arguments_first(x, inner), progress, baseline))
     doubts = PathWarnings()
     for batch in (batch for part in parts for batch in part):
         doubts.note(batch)
