@@ -128,6 +128,37 @@ def test_scores_depend_on_neither_batches_nor_the_kind_of_loader():
     np.testing.assert_allclose(detector.suspicion(iter(x.split(1))), detector.suspicion(x), atol=1e-3)
 
 
+def test_a_reference_may_name_its_classes_as_the_profiled_loader_did():
+    data, names = digits(), list("abcdefghij")
+    loader = [(data.known, [names[each] for each in data.labels])]
+    classes = effpath.profile(data.model, loader, class_names=names, units=["weight"])
+    reference = effpath.Detector(data.model, classes, reference=loader, unit="weight").reference
+    assert reference.classes[reference.groups].tolist() == data.labels.tolist()
+
+
+class Bags(nn.Module):
+    """Takes a list with one bag of rows for each sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(3, 8), nn.Linear(8, 2, bias=False)
+
+    def forward(self, bags: list):
+        return self.out(self.hidden(torch.stack([each.mean(0) for each in bags])).tanh())
+
+
+def test_batch_size_limits_every_pass_over_a_list_of_samples():
+    torch.manual_seed(0)
+    model, bags, sizes = Bags().eval(), [9 * torch.randn(rows, 3) for rows in [2, 4] * 15], []
+    loader = [((bags,), model(bags).argmax(1))]
+    classes = effpath.profile(model, loader, units=["weight"])
+    whole = effpath.Detector(model, classes, reference=loader, unit="weight").features((bags,))
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    cut = effpath.Detector(model, classes, reference=loader, unit="weight", batch_size=10).features((bags,))
+    assert max(sizes) == 10
+    np.testing.assert_allclose(cut, whole, rtol=2e-3, atol=2e-3)
+
+
 def test_a_loaded_detector_keeps_its_reference(tmp_path):
     data, detector = digits(), fitted()
     x = torch.cat([data.known[:2], data.attacked[:4]])

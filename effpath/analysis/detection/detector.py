@@ -20,6 +20,7 @@ from effpath.analysis.detection.inputs import input_batches, is_stored, path_bat
 from effpath.analysis.detection.pooled_pass import small_parts
 from effpath.analysis.detection.reference import MARGINS, CleanReference
 from effpath.analysis.detection.scorers import Forest, Gaussian, Linear, Scaling, Scorer
+from effpath.capture.batches import InputBatch
 from effpath.capture.running import evaluating
 from effpath.core.errors import MismatchError, NotRecordedError
 from effpath.core.fingerprints import model_fingerprint
@@ -315,8 +316,9 @@ class Detector:
         request = self._request()
         for inputs in input_batches(x, model):
             of_paths = np.concatenate(list(self._path_features(inputs, model)))
-            for part, rows in small_parts(model, inputs, len(of_paths), request, self.batch_size):
-                yield np.hstack([reference.features(model, part, request), of_paths[rows]])
+            parts = small_parts(model, InputBatch(inputs), len(of_paths), request, self.batch_size)
+            of_reference = np.concatenate([reference.features(model, part.inputs, request) for part in parts])
+            yield np.hstack([of_reference, of_paths])
 
     def _learn(self, loader: Iterable[Any]) -> CleanReference:
         origin = self.classes.header.origin
@@ -331,7 +333,7 @@ class Detector:
                 raise MismatchError(
                     "The class paths and this model differ in model weights. Use the model that was profiled."
                 )
-            found = CleanReference.of(model, loader, self._request(), origin.classes, self.batch_size)
+            found = CleanReference.of(model, loader, self._request(), origin, self.batch_size)
         counted = (group for group, samples in zip(self.classes, self.classes.samples) if samples)
         if lacking := sorted(
             {group for group in counted if isinstance(group, int)} - set(found.classes.tolist())

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
+from effpath.capture.batches import InputBatch
 from effpath.capture.inputs import ModelInputs
 from effpath.core.errors import NonFiniteError
 from effpath.core.inputs import input_tensors
 from effpath.effects.axes import POSITION, SAMPLE, UNIT, Axes
 from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.stand_ins import ValueKeeper, first_non_finite
-from effpath.walk.batch_splitting import check_cut
+from effpath.walk.batch_splitting import split
 from effpath.walk.request import Request
 
 _GRID, _GRID_VALUES = 4, 512
@@ -64,22 +65,15 @@ def _pooled(data: Tensor, axes: Axes, real: Tensor) -> Tensor:
 
 
 def small_parts(
-    model: nn.Module, inputs: ModelInputs, samples: int, request: Request, batch_size: int | None
-) -> Iterator[tuple[ModelInputs, slice]]:
-    """A batch in parts that are small enough for a backward pass, each with its rows.
+    model: nn.Module, batch: InputBatch, samples: int, request: Request, batch_size: int | None
+) -> Iterator[InputBatch]:
+    """A batch of so many ``samples``, in parts that are small enough for a backward pass.
 
     Without ``batch_size``, only a batch whose tensors all have one shape is cut. So a graph stays whole.
     """
-    own = input_tensors(inputs.own(request.shared))
-    shape = own[0].shape
-    plain = all(each.shape == shape for each in own) and not inputs.uncuttable(request.shared)
-    small = min(_PART_SAMPLES, max(1, _PART_ELEMENTS * samples // shape.numel()))
-    size = batch_size or (small if plain else samples)
-    if samples <= size or samples not in shape:
-        yield inputs, slice(0, samples)
-        return
-    if batch_size:
-        check_cut(model, inputs, request, samples, shape.index(samples))
-    for low in range(0, samples, size):
-        part = inputs.part(low, low + size, samples, shape.index(samples), request.shared)
-        yield part, slice(low, low + size)
+    own = input_tensors(batch.inputs.own(request.shared))
+    shape, fitting = own[0].shape, None
+    plain = all(each.shape == shape for each in own) and not batch.inputs.uncuttable(request.shared)
+    if plain and samples in shape and not batch_size:
+        fitting = min(_PART_SAMPLES, max(1, _PART_ELEMENTS * samples // shape.numel()))
+    return split(model, batch, request, batch_size, shape.index(samples) if samples in shape else 0, fitting)

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,13 @@ from effpath.analysis.detection.neighbours import MEASURES, Neighbours
 from effpath.analysis.detection.pooled_pass import PooledPass, small_parts
 from effpath.capture.batches import InputBatch, batches_of
 from effpath.capture.inputs import ModelInputs
-from effpath.core.class_indices import class_indices, whole_numbers
+from effpath.core.class_indices import by_name, class_indices, whole_numbers
 from effpath.core.errors import MismatchError
 from effpath.effects.circuit_sets import Circuits
 from effpath.effects.circuits import circuits
 from effpath.effects.reference import Reference
 from effpath.effects.stand_ins import reference_of
+from effpath.paths.batch import Origin
 from effpath.walk.request import Request
 
 MARGINS = ("margin", "margin's logarithm")
@@ -70,29 +71,28 @@ class CleanReference:
 
     @classmethod
     def of(
-        cls, model: nn.Module, loader: Any, request: Request, outputs: int, batch_size: int | None
+        cls, model: nn.Module, loader: Any, request: Request, origin: Origin, batch_size: int | None
     ) -> CleanReference:
         """Two passes over ``loader``: one for the units' means, and one for the rest. Use it inside ``evaluating``."""
         loader = list(loader) if isinstance(loader, Iterator) else loader
 
-        def labelled_parts() -> Iterator[tuple[ModelInputs, np.ndarray]]:
+        def labelled_parts() -> Iterator[InputBatch]:
             for batch in batches_of(loader, model, labelled=True):
-                if (given := batch.labels) is None:
+                if batch.labels is None:
                     raise ValueError(
                         "The loader in reference= must yield (x, labels), and yielded no labels."
                     )
-                samples = len(torch.atleast_1d(whole_numbers(given, "label")))
-                truth = class_indices(given, "label", samples, outputs).numpy()
-                for part, rows in small_parts(model, batch.inputs, samples, request, batch_size):
-                    yield part, truth[rows]
+                given = whole_numbers(by_name(batch.labels, "label", origin.class_names), "label")
+                truth = class_indices(given, "label", len(torch.atleast_1d(given)), origin.classes).numpy()
+                yield from small_parts(model, replace(batch, labels=truth), len(truth), request, batch_size)
 
-        parts = (InputBatch(part) for part, _ in labelled_parts())
+        parts = (InputBatch(part.inputs) for part in labelled_parts())
         stand_ins = reference_of(model, parts, None, request)
         assert stand_ins is not None
         labels, keys, values = [], [], defaultdict(list)
         sums: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
-        for part, truth in labelled_parts():
-            seen = PooledPass.of(model, part, request)
+        for part in labelled_parts():
+            seen, truth = PooledPass.of(model, part.inputs, request), part.labels
             if len(truth) != len(seen.margin):
                 raise ValueError(
                     f"A batch of reference has {len(truth)} labels for {len(seen.margin)} samples."
@@ -101,7 +101,7 @@ class CleanReference:
             labels += truth[right].tolist()
             for layer, each in seen.layers.items():
                 values[layer].append(each[right])
-            found = _circuits(model, part, request, stand_ins, by_position=False)
+            found = _circuits(model, part.inputs, request, stand_ins, by_position=False)
             keys.append(_keys(found)[right])
             for layer in found.layers:
                 for label, row in zip(truth[right].tolist(), found.effects(layer)[right].astype(np.float64)):
