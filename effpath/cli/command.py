@@ -1,8 +1,7 @@
 """What every command shares: its files are checked against each other first, and its figures are printed last."""
 
+import copy
 import os
-import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,21 +10,25 @@ import click
 
 from effpath.cli.figures import show
 from effpath.cli.options import NEW_FILE
+from effpath.core.messages import warn
 
-#: From a command's options, the files and folders that it writes beside those that they name.
-Beside = Callable[[Mapping[str, Any]], list[Path]]
+#: From ``--out`` and a command's other options, the files and folders that it writes beside that one.
+Beside = Callable[[Path, Mapping[str, Any]], list[Path]]
 
-#: These change no result, so a script may give them again.
-_OVERRIDABLE = ("batch_size", "workers", "device")
 _OF_A_MODEL = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
 
 
 class Command(click.Command):
-    """Its callback returns the figures. One that writes files gets ``if_exists``, from ``--force``."""
+    """Its callback returns the figures. One that writes files gets ``if_exists``, from ``--force``.
 
-    def __init__(self, *args: Any, beside: Beside = lambda _: [], **options: Any) -> None:
+    The files of the parameter ``absorbed`` go into the output whole, so that it may take the place of one.
+    """
+
+    def __init__(
+        self, *args: Any, beside: Beside | None = None, absorbed: str | None = None, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
-        self._beside = beside
+        self._beside, self._absorbed = beside, absorbed
         self._outputs = [
             each for each in self.params if isinstance(each.type, click.Path) and not each.type.exists
         ]
@@ -34,11 +37,18 @@ class Command(click.Command):
         self.params.append(click.Option(["--json"], is_flag=True, help="Print the figures as JSON."))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        for option, times in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
-            if times > 1 and not (
-                option.multiple or getattr(option, "is_flag", True) or option.name in _OVERRIDABLE
-            ):
-                raise click.UsageError(f"{option.opts[-1]} takes one value, and is given {times} times.", ctx)
+        """A later setting overrides an earlier one. Of two files or classes, both may have been meant."""
+        listing = [copy.copy(each) for each in self.params]
+        single = [e for e in listing if isinstance(e, click.Option) and not (e.multiple or e.is_flag)]
+        for option in single:
+            option.multiple = True
+        given = click.Command(self.name, params=listing).make_parser(ctx).parse_args(list(args))[0]
+        for option in single:
+            if len(set(values := given.get(str(option.name), ()))) > 1:
+                problem = f"{option.opts[-1]} takes one value, and is given {len(values)} times."
+                if isinstance(option.type, click.Path) or option.metavar == "CLASS":
+                    raise click.UsageError(problem, ctx)
+                warn(f"{problem} The last counts.")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
@@ -55,7 +65,8 @@ class Command(click.Command):
         from effpath.store.files import checked_destination
 
         written = [(each.opts[-1], given[str(each.name)]) for each in self._outputs if given[str(each.name)]]
-        written += [("--out", file) for file in self._beside(given)]
+        if self._beside and given["out"]:
+            written += [("--out", file) for file in self._beside(given["out"], given)]
         for place, (option, file) in enumerate(written):
             for other, source in self._inputs(given):
                 if _replaces(file, source, other):
@@ -71,16 +82,18 @@ class Command(click.Command):
                 checked_destination(file, given["if_exists"])
 
     def _inputs(self, given: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
-        """Each file or folder that is read, with the option that names it."""
+        """Each file or folder that is read and must be kept, with the option that names it."""
+        from effpath.sources.data.arrays import labels_beside
+
         for each in self.params:
             value, option = given.get(str(each.name)), each.opts[-1]
             option = option if option.startswith("-") else option.upper()
-            if value is None or each in self._outputs:
+            if value is None or each in self._outputs or each.name == self._absorbed:
                 continue
             if isinstance(each.type, click.Path):
                 for file in value if isinstance(value, tuple) else [value]:
                     yield option, file
-                    yield option, file.parent / re.sub(r"images([-.]idx)\d", r"labels\g<1>1", file.name)
+                    yield option, labels_beside(file)
             elif each.name in ("model", "preprocess"):
                 where, _, name = value.rpartition(":")
                 module = where if where.lower().endswith(".py") else where.replace(".", "/") + ".py"
@@ -108,5 +121,5 @@ def _replaces(written: Path, source: Path, option: str) -> bool:
     return written.suffix.lower() in (_OF_A_MODEL if option == "--model" else SUFFIXES)
 
 
-def command(beside: Beside = lambda _: []) -> Callable[[Callable[..., Mapping[str, Any]]], Command]:
-    return click.command(cls=Command, beside=beside)
+def command(**options: Any) -> Callable[[Callable[..., Mapping[str, Any]]], Command]:
+    return click.command(cls=Command, **options)

@@ -30,7 +30,7 @@ def explained(job: Job, paths: list[Path], circuits: bool, reference: Path | Non
     if reference and (isinstance(first, Circuits) or found.keys() == set(paths)):
         raise InputError("Stored paths and circuits have their stand-ins already. Leave out --reference.")
     if job.asked["select"] and (circuits or isinstance(first, Circuits)):
-        raise InputError("Circuits select no path. Leave out --select and its options.")
+        warn("circuits select no path, so --select and its options do not apply.")
     if found.keys() == set(paths) and job.asked["target"] is not None:
         raise InputError("Stored paths and circuits explain their classes already. Leave out --target.")
     if isinstance(first, Circuits) and (against := job.asked["against"]) is not USUAL:

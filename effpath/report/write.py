@@ -25,9 +25,6 @@ from effpath.store.files import Drafts, FilePath, IfExists, checked_destination
 if TYPE_CHECKING:
     import pandas as pd
 
-_JSON = "numbers.json"
-_FILES = (_JSON, *(f"{name}.csv" for name in TABLES))
-
 
 def write_report(
     classes: ClassPaths | FilePath | None,
@@ -85,41 +82,44 @@ def write_report(
         progress: Show a progress bar on a step that takes long.
     """
     given = {name: value for name, value in locals().items() if name in Content.__dataclass_fields__}
-    checked_destinations(out, if_exists)
+    checked_page(out, if_exists)
     save(render(Content(**given), progress=progress), out, if_exists)
 
 
 def save(page: Page, out: FilePath, if_exists: IfExists = "error") -> None:
     """Write the page and, if it has tables, the folder of its numbers."""
-    file, folder = checked_destinations(out, if_exists)
-    numbers = page.numbers["tables"]
+    file, numbers = checked_page(out, if_exists), page.numbers["tables"]
+    whole, *tables = files_of_numbers(file)
     with Drafts("replace") as drafts:
         if numbers:
-            drafts.folder(folder)
-            drafts.text(folder / _JSON).write(json.dumps(page.numbers, allow_nan=False))
+            drafts.folder(whole.parent)
+            drafts.text(whole).write(json.dumps(page.numbers, allow_nan=False))
         for name, table in numbers.items():
-            write_csv(drafts.text(folder / f"{name}.csv"), table, zip(*table.values()))
+            write_csv(drafts.text(whole.with_name(f"{name}.csv")), table, zip(*table.values()))
         drafts.text(file).write(page.html)  # last, so that a page never appears without its numbers
-    written = {_JSON, *(f"{name}.csv" for name in numbers)} if numbers else set()
-    earlier = [folder / name for name in _FILES if name not in written]  # they would pass for this one's
-    for leftover in earlier + _drafts_of(file):
+    earlier = [each for each in tables if each.stem not in numbers] if numbers else [whole, *tables]
+    for leftover in earlier + _drafts_of(file):  # an earlier report's numbers would pass for this one's
         leftover.unlink(missing_ok=True)
 
 
-def checked_destinations(out: FilePath, if_exists: str) -> tuple[Path, Path]:
-    """The page's file and the folder of its numbers, if they may be written."""
+def files_of_numbers(page: Path) -> list[Path]:
+    """``numbers.json``, and every table that a page may have beside it."""
+    folder = page.with_name(f"{page.stem}_numbers")
+    return [folder / "numbers.json", *(folder / f"{name}.csv" for name in TABLES)]
+
+
+def checked_page(out: FilePath, if_exists: str) -> Path:
+    """The page's file, if it and its numbers may be written."""
     file = checked_destination(out, if_exists)
     if file.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"A report is a web page, and {out} does not end in .html. Name it so.")
-    folder = file.with_name(f"{file.stem}_numbers")
-    if folder.exists():
-        if not folder.is_dir():
-            raise FileExistsError(
-                f"{folder} is a file, and the report's numbers go there. Choose another name."
-            )
-        for name in _FILES:
-            checked_destination(folder / name, "replace" if _drafts_of(file) else if_exists)
-    return file, folder
+    numbers = files_of_numbers(file)
+    if (folder := numbers[0].parent).is_dir():
+        for each in numbers:
+            checked_destination(each, "replace" if _drafts_of(file) else if_exists)
+    elif folder.exists():
+        raise FileExistsError(f"{folder} is a file, and the report's numbers go there. Choose another name.")
+    return file
 
 
 def _drafts_of(file: Path) -> list[Path]:

@@ -33,7 +33,8 @@ def contents():
         ("extract MODEL --data pictures -o pictures/0/a.png", "--data"),
         ("differences r.classes.h5 --split ids.csv --csv ids.csv", "--split"),
         ("outliers --data r.classes.h5 --csv r.classes.h5", "--data"),
-        ("merge r.classes.h5 -o r.classes.h5", "FILES"),
+        ("repair MODEL --data data.npz --off 0:1 -o net.pt", "--weights"),
+        ("export ids.csv -o ids.csv", "FILE"),
         ("report --data r.classes.h5 -o r.html", "--data"),
         ("report MODEL --data r_numbers/samples.csv -o r.html", "--data"),
     ],
@@ -72,6 +73,39 @@ def test_every_flag_is_off_unless_given():
 def test_an_option_that_takes_one_value_is_not_given_two(twice):
     result = invoke(f"extract MODEL --data data.npz -o p.h5 {twice}")
     assert (result.exit_code, "takes one value" in result.stderr) == (2, True)
+
+
+def test_a_value_may_be_repeated_and_a_setting_overridden():
+    result = invoke("extract MODEL --data data.npz --data data.npz --limit 9 --limit=2 -o p.h5 --out p.h5")
+    assert result.exit_code == 0 and result.stderr.count("The last counts") == 1
+    with effpath.load("p.h5") as paths:
+        assert len(paths) == 2
+
+
+def test_merge_adds_to_a_running_total(task):
+    parts = [effpath.ClassPaths.from_paths(effpath.extract(task[0], x)) for x in task[1][:20].split(10)]
+    parts[0].save("total.h5")
+    parts[1].save("new.h5")
+    assert "--force" in refusal("merge total.h5 new.h5 -o total.h5")
+    assert run("merge total.h5 new.h5 -o total.h5 --force")["samples"] == 20
+    with effpath.load("total.h5") as total:
+        assert total == parts[0].merge(parts[1])
+
+
+def test_a_report_may_read_from_the_folder_of_its_numbers():
+    Path("r_numbers").mkdir()
+    Path("data.npz").rename("r_numbers/data.npz")
+    assert run("report MODEL --data r_numbers/data.npz --limit 9 --brief -o r.html")["samples"] == 9
+    assert Path("r_numbers/data.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "warning"),
+    [("outliers --circuits --theta 0.9", "select no path"), ("prune --share 0.01 -o w.pt", "is none")],
+)
+def test_an_option_that_changes_nothing_gets_a_warning(command, warning):
+    result = invoke(f"{command} MODEL --data data.npz --limit 30")
+    assert (result.exit_code, warning in result.stderr) == (0, True)
 
 
 def test_a_label_is_not_mapped_to_two_classes():

@@ -40,13 +40,13 @@ def demo(out: Path, if_exists: Any, against: str, device: str) -> dict[str, Any]
     from effpath.cli.demonstration import Demonstration
     from effpath.cli.digits import NAMES
     from effpath.cli.writing import held_back
-    from effpath.report.write import checked_destinations
+    from effpath.report.write import checked_page
     from effpath.sources.models import checked_device
 
     files, report = {key: out / name for key, name in _FILES.items()}, out / "report.html"
     graphs, place = [out / "graphs" / f"{name}.graphml" for name in NAMES], checked_device(device)
     graphs[0].parent.mkdir(parents=True, exist_ok=True)
-    checked_destinations(report, if_exists)
+    checked_page(report, if_exists)
     with held_back([*files.values(), *graphs], if_exists) as (weights, recording, class_paths, *drafts):
         warnings.filterwarnings("ignore", ".*near tie")  # attacks are meant to be near ties
         steps = Demonstration(place, None if against == "none" else against)

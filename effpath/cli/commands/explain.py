@@ -7,9 +7,13 @@ from effpath.cli import options
 from effpath.cli.command import command
 
 
-@command(
-    beside=lambda given: [given["out"].with_name(f"{given['out'].stem}_numbers")] if given["out"] else []
-)
+def _beside(out: Path, _: object) -> list[Path]:
+    from effpath.report.write import files_of_numbers
+
+    return files_of_numbers(out)
+
+
+@command(beside=_beside)
 @click.argument("sample")
 @options.out("The HTML file to write.  [default: only print the result]", required=False)
 @options.target
@@ -53,10 +57,10 @@ def explain(
     from effpath.analysis.summaries import path_rows
     from effpath.cli.job import Job
     from effpath.explaining.language.figures import prompt_figures
-    from effpath.report.write import checked_destinations
+    from effpath.report.write import checked_page
 
     if out:
-        checked_destinations(out, if_exists)
+        checked_page(out, if_exists)
     job = Job(**given)
 
     def sent(text: str | None) -> Any:

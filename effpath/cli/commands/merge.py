@@ -8,7 +8,7 @@ from effpath.cli.command import command
 from effpath.core.messages import InputError
 
 
-@command()
+@command(absorbed="files")
 @click.argument("files", type=options.FILE, nargs=-1, required=True)
 @options.out("The HDF5 file to write.")
 def merge(files: tuple[Path, ...], out: Path, if_exists: Any) -> dict[str, Any]:

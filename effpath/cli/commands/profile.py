@@ -7,7 +7,7 @@ from effpath.cli import options
 from effpath.cli.command import command
 
 
-@command(beside=lambda given: [Path(f"{given['out']}.parts")])
+@command(beside=lambda out, _: [Path(f"{out}.parts")])
 @options.data("Labelled samples: {}; a recording; or sample paths.")
 @options.out("The HDF5 file to write.")
 @click.option(

@@ -5,7 +5,7 @@ import click
 
 from effpath.cli import options
 from effpath.cli.command import command
-from effpath.core.messages import InputError
+from effpath.core.messages import InputError, warn
 
 
 @command()
@@ -78,7 +78,7 @@ def prune(
     least = ranking.tail(round(share * len(ranking)))
     least.attrs = {}  # the units take the stand-ins of --reference, and not those that ranked them
     if not len(least):
-        raise InputError(f"--share {share} of {len(ranking):,} units is none. Give a larger share.")
+        warn(f"--share {share} of {len(ranking):,} units is none, so the weights stay as they are.")
     edited = effpath.switch_off(job.model.module, samples, least, reference=explainer.reference)
     figures = {"units": len(ranking), "switched_off": len(least)} | cost(explainer, edited, samples, kept)
     write_weights(edited, out, if_exists)

@@ -9,9 +9,11 @@ from effpath.cli.command import command
 from effpath.core.messages import InputError
 
 
-def _beside(given: Mapping[str, Any]) -> list[Path]:
-    ends = ["_numbers"] if given["counted"] else ["_numbers", ".classes.h5", ".classes.unfinished.h5"]
-    return [given["out"].with_name(given["out"].stem + end) for end in ends]
+def _beside(out: Path, given: Mapping[str, Any]) -> list[Path]:
+    from effpath.report.write import files_of_numbers
+
+    counted = [] if given["counted"] else [".classes.h5", ".classes.unfinished.h5"]
+    return files_of_numbers(out) + list(map(out.with_suffix, counted))
 
 
 @command(beside=_beside)
@@ -74,11 +76,11 @@ def report(
     from effpath.cli.writing import held_back
     from effpath.explaining.samples import with_any_labels
     from effpath.paths.ranks import sample_count
-    from effpath.report.write import checked_destinations
+    from effpath.report.write import checked_page
 
     if not data and (other or checkpoint or not counted):
         raise InputError("Give --data, with --model unless it is an HDF5 file; or --classes on its own.")
-    checked_destinations(out, if_exists)
+    checked_page(out, if_exists)
     job, kept = Job(**given), counted or out.with_suffix(".classes.h5")
     classes: Any = counted and opened(counted, "class_paths")
     fitted: Any = detector and opened(detector, "detector")

@@ -46,7 +46,9 @@ def read_arrays(
         )
     else:
         x = _read_single(file)
-        labels = labels or _labels_beside(file)
+        if not labels and (beside := labels_beside(file)) != file and beside.is_file():
+            note(f"Taking the labels from {beside}.")
+            labels = str(beside)
     if labels is not None:
         if not Path(labels).is_file():
             raise InputError(f"There is no file {labels}. Give labels= an .npy or IDX file of labels.")
@@ -119,13 +121,9 @@ def _label_text(label: object) -> str:
     return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
 
 
-def _labels_beside(file: Path) -> str | None:
+def labels_beside(file: Path) -> Path:
     """MNIST and its kin keep ``train-labels-idx1-ubyte`` beside ``train-images-idx3-ubyte``."""
-    beside = file.with_name(re.sub(r"images([-.]idx)\d", r"labels\g<1>1", file.name))
-    if beside == file or not beside.is_file():
-        return None
-    note(f"Taking the labels from {beside}.")
-    return str(beside)
+    return file.parent / re.sub(r"images([-.]idx)\d", r"labels\g<1>1", file.name)
 
 
 @contextmanager
