@@ -34,12 +34,27 @@ def test_two_units_that_carry_the_score_are_needed_and_enough(samples):
     verdict = effpath.faithfulness(model, x, found, shares=(0.01, 0.1)).verdict
     assert statuses(verdict) == ["passed", "passed"]
     said = {
-        1: ["top 2 channels takes away 97% of the score", "best of 9 random draws"],
-        3: ["top 2 channels takes away the answer or 50% of its score in 3 of 3", "random ones 0 of 9"],
+        1: ["top 2 channels moves the score", "97% as far as replacing all", "best of 9 random draws"],
+        3: [
+            "top 2 channels changes the answer, or moves the score 50% as far as replacing all does, in 3 of 3",
+            "random ones 0 of 9",
+        ],
         8: ["in 8 of 8", "random ones 0 of 16"],
     }
     assert all(words in str(verdict) for words in said[samples])
     assert verdict.scope[:6] == {1: "Only o", 3: "Only 3", 8: ""}[samples]
+
+
+def test_a_share_names_the_scores_that_it_lies_between():
+    """The units add 6 and 4 to a bias of -7, so the first makes 60% of the way from -7 to 3."""
+    model, x = summing(6.0, *[0.04] * 100), torch.ones(1, 101)
+    model[2].bias = nn.Parameter(torch.tensor([-7.0, 0]))
+    found = effpath.circuits(model, x, target=0, against=1, edges=False)
+    replaced, kept = (each.reason for each in effpath.faithfulness(model, x, found, shares=0.01).verdict.checks)
+    assert replaced.startswith("replacing the top channel moves the score from 3.0 to −3.0, and changes")
+    assert replaced.endswith("That is 60% as far as replacing all moves it, to −7.0.")
+    assert kept.startswith("keeping only the top channel gives a score of −1.0")
+    assert kept.endswith("That is 60% of the way from −7.0, with none kept, back to 3.0.")
 
 
 def test_units_that_carry_only_a_part_are_needed_and_not_enough_and_the_failure_comes_first():

@@ -80,16 +80,14 @@ def _chance(wins: Array) -> float:
 
 def _of_one_sample(trial: Trial) -> str:
     """Counts say little of one sample, so this gives the scores themselves."""
-
-    scale = max(abs(trial.before.score[0]), abs(trial.emptied[0]), 1e-9)
-    digits = max(1, 1 - int(np.floor(np.log10(scale))))
+    before, emptied, ranked = trial.before.score[0], trial.emptied[0], trial.at_step("ranked")
+    digits = max(1, 1 - int(np.floor(np.log10(max(abs(before), abs(emptied), 1e-9)))))
 
     def score(value: float) -> str:
         return f"{value:z.{digits}f}".replace("-", "−")
 
-    ranked, random = trial.at_step("ranked"), trial.random
-    best = random.score[np.nan_to_num(trial.share(random)).argmax(), 0]
-    draws = len(random.score)
+    best = trial.random.score[np.nan_to_num(trial.share(trial.random)).argmax(), 0]
+    draws = len(trial.random.score)
     controls = [f"{f'best of {draws} random draws' if draws > 1 else 'random ones'} {score(best)}"]
     simple = "gradient × input" if trial.action == "deleted" else "gradient × value"
     names = {"wrong class": "a wrong class's", "reverse": "the lowest", "gradient": simple}
@@ -98,12 +96,17 @@ def _of_one_sample(trial: Trial) -> str:
         for name, words in names.items()
         if name in trial.rankings
     ]
-    start = trial.emptied[0] if trial.action == "kept" else trial.before.score[0]
-    goal = f" of {score(trial.before.score[0])}" * (trial.action == "kept")
-    changed = ", and changes the answer" * bool(
-        trial.action != "kept" and ranked.predicted != trial.before.predicted
-    )
-    return f", from {score(start)} to {score(ranked.score[0])}{goal}{changed} ({'; '.join(controls)})."
+    after, beside, share = score(ranked.score[0]), "; ".join(controls), trial.share(ranked)[0]
+    if trial.action == "kept":
+        return (
+            f"gives a score of {after} ({beside}). That is {f'{share:.0%}' if share > 0 else 'none'} of the "
+            f"way from {score(emptied)}, with none kept, back to {score(before)}."
+        )
+    changed = ", and changes the answer" * bool(ranked.predicted != trial.before.predicted)
+    moved = f"moves the score from {score(before)} to {after}{changed} ({beside})."
+    if trial.action == "replaced" and share > 0 and score(emptied) != score(before):
+        moved += f" That is {share:.0%} as far as replacing all moves it, to {score(emptied)}."
+    return moved
 
 
 def _units(trial: Trial) -> Check:
@@ -129,22 +132,14 @@ def _units(trial: Trial) -> Check:
         caveats.append(
             _BROKE if len(passed) == 1 else f"In {wrecked} more it broke the model, which does not count."
         )
-    amount = trial.amount(trial.step)
-    did = (
-        f"keeping only the top {amount} brings back {REGAINED:.0%} of the score"
+    bar = (
+        f"brings back {REGAINED:.0%} of what replacing all takes from the score"
         if kept
-        else f"replacing the top {amount} takes away the answer or {LOST:.0%} of its score"
+        else f"changes the answer, or moves the score {LOST:.0%} as far as replacing all does,"
     )
     beside = "; ".join(f"{name} {count}" for name, count in counts.items())
-    reason = f"{did} in {_count(passed, usable)} ({beside})."
-    if len(passed) == 1:
-        way = f"{'brings back' if kept else 'takes away'} {trial.share(ranked)[0]:.0%} of the score"
-        way = (
-            way
-            if trial.share(ranked)[0] > 0
-            else f"{'brings back' if kept else 'takes away'} none of the score"
-        )
-        reason = f"{'keeping only' if kept else 'replacing'} the top {amount} {way}{_of_one_sample(trial)}"
+    result = _of_one_sample(trial) if len(passed) == 1 else f"{bar} in {_count(passed, usable)} ({beside})."
+    reason = f"{'keeping only' if kept else 'replacing'} the top {trial.amount(trial.step)} {result}"
 
     mine, theirs = trial.share(ranked), trial.share(trial.random)
     wins = mine > np.where(random, 2 * theirs, theirs)  # a draw that meets the bar too must be beaten clearly
@@ -187,7 +182,7 @@ def _map(trial: Trial) -> Check:
         simple = leads(trial.at_step("gradient"))
         reason += f", and at least as much as those of gradient × input in {_count(simple >= 0)}"
         caveat = "Plain gradient × input does better." * bool(simple.sum() < 0)
-    reason = f"moves the score{_of_one_sample(trial)[1:]}" if len(lost) == 1 else f"{reason}."
+    reason = _of_one_sample(trial) if len(lost) == 1 else f"{reason}."
     status: Status = "passed"
     claim = "The map passes a deletion test"
     if min(random.sum(), reverse.sum(), np.sign(lost).sum()) <= 0:
