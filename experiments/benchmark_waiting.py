@@ -6,6 +6,7 @@ Each job is a process of its own, so its time includes Python's imports and load
 """
 
 import argparse
+import compileall
 import itertools
 import resource
 import statistics
@@ -15,6 +16,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import effpath
 from experiments import measuring
 from experiments.circuits_transformers import SUBJECTS, VERDICTS
 from experiments.tables import Results
@@ -47,6 +49,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("experiments/out"))
     given = parser.parse_args()
     results, rows = Results(given.out, "benchmark_waiting"), {}
+    compileall.compile_dir(Path(effpath.__file__).parent, quiet=1)  # as installing does for every package
     pairs = itertools.product(VERDICTS, (*SUBJECTS, "The play", "Our hotel by the sea"))
     reviews = [f"{subject} {verdict}" for verdict, subject in pairs][:64]
     with tempfile.TemporaryDirectory(dir=given.out) as folder:

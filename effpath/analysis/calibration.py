@@ -45,7 +45,9 @@ def calibrate(
     cumulative = Cumulative(theta)
     request = Request.of(select=cumulative, against=against, scores=scores)
     with evaluating(model) as inner:
-        starts = [_start(inner, batch.inputs, request) for batch in batches_of(arguments_first(x, inner), inner)]
+        starts = [
+            _start(inner, batch.inputs, request) for batch in batches_of(arguments_first(x, inner), inner)
+        ]
         visits = [each for start in starts for each in Walk(*start).back_to(0) if each.step.weighted]
         choices: dict[str, Selection] = {}
         if variant is Forward:

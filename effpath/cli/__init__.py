@@ -1,6 +1,8 @@
 """The ``effpath`` command. Commands import the library only when they run, so that help needs no torch."""
 
+import atexit
 import functools
+import gc
 import io
 import re
 import sys
@@ -15,6 +17,7 @@ from effpath.cli.commands import COMMANDS
 from effpath.core.errors import EffpathError
 from effpath.core.messages import note
 
+_OBJECTS_PER_COLLECTION = 20_000
 # The library's errors name its keywords. A user of the commands knows them as options.
 _AS_OPTIONS: dict[str, Any] = {
     r'if_exists="replace"': "--force",
@@ -57,7 +60,14 @@ class _Commands(click.Group):
         for stream in (sys.stdout, sys.stderr):  # a console that is not UTF-8 shows what it lacks as escapes
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        return super().main(*args, **options)
+        # Full collections walk the million objects that torch and transformers import, and once more at exit.
+        usual = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
+        try:
+            return super().main(*args, **options)
+        finally:
+            gc.set_threshold(*usual)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -209,10 +210,15 @@ class Patcher:
     """One plain pass shows where a batch's units lie. Each patch then takes one pass. Use it inside ``evaluating``."""
 
     def __init__(
-        self, model: nn.Module, inputs: ModelInputs, request: Request, baseline: ModelInputs | None = None
+        self,
+        model: nn.Module,
+        inputs: ModelInputs,
+        request: Request,
+        baseline: ModelInputs | None = None,
+        noter: CallNoter | None = None,
     ) -> None:
         self.model, self.inputs, self.request, self.baseline = model, inputs, request, baseline
-        self.plain = Pass(model, inputs, CallNoter(parameter_names(model)), request)
+        self.plain = Pass(model, inputs, noter or CallNoter(parameter_names(model)), request)
         self.layout, self.samples = self.plain.layout, self.plain.layout.samples
         self._sites: dict[str, list[Site]] = {}
         for site in self.plain.sites:
@@ -292,29 +298,28 @@ class Patcher:
         """Where samples have unequal shares, a sample's positions run through its rows."""
         axes = self.layout.axes(site)
         shape = axes.sample.size, axes.unit.size, math.prod(axes.positions)
-        owners = torch.arange(shape[0]) if axes.owners is None else axes.owners
-        chosen, values = torch.zeros(shape, dtype=torch.bool), torch.zeros(shape, dtype=tensor.dtype)
+        chosen, values = np.zeros(shape, bool), np.zeros(shape)
         for sample, units in enumerate(layer):
-            if units is not None:
-                rows = owners == sample
-                count = int(rows.sum())
-                mask, listed = units.by_position(shape[1], count * shape[2], site.name, site.kind)
-                for table, mine in ((chosen, mask ^ keep), (values, listed)):
-                    table[rows] = mine.view(shape[1], count, shape[2]).transpose(0, 1).to(table.dtype)
-        new = axes.spread(values, SAMPLE, UNIT, POSITION) if own else self._stand_ins.at(site, axes, tensor)
-        where = axes.spread(chosen.to(tensor.device), SAMPLE, UNIT, POSITION)
+            if units is None:
+                continue
+            if axes.owners is None:
+                units.mark(chosen[sample], values[sample], site.name, site.kind)
+                chosen[sample] ^= keep
+                continue
+            rows = (axes.owners == sample).numpy()
+            mask, listed = (np.zeros((shape[1], rows.sum() * shape[2]), kind) for kind in (bool, float))
+            units.mark(mask, listed, site.name, site.kind)
+            for table, mine in ((chosen, mask ^ keep), (values, listed)):
+                table[rows] = mine.reshape(shape[1], -1, shape[2]).swapaxes(0, 1)
+        where, new = (
+            axes.spread(torch.from_numpy(each), SAMPLE, UNIT, POSITION) for each in (chosen, values)
+        )
+        where, new = where.to(tensor.device), new if own else self._stand_ins.at(site, axes, tensor)
         return torch.where(where, new.to(tensor), axes.split(tensor)).reshape(tensor.shape)
 
     def edited(self, edits: Mapping[Site, Edit]) -> Pass:
         """One pass, in which each site's output goes through its edit."""
-        by_key: dict[Key, Edit] = {}
-        for site, edit in edits.items():
-            by_key[site.key] = _checked(edit, site, by_key.get(site.key))
-        if not (self._needs_trace or any(self.layout.axes(site).owners is not None for site in edits)):
-            if (quick := untraced(self.model, self.plain, by_key, self.request.scores)) is not None:
-                return quick
-            self._needs_trace = True
-        run = Pass(self.model, self.inputs, EditingFinder(by_key), self.request)
+        run = self.unchecked({site: _checked(edit, site) for site, edit in edits.items()})
         now = {site.key: site for site in run.sites}
         for site in edits:
             owners = self.layout.axes(site).owners
@@ -323,6 +328,17 @@ class Patcher:
                 if later is None or not later.equal(owners):
                     raise _rerouted(site)
         return run
+
+    def unchecked(self, edits: Mapping[Site, Edit]) -> Pass:
+        """The same, for edits that hold whichever tokens a router sends to a site."""
+        by_key: dict[Key, Edit] = {}
+        for site, edit in edits.items():
+            by_key[site.key] = partial(_in_turn, by_key[site.key], edit) if site.key in by_key else edit
+        if not (self._needs_trace or any(self.layout.axes(site).owners is not None for site in edits)):
+            if (quick := untraced(self.model, self.plain, by_key, self.request.scores)) is not None:
+                return quick
+            self._needs_trace = True
+        return Pass(self.model, self.inputs, EditingFinder(by_key), self.request)
 
     def patched(self, masks: Mapping[str, Tensor]) -> Pass:
         """One pass in which the units [sample, unit] of each layer's mask hold their stand-ins."""
@@ -339,11 +355,15 @@ class Patcher:
         return run.scores.reshape(-1)[self.layout.score_index(position).to(run.scores.device)]
 
 
-def _checked(edit: Edit, site: Site, before: Edit | None) -> Edit:
+def _in_turn(first: Edit, second: Edit, tensor: Tensor) -> Tensor:
+    return second(first(tensor))
+
+
+def _checked(edit: Edit, site: Site) -> Edit:
     def checked(tensor: Tensor) -> Tensor:
         if tensor.numel() != site.value.size:
             raise _rerouted(site)
-        return edit(before(tensor) if before else tensor)
+        return edit(tensor)
 
     return checked
 

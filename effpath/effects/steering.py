@@ -282,7 +282,7 @@ class _Steering(Observer):
             units = self._sets[row // (rows // count)]  # beams and repeated draws follow their prompt
             if name in units.layers:
                 here = self._window(units, name, pads[row] if pads else 0, first, length)
-                chosen[row], stand_ins[row] = here.by_position(axes.unit.size, length, name, site.kind)
+                here.mark(chosen[row].numpy(), stand_ins[row].numpy(), name, site.kind)
         where = axes.spread(chosen, SAMPLE, UNIT, POSITION)
         if self._means is None:
             return where, axes.spread(stand_ins, SAMPLE, UNIT, POSITION)

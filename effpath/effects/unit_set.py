@@ -60,26 +60,25 @@ class LayerUnits(NamedTuple):
             return torch.ones(size, dtype=torch.bool)
         return _index_mask(torch.as_tensor(self.unit), size, layer, kind)
 
-    def by_position(self, size: int, positions: int, layer: str, kind: str) -> tuple[Tensor, Tensor]:
-        """Truth values [unit, position], and the rows' own stand-ins in that shape, which are zero elsewhere."""
+    def mark(self, chosen: Array, stand_ins: Array, layer: str, kind: str) -> None:
+        """In two tables [unit, position], set the chosen cells to true, and to the rows' own stand-ins."""
+        size, positions = chosen.shape
         anywhere = self.mask(size, layer, kind)
-        stand_ins = torch.zeros(size, positions, dtype=torch.float64)
         if self.position is None:
-            return anywhere[:, None].repeat(1, positions), stand_ins
+            chosen[anywhere.numpy()] = True
+            return
         if len(self.position) and (last := self.position.max()) >= positions:
             raise MismatchError(
                 f"Layer {layer!r} has {positions:,} positions for this input, and a {kind} is chosen at "
                 f"position {last}. Give the input that it was found on, or drop the column 'position'."
             )
-        chosen = torch.zeros(size, positions, dtype=torch.bool)
-        own = torch.zeros(len(self.unit)).double() if self.stand_in is None else torch.tensor(self.stand_in)
+        own = np.zeros(len(self.unit)) if self.stand_in is None else self.stand_in
         single = (self.unit != EVERY) & (self.position != EVERY)
         for row in np.flatnonzero(~single):
             cell = tuple(slice(None) if i == EVERY else i for i in (self.unit[row], self.position[row]))
             chosen[cell], stand_ins[cell] = True, own[row]
-        cells = torch.from_numpy(self.unit[single]), torch.from_numpy(self.position[single])
-        chosen[cells], stand_ins[cells] = True, own[torch.from_numpy(single)]
-        return chosen, stand_ins
+        cells = self.unit[single], self.position[single]
+        chosen[cells], stand_ins[cells] = True, own[single]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.deletion import deletion_test
 from effpath.analysis.faithfulness.measure import faithfulness
 from effpath.analysis.faithfulness.neurons import Neuron, replaced_alone
+from effpath.analysis.faithfulness.rankings import SharedInput
 from effpath.analysis.faithfulness.trials import Trial
 from effpath.core.errors import EffpathError
 from effpath.core.messages import warn
@@ -204,6 +205,10 @@ class Stories:
             return told._replace(paths=told.relevance(self._model, select, self._means))
         return told
 
+    @cached_property
+    def _shared(self) -> SharedInput:
+        return SharedInput(self._tested.x)
+
     @property
     def _test_options(self) -> dict[str, Any]:
         return {
@@ -217,7 +222,9 @@ class Stories:
         told = self._tested
         if self._relevance:
             shares = _SHARES_OF_PATHS if len(told.paths) > 1 else None
-            return faithfulness(self._model.module, told.x, told.paths, shares=shares, **self._test_options)
+            return faithfulness(
+                self._model.module, self._shared, told.paths, shares=shares, **self._test_options
+            )
         found = told.circuits(self._model, self._means, by_position=False, **self._gradients)
         return faithfulness(self._model.module, told.x, found, shares=_SHARES, **self._test_options)
 
@@ -242,7 +249,7 @@ class Stories:
     def _deletion(self) -> Trial:
         told = self._tested
         opposite = told.opposite(self._model) if self._two_sided else None
-        return deletion_test(self._model, told.x, told.paths, opposite=opposite, **self._test_options)
+        return deletion_test(self._model, self._shared, told.paths, opposite=opposite, **self._test_options)
 
 
 def _alike(found: Selection, wanted: Relevance) -> bool:

@@ -13,7 +13,7 @@ from effpath.paths.batch import LayerPaths
 from effpath.paths.layers import Layer, LayerOutput, Layers
 from effpath.relevance.effects import Critical
 from effpath.relevance.layers import InputLayer, NeuronLayer
-from effpath.relevance.synapses import Synapses
+from effpath.relevance.synapses import Synapses, Targets
 
 SCORE = LayerOutput("score", (1,), 1, 1)
 
@@ -37,8 +37,8 @@ class Assembly:
     ) -> None:
         self._inputs, self._score = [_array(each) for each in inputs], _array(score)
         self._critical: list[Any] = [Critical._make(map(_array, each)) for each in critical]
-        self._blocks = {ends: _array(each) for ends, each in synapses.blocks.items()} if synapses else {}
-        self._turns = {number: _array(each) for number, each in synapses.turns.items()} if synapses else {}
+        self._blocks = {n: _array(each) for n, each in sorted(synapses.blocks.items())} if synapses else {}
+        self._targets: Any = synapses and Targets._make(map(_array, synapses.targets))
 
     def paths(self, sample: int, layers: Layers) -> list[LayerPaths]:
         """A sample's share of each layer."""
@@ -55,19 +55,24 @@ class Assembly:
         score = self._score[sample : sample + 1]
         found.append(_neurons(np.zeros(1), score, score, np.zeros_like(score)))
         starts = np.cumsum([0, *(layer.output.size for layer in layers)])
-        for number in {target for target, _ in self._blocks}:
-            targets = self._turns[number][:, sample] if number in self._turns else np.zeros(1, np.int64)
-            sources, blocks = [], []
-            for source in sorted(source for target, source in self._blocks if target == number):
-                block, index = self._blocks[number, source], found[source].neuron
-                first = len(self._inputs)
-                blocks.append(block[:, sample, index] if source < first else block[:, spans[source - first]])
-                sources.append(starts[source] + index)
-            contributions = np.concatenate(blocks, 1) * (targets >= 0)[:, None]
+        if not self._blocks:
+            return found
+        first, into = len(self._inputs), self._targets.layer[:, sample]
+        indices = [found[source].neuron for source in self._blocks]
+        sources = np.concatenate([starts[source] + index for source, index in zip(self._blocks, indices)])
+        table = np.hstack(
+            [
+                block[:, sample, index] if source < first else block[:, spans[source - first]]
+                for (source, block), index in zip(self._blocks.items(), indices)
+            ]
+        )
+        for number in np.unique(into[into >= 0]).tolist():
+            targets = self._targets.neuron[into == number, sample]
+            contributions = table[into == number, : sources.searchsorted(starts[number])]
             turn, column = contributions.nonzero()
             found[number] = found[number]._replace(
                 synapse_offsets=np.array([0, len(turn)]),
-                source=np.concatenate(sources)[column].astype(np.int32),
+                source=sources[column].astype(np.int32),
                 target=targets[turn].astype(np.int32),
                 contribution=contributions[turn, column],
             )

@@ -136,15 +136,15 @@ class RelevancePaths:
             raise ValueError(NO_GRADIENT)
         synapses = None
         if most := select.neurons if select.synapses is True else select.synapses:
-            synapses = Synapses(self._inputs, self._neurons, critical)
+            synapses = Synapses(self._inputs, self._neurons, critical, most)
             for run, start, seeds in points():
-                synapses.add(run.finder, start, seeds, most, memory)
+                synapses.add(run.finder, start, seeds, memory)
         of_inputs = effects.of_inputs()
         if (scale := passes.scale) != 1:
             of_inputs = [each / scale for each in of_inputs]
             critical = [each._replace(effect=each.effect / scale) for each in critical]
             if synapses:
-                synapses.blocks = {link: each / scale for link, each in synapses.blocks.items()}
+                synapses.blocks = {source: each / scale for source, each in synapses.blocks.items()}
         columns = {name: getattr(explained, name) for name in ("target", "predicted", "against", "score")}
         columns["logit"] = logits.detach().to(explained.score).gather(1, explained.columns[:, :1])[:, 0]
         if question.position is not None:

@@ -1,14 +1,17 @@
 """Synapses: the part of a source's effect that reaches a later critical neuron, or the score, past no other neuron.
 
 A target's gradient goes back from it alone, and stops at the first neurons that it meets. So it never passes through
-another MLP. The targets of one layer, in all samples, share a batched backward pass.
+another MLP. Samples share each backward pass, with one target each: they take turns, from their last layers down.
+Turns that start at the same layer go back as one batch.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,25 +24,52 @@ from effpath.relevance.watcher import NeuronWatcher
 _MOST_AT_ONCE = 64
 
 
+class Targets(NamedTuple):
+    """Tables [turn, sample]. The first turn is the score's."""
+
+    layer: Tensor
+    """Its number, or -1 where the sample has no target left."""
+    neuron: Tensor
+    row: Tensor
+    """Its place among the layer's critical neurons."""
+
+
 class Synapses:
     """The synapses of a batch, summed over its passes. Layers are numbered: inputs, then neurons, then the score."""
 
     def __init__(
-        self, inputs: Sequence[InputLayer], neurons: Sequence[NeuronLayer], critical: Sequence[Critical]
+        self,
+        inputs: Sequence[InputLayer],
+        neurons: Sequence[NeuronLayer],
+        critical: Sequence[Critical],
+        most: int,
     ) -> None:
+        """The targets are the score, and each sample's ``most`` strongest neurons."""
         self._first, self._neurons, self._critical = len(inputs), neurons, critical
         self._numbers = {layer.site.key: number for number, layer in enumerate(neurons)}
         # Where there are patches, they stand for their pixels.
         self._inputs = {
             part.site.key: (n, each, part) for n, each in enumerate(inputs) for part in each.parts
         }
-        self.blocks: dict[tuple[int, int], Tensor] = {}
-        """By the layers of target and source: [turn, critical source], or [turn, sample, place] for an input."""
-        self.turns: dict[int, Tensor] = {}
-        """For each layer of neurons, [turn, sample]: the index of the target that has that turn, or -1."""
+        self.targets = self._in_turns(most)
+        self.blocks: dict[int, Tensor] = {}
+        """By the source's layer: [turn, critical source], or [turn, sample, place] for an input."""
 
-    def add(self, watcher: NeuronWatcher, logits: Tensor, seeds: Tensor, most: int, memory: float) -> None:
-        """Add one pass's synapses into the score, and into each sample's ``most`` strongest neurons."""
+    def _in_turns(self, most: int) -> Targets:
+        device, parts = self._critical[0].sample.device, []
+        for number, each in reversed([*enumerate(self._critical, self._first)]):
+            row = (each.rank < most).nonzero()[:, 0]
+            parts.append(torch.stack([each.sample[row], 0 * row + number, each.neuron[row], row]).to(device))
+        listed = torch.cat(parts, 1)
+        sample, *columns = listed[:, listed[0].argsort(stable=True)]
+        turn = 1 + torch.arange(len(sample), device=device) - torch.searchsorted(sample, sample)
+        tables = turn.new_full((3, 1 + int(turn.max()) if len(turn) else 1, self._neurons[0].samples), -1)
+        tables[0, 0], tables[1, 0] = self._first + len(self._neurons), 0
+        tables[:, turn, sample] = torch.stack(columns)
+        return Targets(*tables)
+
+    def add(self, watcher: NeuronWatcher, logits: Tensor, seeds: Tensor, memory: float) -> None:
+        """Add one pass's synapses."""
         gradients: dict[int, Tensor] = {}
 
         def note(site: Site, gradient: Tensor) -> None:
@@ -47,32 +77,36 @@ class Synapses:
                 gradients[number] = gradient.take(self._critical[number].element)
 
         watcher.backward(logits, seeds, note, again=True)
-        direct = self._back(watcher, logits, seeds)
-        self._note(self._first + len(self._neurons), {n: each[None] for n, each in direct.items()})
-        widest = max(layer.values.numel() for layer in self._neurons) * seeds.element_size()
-        at_once = int(min(max(memory / 8 / widest, 1), _MOST_AT_ONCE))
-        for number, gradient in gradients.items():
-            if (targets := self._critical[number].rank < most).any():
-                self._add_layer(watcher, number, targets, gradient[targets], at_once)
+        self._note(slice(1), {n: each[None] for n, each in self._back(watcher, logits, seeds).items()})
+        sizes = [layer.values.numel() * seeds.element_size() for layer in self._neurons]
+        layers = (self.targets.layer[1:] - self._first).tolist()
+        at_once = int(min(max(memory / 8 / max(sizes), 1), _MOST_AT_ONCE))
+        low = 1
+        for _, alike in groupby(layers, max):
+            turns = list(alike)
+            numbers = sorted({number for turn in turns for number in turn if number >= 0})
+            size, end = max(1, at_once // len(numbers)), low + len(turns)
+            for start in range(low, end, size):
+                self._add_turns(watcher, slice(start, min(start + size, end)), numbers, gradients)
+            low = end
 
-    def _add_layer(
-        self, watcher: NeuronWatcher, number: int, targets: Tensor, gradient: Tensor, at_once: int
+    def _add_turns(
+        self, watcher: NeuronWatcher, turns: slice, numbers: Sequence[int], gradients: dict[int, Tensor]
     ) -> None:
-        layer, critical = self._neurons[number], self._critical[number]
-        sample, element = critical.sample[targets], critical.element[targets]
-        turn = torch.arange(len(sample), device=sample.device) - torch.searchsorted(sample, sample)
-        turns = self.turns[self._first + number] = turn.new_full((int(turn.max()) + 1, layer.samples), -1)
-        turns[turn, sample] = critical.neuron[targets]
-        edge, found = watcher.edges[layer.site.key], []
-        for low in range(0, len(turns), at_once):
-            seeds = gradient.new_zeros(min(at_once, len(turns) - low), layer.values.numel())
-            now = (low <= turn) & (turn < low + at_once)
-            seeds[turn[now] - low, element[now]] = gradient[now]
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over attention
-                batched = torch.vmap(lambda each: self._back(watcher, [edge], [each]))
-                found.append(batched(seeds.view(-1, *layer.axes.shape)))
-        self._note(self._first + number, {n: torch.cat([each[n] for each in found]) for n in found[0]})
+        edges, seeds = [], []
+        for number in numbers:
+            layer, mine = self._neurons[number], self.targets.layer[turns] == self._first + number
+            turn, row = (
+                each.to(layer.values.device) for each in (mine.nonzero()[:, 0], self.targets.row[turns][mine])
+            )
+            if len(row):
+                seed = gradients[number].new_zeros(len(mine), layer.values.numel())
+                seed[turn, self._critical[number].element[row]] = gradients[number][row]
+                edges.append(watcher.edges[layer.site.key])
+                seeds.append(seed.view(-1, *layer.axes.shape))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over attention
+            self._note(turns, torch.vmap(partial(self._back, watcher, edges))(seeds))
 
     def _back(self, watcher: NeuronWatcher, start: Any, seeds: Any) -> dict[int, Tensor]:
         """The contributions of the sources, by their layer."""
@@ -90,6 +124,8 @@ class Synapses:
         watcher.backward(start, seeds, receive, again=True)
         return found
 
-    def _note(self, target: int, found: dict[int, Tensor]) -> None:
-        for source, contributions in found.items():
-            self.blocks[target, source] = self.blocks.get((target, source), 0) + contributions
+    def _note(self, turns: slice, found: dict[int, Tensor]) -> None:
+        for source, each in found.items():
+            if source not in self.blocks:
+                self.blocks[source] = each.new_zeros(len(self.targets.layer), *each.shape[1:])
+            self.blocks[source][turns] += each

@@ -50,7 +50,9 @@ def test_a_share_names_the_scores_that_it_lies_between():
     model, x = summing(6.0, *[0.04] * 100), torch.ones(1, 101)
     model[2].bias = nn.Parameter(torch.tensor([-7.0, 0]))
     found = effpath.circuits(model, x, target=0, against=1, edges=False)
-    replaced, kept = (each.reason for each in effpath.faithfulness(model, x, found, shares=0.01).verdict.checks)
+    replaced, kept = (
+        each.reason for each in effpath.faithfulness(model, x, found, shares=0.01).verdict.checks
+    )
     assert replaced.startswith("replacing the top channel moves the score from 3.0 to −3.0, and changes")
     assert replaced.endswith("That is 60% as far as replacing all moves it, to −7.0.")
     assert kept.startswith("keeping only the top channel gives a score of −1.0")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -12,12 +13,15 @@ from torch import Tensor, nn
 from effpath.analysis.describing.descriptions import Description, Descriptions, Token
 from effpath.analysis.describing.logit_lens import LogitLens, UnitOutput
 from effpath.analysis.describing.strongest_examples import DescribedUnit, StrongestExamples, Vocabulary
+from effpath.capture.forward import Call, ForwardPass
 from effpath.capture.names import module_names
-from effpath.effects.activation_sites import Site
-from effpath.effects.passes import Pass
+from effpath.core.structure import tensors
+from effpath.effects.activation_sites import Key, Site
+from effpath.effects.passes import Pass, parameter_names
 from effpath.effects.patching import Patcher, for_any_task
 from effpath.effects.stand_ins import ValueKeeper
 from effpath.effects.unit_set import EVERY, unit_rows, unit_sets
+from effpath.effects.untraced import CallNoter
 from effpath.walk.batch_splitting import check_batch_size, check_part, parts_of, split
 from effpath.walk.request import Request
 
@@ -30,6 +34,27 @@ class DescribeOptions(NamedTuple):
     batch_size: int | None
 
 
+class _NamedKeeper(CallNoter):
+    """Keeps the outputs that go by some layers' names, which spares the first batch a second pass."""
+
+    def __init__(self, parameters: Mapping[int, str], names: set[str]) -> None:
+        super().__init__(parameters)
+        self._names, self._kept = names, dict[Key, Tensor]()
+
+    def ran(self, forward: ForwardPass, call: Call) -> None:
+        super().ran(forward, call)
+        if call.name in self._names or (call.owner and call.owner.name in self._names):
+            self._kept |= {
+                (call.name, n): self.own_tracer.memory.hold(t) for n, t in enumerate(tensors(call.output))
+            }
+
+    def taken(self, sites: list[Site]) -> list[Site]:
+        """The sites with their values, or none if one was not kept."""
+        kept, self._kept = self._kept, {}
+        plain = all(site.key in kept and kept[site.key].shape == site.value.shape for site in sites)
+        return [replace(site, data=kept[site.key]) for site in sites] if plain else []
+
+
 def described(
     model: nn.Module, units: Any, data: Any, request: Request, vocabulary: Vocabulary, asked: DescribeOptions
 ) -> Descriptions:
@@ -39,7 +64,10 @@ def described(
     first = next(batches)
 
     def patcher_for(request: Request) -> Patcher:
-        return Patcher(model, next(split(model, first, request, asked.batch_size)).inputs, request)
+        keeper = _NamedKeeper(parameter_names(model), {row["layer"] for row in unit_rows(units, model)})
+        return Patcher(
+            model, next(split(model, first, request, asked.batch_size)).inputs, request, None, keeper
+        )
 
     patcher = for_any_task(patcher_for, request)
     request = patcher.request
@@ -47,15 +75,23 @@ def described(
     if not wanted:
         raise ValueError("There is no unit to describe. A node that is a whole layer, as an MLP is, is none.")
     names = dict.fromkeys(each.layer for each in wanted)
-    read_at = {_read_at(site, patcher).key: name for name in names for site in patcher.sites(name)}
+    sites = [
+        replace(_read_at(site, patcher), given_name=name) for name in names for site in patcher.sites(name)
+    ]
+    read_at, kept = (
+        {site.key: site.name for site in sites},
+        cast(_NamedKeeper, patcher.plain.finder).taken(sites),
+    )
     strongest = StrongestExamples(wanted, asked.examples, vocabulary)
     for batch in (
         part for each in chain([first], batches) for part in split(model, each, request, asked.batch_size)
     ):
-        run = Pass(model, batch.inputs, ValueKeeper({}, read_at), request)
+        run = patcher.plain if kept else Pass(model, batch.inputs, ValueKeeper({}, read_at), request)
         check_part(batch, run.layout.placements)
-        strongest.add(run, batch)
-        run.release()
+        strongest.add(run, kept or run.sites, batch)
+        if not kept:
+            run.release()
+        kept = []
     found = [strongest.result(each) for each in wanted]
     lenses: list[Tensor | None] = [None] * len(wanted)
     if request.per_token and asked.tokens:

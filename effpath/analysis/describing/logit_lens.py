@@ -19,8 +19,7 @@ from torch import Tensor
 from effpath.effects.activation_sites import Key, Site
 from effpath.effects.axes import FEATURE, POSITION, SAMPLE, UNIT
 from effpath.effects.nodes import Wiring
-from effpath.effects.passes import Pass
-from effpath.effects.patching import EditingFinder, Patcher
+from effpath.effects.patching import Patcher
 from effpath.trace import Step, Value
 from effpath.trace.graph import MOVES
 
@@ -110,8 +109,7 @@ class LogitLens:
             where = axes.spread(keep, SAMPLE, POSITION).to(tensor.device)
             return torch.where(where, axes.split(tensor), new).reshape(tensor.shape)
 
-        finder = EditingFinder({key: partial(edit, site) for key, site in sites.items()})
-        run = Pass(patcher.model, patcher.inputs, finder, patcher.request)
+        run = patcher.unchecked({site: partial(edit, site) for site in sites.values()})
         first, second = (layout.score_index(torch.full((layout.samples,), each)) for each in (0, 1))
         sample, position = cells.unbind(1)
         return run.logits(first[sample] + position[:, None] * (second - first)[sample]).float().cpu()

@@ -68,8 +68,8 @@ class StrongestExamples:
         self._outputs: dict[tuple[str, int], Tensor] = {}
         """Each head's output at its strongest example."""
 
-    def add(self, run: Pass, batch: InputBatch) -> None:
-        """Take in a pass whose sites have their values, and are named after the units' layers."""
+    def add(self, run: Pass, sites: Sequence[Site], batch: InputBatch) -> None:
+        """Take in a pass's sites, which have their values and are named after the units' layers."""
         layout = run.layout
         keys = input_keys(run.own_inputs, layout.placements)
         about = checked_annotations(layout.samples, None, **batch.about)
@@ -79,7 +79,7 @@ class StrongestExamples:
             pictures = next((each for each in found if each is not None and len(each) == len(keys)), None)
         aspect = 1.0 if pictures is None else pictures[0].shape[1] / pictures[0].shape[0]
         known: dict[int, tuple[int, Tokens | None]] = {}
-        for site in run.sites:
+        for site in sites:
             if site.name in self._units and site.data is not None:
                 known |= self._offer(site, layout, keys, aspect)
                 site.data = None

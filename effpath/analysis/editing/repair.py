@@ -75,7 +75,9 @@ def choose_repair(
         neurons = "neuron" in set(units.get("kind", ()))
         layers = list(UnitSet.of(units, model).layers) if neurons else None
         means = reference_of(inner, reference, layers, request)
-        attacked, clean = (list(batches_of(arguments_first(each, inner), inner)) for each in (attacked, clean))
+        attacked, clean = (
+            list(batches_of(arguments_first(each, inner), inner)) for each in (attacked, clean)
+        )
     usual = _log_probabilities(model, clean, request)
     if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= target < usual.shape[1]:
         raise ValueError(f"target is one of the model's classes, 0 to {usual.shape[1] - 1}, not {target!r}.")

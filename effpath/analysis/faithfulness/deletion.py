@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,10 @@ def deletion_test(
             row[: len(marked)] &= ~np.array(marked, bool)[: len(row)]
         ranked = {"ranked": maps, "reverse": [-each for each in maps], "random": [0 * each for each in maps]}
         with suppress(EffpathError, ValueError):  # a model with no gradient, or no neurons
-            plain = found_again(parts, pinned(parts), Relevance(1, rule="gradient"), means)
+            again = partial(
+                found_again, request=pinned(parts), select=Relevance(1, rule="gradient"), means=means
+            )
+            plain = (each for part in parts for each in part.by_gradient or again([part]))
             ranked["gradient"] = [each.input_effects().astype(float) for each in plain]
 
         def ranking(part: ScoredBatch, name: str) -> Callable[[int], Choices]:

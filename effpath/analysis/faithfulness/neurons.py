@@ -57,7 +57,9 @@ class NeuronRankings:
         else:
             self._tables["wrong class"] = self._raising(found_again(parts, wrong, select, means))
         if select != (plain := Relevance(select.neurons, rule="gradient")):
-            self._tables["gradient"] = self._raising(found_again(parts, settled, plain, means))
+            for part in parts:
+                part.by_gradient = found_again([part], settled, plain, means)
+            self._tables["gradient"] = self._raising([each for part in parts for each in part.by_gradient])
 
     def plan(self, counts: Sequence[int], means: Any, wrong: Request) -> TrialPlan:
         return TrialPlan(
@@ -93,7 +95,7 @@ def _unit_set(table: pd.DataFrame, also: Sequence[str] = ()) -> UnitSet:
 
 
 def replaced_alone(
-    model: Model, x: Any, paths: Sequence[SamplePath], tables: Sequence[pd.DataFrame]
+    model: Model, x: Any, paths: Sequence[SamplePath], tables: Sequence[pd.DataFrame], baseline: Any = None
 ) -> list[dict[Neuron, float]]:
     """For each path, the score that is lost when each neuron of its table alone holds its stand-in.
 
@@ -106,7 +108,9 @@ def replaced_alone(
         return part.patcher.replaced(list(map(_unit_set, rows)), own_stand_ins=True)
 
     with evaluating(model) as inner:
-        for part in explanation.scored_batches(inner, x, None, None, explanation.request(None, None, None)):
+        for part in explanation.scored_batches(
+            inner, x, baseline, None, explanation.request(None, None, None)
+        ):
             mine = tables[part.span]
             jobs = [[each.iloc[turn : turn + 1] for each in mine] for turn in range(max(1, *map(len, mine)))]
             lost = part.before.score - part.outcomes(jobs, alone).score

@@ -30,6 +30,14 @@ from effpath.walk.request import Request
 _KINDS = "circuits, class circuits, one circuit, paths, class paths or one path"
 
 
+@dataclass
+class SharedInput:
+    """An ``x`` for several tests of the same paths and stand-ins, which then share the passes that they all need."""
+
+    x: Any
+    parts: list[ScoredBatch] | None = None
+
+
 @dataclass(frozen=True)
 class JudgedExplanation:
     """What ``faithfulness`` was given: one circuit or path for each ``"sample"``, each ``"class"``, or ``"all"``."""
@@ -104,6 +112,9 @@ class JudgedExplanation:
         self, model: nn.Module, x: Any, baseline: Any, batch_size: int | None, request: Request
     ) -> list[ScoredBatch]:
         """``x`` in parts, each run once, and checked against the samples that were explained."""
+        if isinstance(x, SharedInput):
+            x.parts = x.parts or self.scored_batches(model, x.x, baseline, batch_size, request)
+            return x.parts
         parts: list[ScoredBatch] = []
         for batch in parts_of(model, x, request, batch_size, baseline):
             patcher = Patcher(model, batch.inputs, request)

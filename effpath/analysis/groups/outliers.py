@@ -112,7 +112,11 @@ def _by_group(found: Any, groups: Any, unit: Kind | None, layers: Any) -> Iterat
     values = sparse.hstack(parts, format="csr") if paths else np.hstack(parts)
     for rows in rows_by_group(group_keys(found.targets if groups is None else groups, len(found))).values():
         mine = values[rows]
-        yield rows, mine[:, np.flatnonzero(abs(mine).sum(0))] if paths else mine
+        if paths:  # indexing by columns would pass over every weight of the model
+            mine.eliminate_zeros()
+            in_use, columns = np.unique(mine.indices, return_inverse=True)
+            mine = sparse.csr_array((mine.data, columns, mine.indptr), (len(rows), len(in_use)))
+        yield rows, mine
 
 
 def _by_walk(found: Any) -> bool:

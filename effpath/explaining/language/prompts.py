@@ -15,6 +15,7 @@ from effpath.analysis.faithfulness.curves import Faithfulness
 from effpath.analysis.faithfulness.deletion import deletion_test
 from effpath.analysis.faithfulness.measure import faithfulness
 from effpath.analysis.faithfulness.neurons import Neuron, replaced_alone
+from effpath.analysis.faithfulness.rankings import SharedInput
 from effpath.analysis.faithfulness.trials import RANDOM_DRAWS, Trial
 from effpath.core.messages import InputError, note
 from effpath.core.selection import Relevance
@@ -98,6 +99,7 @@ class Prompts:
         self._model, self._asked, self._given, self._plan = model, asked, reference, plan
         self._own = OwnTexts(model)
         self._sinks: dict[int, dict[str, GroupMeans]] = {}
+        self._latest: dict[int, SharedInput] = {}
         self._questions = questions(model, data, asked, most := plan.samples or FEW_PROMPTS)
         if (total := len(data.samples)) > most:
             note(f"Explaining the first {most:,} of {total:,} prompts. samples= sets how many.")
@@ -179,6 +181,12 @@ class Prompts:
         paths = answering.paths_at(self._asked.positions, target)
         return Explained(answering, paths, first_row, len(paths) - 1)
 
+    def _tested(self, prompt: Explained) -> SharedInput:
+        """Only the latest prompt's passes are kept, since each holds its logits."""
+        if prompt.first_row not in self._latest:
+            self._latest = {prompt.first_row: SharedInput(prompt.answering.question.inputs())}
+        return self._latest[prompt.first_row]
+
     def _descriptions(self, content: Content, found: Sequence[Explained]) -> Descriptions | None:
         """Of the neurons that the graphs draw, over the prompts too, so that each has an example."""
         if (units := units_to_describe(content)).empty:
@@ -191,8 +199,9 @@ class Prompts:
         tables, lost = drawn_tables(content), {}
         for each in found[:FEW_PROMPTS]:
             if (table := tables.get((0, each.first_row + each.decisive))) is not None:
-                x, first = each.answering.question.inputs(), table.head(_REPLACED_ALONE)
-                (lost[identity(each.path)],) = replaced_alone(self._model, x, [each.path], [first])
+                first, paired = table.head(_REPLACED_ALONE), each.answering.question.paired
+                (alone,) = replaced_alone(self._model, self._tested(each), [each.path], [first], paired)
+                lost[identity(each.path)] = alone
         return lost
 
     def _steering(self, found: Sequence[Explained]) -> dict[int, Steering]:
@@ -213,7 +222,7 @@ class Prompts:
         tests = [
             faithfulness(
                 self._model,
-                each.answering.question.inputs(),
+                self._tested(each),
                 [each.path],
                 shares=(counts / max(len(table), 1)).tolist(),
                 **each.answering.stand_ins,
@@ -227,7 +236,7 @@ class Prompts:
         tests = [
             deletion_test(
                 self._model,
-                each.answering.question.inputs(),
+                self._tested(each),
                 [each.path],
                 markers=[each.markers],
                 **each.answering.stand_ins,

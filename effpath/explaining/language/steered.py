@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from effpath.effects.steering import steer
@@ -23,6 +22,7 @@ class _Try(NamedTuple):
     scale: float
     neurons: Any
     chances: Tensor
+    written: list[int]
 
     @property
     def first(self) -> int:
@@ -41,23 +41,33 @@ def steered(model: LoadedModel, x: dict[str, Tensor], path: SamplePath) -> Steer
         return None
     tries = []
     for scale in _SCALES[: 1 + (path.batch.origin.stand_in == "baseline" and isinstance(path.against, int))]:
-        with torch.no_grad(), steer(model, sets, scale=scale):
-            before, *afters = model.scores(_repeated(x, len(sets)))[:, -1].softmax(1).cpu()
-        tries += [_Try(scale, *each) for each in zip(sets[1:], afters)]
+        before, *afters = _tries(model, x, sets, scale)
+        tries += afters
         if any(each.first == path.against for each in tries):
             break
     won = [each for each in tries if each.first == path.against]
-    changed = [each for each in tries if each.first not in (path.target, before.argmax())]
-    scale, neurons, after = (won or changed or [tries[len(sets) - 2]])[0]
-    with steer(model, [sets[0], neurons], scale=scale):
-        one, other = map(model.tokenizer.text, likeliest(model, _repeated(x, 2), _TOKENS_WRITTEN))
+    changed = [each for each in tries if each.first not in (path.target, before.first)]
+    after = (won or changed or [tries[len(sets) - 2]])[0]
+    one, other = (model.tokenizer.text(each.written) for each in (before, after))
 
     def listed(chances: Tensor) -> list[tuple[str, float]]:
         best = chances.topk(min(_TOKENS_LISTED, len(chances)))
         return [(path.batch.origin.class_name(each), p) for p, each in zip(*(part.tolist() for part in best))]
 
-    return Steering(len(neurons), scale, listed(before), listed(after), (one, other))
+    return Steering(
+        len(after.neurons), after.scale, listed(before.chances), listed(after.chances), (one, other)
+    )
 
 
-def _repeated(x: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    return {key: each.repeat(count, 1) for key, each in x.items()}
+def _tries(model: LoadedModel, x: dict[str, Tensor], sets: list[Any], scale: float) -> list[_Try]:
+    """The model writes on once for each set of neurons, all in one batch."""
+    chances: list[Tensor] = []
+
+    def watch(logits: Tensor) -> Tensor:
+        chances.append(logits.softmax(1).cpu())
+        return logits
+
+    copies = {key: each.repeat(len(sets), 1) for key, each in x.items()}
+    with steer(model, sets, scale=scale):
+        written = likeliest(model, copies, _TOKENS_WRITTEN, watch)
+    return [_Try(scale, *each) for each in zip(sets, chances[0], written)]

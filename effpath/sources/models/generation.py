@@ -46,15 +46,23 @@ class Writer(Protocol):
     def scores(self, x: Any) -> Tensor: ...
 
 
-def likeliest(model: Writer, x: Mapping[str, Tensor], count: int) -> list[list[int]]:
-    """For rows of one length, up to ``count`` tokens by greedy decoding: to an end token, or the model's limit."""
+def likeliest(
+    model: Writer,
+    x: Mapping[str, Tensor],
+    count: int,
+    watch: Callable[[Tensor], Tensor] = lambda scores: scores,
+) -> list[list[int]]:
+    """For rows of one length, up to ``count`` tokens by greedy decoding: to an end token, or the model's limit.
+
+    Each step's logits [row, token] pass through ``watch``.
+    """
     assert model.tokenizer is not None
     if count < 1:
         raise ValueError(f"The number of tokens to generate must be 1 or more, not {count!r}.")
     ends, length = end_tokens(model), x.get("decoder_input_ids", x["input_ids"]).shape[1]
     if model.tokenizer.longest is not None:
         count = min(count, model.tokenizer.longest - length + 1)
-    rows = _written(model, x, count, lambda scores: scores)
+    rows = _written(model, x, count, watch)
     return [row[: next((place + 1 for place, each in enumerate(row) if each in ends), None)] for row in rows]
 
 
