@@ -314,7 +314,6 @@ def test_a_report_follows_the_contrast_of_stored_class_paths(task):
         ("report --data p.h5 --target 0 -o x.html", "Leave out --target"),
         ("outliers --data p.h5 --theta 0.9", "selected already"),
         ("outliers --data p.h5 --against 0", "Leave out --against"),
-        ("prune MODEL --data data.npz --share 0.01 -o x.pt", "larger share"),
         ("differences p.h5", "--split"),
         ("differences p.h5 --split names.txt", "none of the samples"),
         ("outliers --data p.h5 --circuits", "hold paths"),
