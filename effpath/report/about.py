@@ -48,7 +48,8 @@ def _set_facts(findings: Findings, side: int) -> str:
     ):
         fact += f", {np.mean((paths.predicted == paths.labels)[labelled]):.1%} predicted as labelled"
     origins = [batch.origin for batch in paths.batches]
-    if differences := {each for origin in origins for each in mismatches(origin, findings.origin)}:
+    differences = {each for origin in origins for each in mismatches(origin, findings.origin)}
+    if differences and findings.classes is not None:
         fact += f" (they differ from the class paths in {' and '.join(sorted(differences))})"
     return fact
 

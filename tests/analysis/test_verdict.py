@@ -10,6 +10,7 @@ from torch import nn
 import effpath
 from effpath.analysis.faithfulness.deletion import deletion_test
 from effpath.analysis.faithfulness.neurons import replaced_alone
+from effpath.analysis.faithfulness.rankings import SharedInput
 from effpath.analysis.faithfulness.verdict import judged
 from tests.helpers import Lambda
 
@@ -169,6 +170,27 @@ def test_relevance_paths_need_their_stand_ins_again_and_their_class_paths_rank_c
     result = effpath.faithfulness(model, x, classes, target=[0, 1, 2], reference=x, shares=1)
     assert (result.units, result.unit) == (20, "channel")
     assert result.kept["ranked"].score[0] == pytest.approx(paths.scores.mean(), abs=1e-5)
+
+
+def test_tests_that_share_their_input_agree_with_separate_ones_in_fewer_passes():
+    model, x = token_model()
+    paths = effpath.extract(
+        model, x, select=effpath.Relevance(20), target=0, against=1, baseline=x.flip(0, 1)
+    )
+    scores, passes = [], []
+    model.register_forward_pre_hook(lambda *_: passes.append(len(scores)))
+    for given in (x, SharedInput(x)):
+        trials = effpath.faithfulness(model, given, paths, shares=0.2, baseline=x.flip(0, 1)).trials
+        both = [*trials.values(), deletion_test(model, given, paths, baseline=x.flip(0, 1))]
+        scores.append([each.score.tolist() for trial in both for each in trial.rankings.values()])
+    assert scores[0] == scores[1] and passes.count(1) < passes.count(0)
+
+
+def test_each_sample_gets_its_own_scores_where_rankings_delete_alike():
+    model, x = summing(8.0, 4, 2, 1), torch.tensor([[1.0, 1, 1, 1], [1, 3, 7, 15]])
+    trial = deletion_test(model, x, effpath.extract(model, x, theta=1, target=0, against=1))
+    assert trial.rankings["ranked"].score.tolist() == [[7, 34], [7, 34], [3, 20]]
+    assert trial.rankings["reverse"].score.tolist() == [[14, 41], [14, 41], [12, 29]]
 
 
 def test_deleting_features_gives_the_sums_without_them():
