@@ -128,33 +128,18 @@ class ScoredBatch:
 
     def outcomes(self, jobs: Sequence[Choices], run: Callable[[ScoredBatch, Choices], Pass]) -> Outcome:
         """[job, sample]. ``run`` makes one pass of ``runner``, with a choice for each of its rows."""
-        runner, (jobs, places) = self.runner, _without_repeats(jobs)
+        runner = self.runner
         each_pass, found = runner.patcher.samples // self.patcher.samples, []
         for low in range(0, len(jobs), each_pass):
             filled = [*jobs[low : low + each_pass], *[jobs[-1]] * each_pass][:each_pass]
             found.append(runner.outcome(run(runner, [choice for job in filled for choice in job])))
-        tables = (each.reshape(-1, self.patcher.samples) for each in Outcome.joined(found))
-        return Outcome(*(np.take_along_axis(each, places, 0) for each in tables))
+        return Outcome(
+            *(each.reshape(-1, self.patcher.samples)[: len(jobs)] for each in Outcome.joined(found))
+        )
 
     def _spread(self, logits: Tensor) -> Tensor:
         others = logits.where(self._others, math.nan)
         return (others - others.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
-
-
-def _without_repeats(jobs: Sequence[Choices]) -> tuple[list[Choices], Array]:
-    """Fewer jobs that give each sample the same masks, and [job, sample] which of them serves.
-
-    A short text has few ways to lose a word, so its rankings often choose alike.
-    """
-    if not isinstance(jobs[0][0], np.ndarray):
-        return list(jobs), np.arange(len(jobs))[:, None]
-    masks, places = [], []
-    for own in zip(*jobs):
-        distinct = {each.tobytes(): each for each in own}
-        masks.append(list(distinct.values()))
-        places.append([list(distinct).index(each.tobytes()) for each in own])
-    turns = range(max(map(len, masks)))
-    return [[each[turn % len(each)] for each in masks] for turn in turns], np.array(places).T
 
 
 def pinned(parts: Sequence[ScoredBatch]) -> Request:
