@@ -99,11 +99,13 @@ class Synapses:
             turn, row = (
                 each.to(layer.values.device) for each in (mine.nonzero()[:, 0], self.targets.row[turns][mine])
             )
-            if len(row):
+            if len(row) and number in gradients:
                 seed = gradients[number].new_zeros(len(mine), layer.values.numel())
                 seed[turn, self._critical[number].element[row]] = gradients[number][row]
                 edges.append(watcher.edges[layer.site.key])
                 seeds.append(seed.view(-1, *layer.axes.shape))
+        if not seeds:
+            return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over attention
             self._note(turns, torch.vmap(partial(self._back, watcher, edges))(seeds))

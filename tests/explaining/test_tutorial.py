@@ -31,4 +31,5 @@ def test_the_tutorial():
     words = found["words"]
     assert (max(words, key=words.get), min(words, key=words.get)) == ("superb", "awful")
     assert found["where"].shape == (224, 224) and abs(found["where"]).sum() == pytest.approx(1)
+    assert found["where"][56:168, 56:168].sum() > found["where"].sum() / 2 > 0  # the flower is in the middle
     assert found["where"][56:168, 56:168].sum() > 0.5  # the flower
