@@ -60,7 +60,7 @@ class _Commands(click.Group):
         for stream in (sys.stdout, sys.stderr):  # a console that is not UTF-8 shows what it lacks as escapes
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        # Full collections walk the million objects that torch and transformers import, and once more at exit.
+        # Full collections walk all the objects that torch and transformers import, and once more at exit.
         usual = gc.get_threshold()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         atexit.register(gc.freeze)

@@ -67,8 +67,9 @@ class Command(click.Command):
         written = [(each.opts[-1], given[str(each.name)]) for each in self._outputs if given[str(each.name)]]
         if self._beside and given["out"]:
             written += [("--out", file) for file in self._beside(given["out"], given)]
+        inputs = list(self._inputs(given)) if written else []
         for place, (option, file) in enumerate(written):
-            for other, source in self._inputs(given):
+            for other, source in inputs:
                 if _replaces(file, source, other):
                     raise ValueError(
                         f"{option} would write over {file if source.is_dir() else source}, which {other} reads. "

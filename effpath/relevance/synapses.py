@@ -59,7 +59,8 @@ class Synapses:
         device, parts = self._critical[0].sample.device, []
         for number, each in reversed([*enumerate(self._critical, self._first)]):
             row = (each.rank < most).nonzero()[:, 0]
-            parts.append(torch.stack([each.sample[row], 0 * row + number, each.neuron[row], row]).to(device))
+            layer = torch.full_like(row, number)
+            parts.append(torch.stack([each.sample[row], layer, each.neuron[row], row]).to(device))
         listed = torch.cat(parts, 1)
         sample, *columns = listed[:, listed[0].argsort(stable=True)]
         turn = 1 + torch.arange(len(sample), device=device) - torch.searchsorted(sample, sample)

@@ -22,7 +22,7 @@ from effpath.effects.patching import Patcher, for_any_task
 from effpath.effects.stand_ins import ValueKeeper
 from effpath.effects.unit_set import EVERY, unit_rows, unit_sets
 from effpath.effects.untraced import CallNoter
-from effpath.walk.batch_splitting import check_batch_size, check_part, parts_of, split
+from effpath.walk.batch_splitting import check_batch_size, parts_of, split
 from effpath.walk.request import Request
 
 
@@ -78,20 +78,17 @@ def described(
     sites = [
         replace(_read_at(site, patcher), given_name=name) for name in names for site in patcher.sites(name)
     ]
-    read_at, kept = (
-        {site.key: site.name for site in sites},
-        cast(_NamedKeeper, patcher.plain.finder).taken(sites),
-    )
+    read_at = {site.key: site.name for site in sites}
     strongest = StrongestExamples(wanted, asked.examples, vocabulary)
-    for batch in (
+    parts = (
         part for each in chain([first], batches) for part in split(model, each, request, asked.batch_size)
-    ):
-        run = patcher.plain if kept else Pass(model, batch.inputs, ValueKeeper({}, read_at), request)
-        check_part(batch, run.layout.placements)
-        strongest.add(run, kept or run.sites, batch)
-        if not kept:
-            run.release()
-        kept = []
+    )
+    if kept := cast(_NamedKeeper, patcher.plain.finder).taken(sites):
+        strongest.add(patcher.plain, kept, next(parts))
+    for batch in parts:
+        run = Pass(model, batch.inputs, ValueKeeper({}, read_at), request)
+        strongest.add(run, run.sites, batch)
+        run.release()
     found = [strongest.result(each) for each in wanted]
     lenses: list[Tensor | None] = [None] * len(wanted)
     if request.per_token and asked.tokens:

@@ -26,6 +26,7 @@ from effpath.paths.pictures import packed, pictures_of
 from effpath.paths.unit_layers import PathUnitLayer
 from effpath.trace import Value
 from effpath.trace.padding import Tokens
+from effpath.walk.batch_splitting import check_part
 from effpath.walk.sample_digests import input_keys
 
 _DIP = 0.31
@@ -71,6 +72,7 @@ class StrongestExamples:
     def add(self, run: Pass, sites: Sequence[Site], batch: InputBatch) -> None:
         """Take in a pass's sites, which have their values and are named after the units' layers."""
         layout = run.layout
+        check_part(batch, layout.placements)
         keys = input_keys(run.own_inputs, layout.placements)
         about = checked_annotations(layout.samples, None, **batch.about)
         pictures = about.get("thumbnails")

@@ -86,8 +86,8 @@ def _of_one_sample(trial: Trial) -> str:
     def score(value: float) -> str:
         return f"{value:z.{digits}f}".replace("-", "−")
 
-    best = trial.random.score[np.nan_to_num(trial.share(trial.random)).argmax(), 0]
-    draws = len(trial.random.score)
+    random = trial.random
+    best, draws = random.score[np.nan_to_num(trial.share(random)).argmax(), 0], len(random.score)
     controls = [f"{f'best of {draws} random draws' if draws > 1 else 'random ones'} {score(best)}"]
     simple = "gradient × input" if trial.action == "deleted" else "gradient × value"
     names = {"wrong class": "a wrong class's", "reverse": "the lowest", "gradient": simple}
