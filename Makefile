@@ -41,6 +41,8 @@ lint: .venv/has-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# pip leaves the compiled kernels of an earlier plain install behind, and their folder would hide the editable one.
 .venv/has-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable "$(if $(filter base,$*),.,.[$*])"
+	rm -rf .venv/lib/python*/site-packages/effpath
 	touch $@
